@@ -13,17 +13,21 @@ use super::routing::Routing;
 use super::scratch::Scratch;
 use super::source::Source;
 use crate::decode::{Matrix, half_pair};
-use crate::index::{Index, MAX_EXTENT, Point};
+use crate::index::{Index, MAX_EXTENT, Point, gcd};
 use gemmc_bundle::{Arg, Formula, Step};
 use gemmc_dsl::model::{Conversion, DimId};
 use gemmc_element::Elem;
-use gemmc_ir::{Access, Alu, Builder, Half, Op, Space, Special, Value};
+use gemmc_ir::{Access, Alu, Builder, Half, Op, Shuffle, Space, Special, Type, Value};
 
 const THREADS: u32 = 128;
 const RESIDENT_BLOCKS: u32 = 16;
 
-/// Elements that a thread converts at a time.
+/// Elements that are converted together, and the runs of them that a thread takes at a time.
 const QUAD: u32 = 4;
+const RUN: u32 = 8;
+const LONG_RUN: u32 = 16;
+/// Rows whose factors fill one sector of memory, where they lie together.
+const FACTOR_ROWS: u32 = 8;
 
 /// An operand that stands for `codes * scales`.
 #[derive(Clone, PartialEq)]
@@ -57,16 +61,16 @@ pub fn cast(
 ) -> Source {
     let rows = Rows::new(problem, source, routing);
     let stored = if elem == Elem::TF32 { Elem::F32 } else { elem };
-    let result = rows.reserve(scratch, stored, (problem.k() * stored.bytes()).round_up(16));
+    let result = rows.reserve_runs(scratch, stored, problem.k());
 
     let launch = Launch::new(problem, THREADS);
     let b = &launch.b;
     launch.wait_for_previous();
     launch.release_next();
-    let convert = |row: &Row, quad: Value| {
-        let k = Index::of(quad) * QUAD;
-        let words = pack(b, elem, &row.read(&k, launch.word(problem.k())));
-        row.write(&result, &k, &words, QUAD * stored.bytes());
+    let convert = |row: &Row, run: Value| {
+        let k = Index::of(run) * RUN;
+        let words = pack(b, elem, &row.read(&k, RUN, launch.word(problem.k())));
+        row.write(&result, &k, &words, RUN * stored.bytes());
     };
     let blocks = match source.dims.last() == Some(&problem.kernel.summed) {
         true => along_rows(&launch, &rows, convert),
@@ -76,32 +80,32 @@ pub fn cast(
     result
 }
 
-/// Visits every quad, with neighbouring threads along K, and gives the number of blocks.
+/// Visits every run, with neighbouring threads along K, and gives the number of blocks.
 fn along_rows(launch: &Launch, rows: &Rows, visit: impl Fn(&Row, Value)) -> Formula {
-    let (b, quads) = (&launch.b, launch.problem.k().ceil_div(QUAD));
+    let (b, runs) = (&launch.b, launch.problem.k().ceil_div(RUN));
     // Starting a block takes longer than one pass of it, so there are no more than fill the device.
     let enough = (processors() * RESIDENT_BLOCKS).ceil_div(rows.count.max(1));
-    let blocks_in_row = quads.ceil_div(THREADS).min(enough).max(1);
+    let blocks_in_row = runs.ceil_div(THREADS).min(enough).max(1);
     let (block, divisor) = (b.special(Special::BlockIndex), launch.word(&blocks_in_row));
     let row = rows.locate(launch, b.div(block, divisor));
     let first = b.add(b.mul(b.rem(block, divisor), THREADS), b.special(Special::ThreadIndex));
-    b.for_range(first, launch.word(quads), b.mul(divisor, THREADS), |quad| visit(&row, quad));
+    b.for_range(first, launch.word(runs), b.mul(divisor, THREADS), |run| visit(&row, run));
     &rows.count * blocks_in_row
 }
 
-/// The same for a source that is not contiguous along K. A thread takes a short run of one row.
+/// The same for a source that is not contiguous along K. A thread takes a few runs of one row.
 fn across_rows(launch: &Launch, rows: &Rows, visit: impl Fn(&Row, Value)) -> Formula {
-    const RUN: u32 = 8;
-    let (b, quads) = (&launch.b, launch.problem.k().ceil_div(QUAD));
-    let blocks_in_run = rows.count.ceil_div(THREADS).max(1);
-    let (block, divisor) = (b.special(Special::BlockIndex), launch.word(&blocks_in_run));
+    const FEW: u32 = 4;
+    let (b, runs) = (&launch.b, launch.problem.k().ceil_div(RUN));
+    let blocks_across = rows.count.ceil_div(THREADS).max(1);
+    let (block, divisor) = (b.special(Special::BlockIndex), launch.word(&blocks_across));
     let flat = b.add(b.mul(b.rem(block, divisor), THREADS), b.special(Special::ThreadIndex));
-    let first = b.mul(b.div(block, divisor), RUN);
+    let first = b.mul(b.div(block, divisor), FEW);
     b.when(b.lt(flat, launch.word(&rows.count)), || {
-        let (row, end) = (rows.locate(launch, flat), b.min(b.add(first, RUN), launch.word(&quads)));
-        b.for_range(first, end, 1, |quad| visit(&row, quad));
+        let (row, end) = (rows.locate(launch, flat), b.min(b.add(first, FEW), launch.word(&runs)));
+        b.for_range(first, end, 1, |run| visit(&row, run));
     });
-    blocks_in_run * quads.ceil_div(RUN)
+    blocks_across * runs.ceil_div(FEW)
 }
 
 /// The codes and scales of a `source` whose conversion is `quantize`; `None` for any other.
@@ -114,10 +118,10 @@ pub fn quantize(
     let Some(Conversion::Quantize { elem, group }) = source.conversion else { return None };
     let rows = Rows::new(problem, source, routing);
     let groups = group_count(problem, group);
-    let codes = rows.reserve(scratch, elem, problem.k().round_up(16));
+    let codes = rows.reserve_runs(scratch, elem, problem.k());
     let scales = rows.reserve(scratch, Elem::F32, (&groups * 4).round_up(16));
     let quantized = Quantized { codes, scales, group, sums: None };
-    scratch.before.push(quantizing(problem, &rows, &quantized, elem, &groups));
+    scratch.before.push(quantizing(problem, &rows, &quantized, elem, [1, RUN]));
     Some(quantized)
 }
 
@@ -131,7 +135,7 @@ pub fn quantize_arranged(
     let Some(Conversion::Quantize { elem, group }) = source.conversion else { return None };
     let (rows, groups) = (Rows::new(problem, source, None), group_count(problem, group));
     let stored = if arrangement.halves { Elem::F16 } else { elem };
-    let codes = rows.reserve(scratch, stored, (problem.k() * stored.bytes()).round_up(16));
+    let codes = rows.reserve_runs(scratch, stored, problem.k());
     let is_inner = |(id, _): &(DimId, Formula)| arrangement.factors_along.contains(id);
     let outer = rows.dims.iter().filter(|entry| !is_inner(entry)).cloned();
     let inner = arrangement.factors_along.iter().map(|&id| (id, dim(id)));
@@ -149,7 +153,7 @@ pub fn quantize_arranged(
     };
     let quantized =
         Quantized { codes, scales: factors(), group, sums: arrangement.sums.then(factors) };
-    scratch.before.push(quantizing(problem, &rows, &quantized, elem, &groups));
+    scratch.before.push(quantizing(problem, &rows, &quantized, elem, [FACTOR_ROWS, LONG_RUN]));
     Some(quantized)
 }
 
@@ -170,88 +174,119 @@ fn widened_codes(b: &Builder, elem: Elem, codes: Value) -> [Value; 2] {
     })
 }
 
-/// A team of threads takes each group, and reads it twice.
+/// A team of threads takes each group, in runs of at most `longest`. Neighbouring teams take the
+/// same group of `band` rows. A group that is too long for one run each is read twice.
 fn quantizing(
     problem: &Problem,
     rows: &Rows,
     to: &Quantized,
     elem: Elem,
-    groups: &Formula,
+    [band, longest]: [u32; 2],
 ) -> Step {
     let launch = Launch::new(problem, THREADS);
     let b = &launch.b;
     launch.wait_for_previous();
     launch.release_next();
-    let team_size = to.group.map_or(THREADS, |group| group.div_ceil(2 * QUAD).next_power_of_two());
-    let team_size = team_size.min(THREADS);
+    let size = to.group.unwrap_or(0);
+    let run = (gcd(size.into(), longest.into()) as u32).max(QUAD);
+    let team_size = to.group.map_or(THREADS, |group| group.div_ceil(run).next_power_of_two());
+    let (is_held, team_size) = (to.group.is_some() && team_size <= THREADS, team_size.min(THREADS));
     let thread = Index::below(b.special(Special::ThreadIndex), THREADS);
     let (team, member) = thread.div_rem(b, team_size);
 
-    let (teams, all) = (THREADS / team_size, &rows.count * groups);
-    let wanted = b.add(b.mul(b.special(Special::BlockIndex), teams), team.value(b));
-    let exists = b.lt(wanted, launch.word(&all));
-    let (task, in_row) = (b.select(exists, wanted, 0), launch.word(groups));
-    let (row, group) = (rows.locate(&launch, b.div(task, in_row)), b.rem(task, in_row));
-    let size = to.group.unwrap_or(0);
+    let (teams, groups) = (THREADS / team_size, group_count(problem, to.group));
+    let task = b.add(b.mul(b.special(Special::BlockIndex), teams), team.value(b));
+    let (of_band, in_row) = (b.div(task, band), launch.word(&groups));
+    let wanted = b.add(b.mul(b.div(of_band, in_row), band), b.rem(task, band));
+    let (exists, group) = (b.lt(wanted, launch.word(&rows.count)), b.rem(of_band, in_row));
+    let row = rows.locate(&launch, b.select(exists, wanted, 0));
     let start = Index::of(group) * size;
     let end =
         b.min(b.add(start.value(b), to.group.unwrap_or(MAX_EXTENT)), launch.word(problem.k()));
-    let for_each_quad = |visit: &dyn Fn(&Index, [Value; 4])| {
-        let quads = b.div(b.add(b.sub(end, start.value(b)), QUAD - 1), QUAD);
-        b.for_range(member.value(b), quads, team_size, |quad| {
-            let k = start.clone() + Index::of(quad) * QUAD;
-            visit(&k, row.read(&k, end));
-        });
+    let own = start.clone() + member.clone() * run;
+    let held = is_held.then(|| row.read(&own, run, end));
+    let for_each_run = |visit: &dyn Fn(&Index, &[Value])| match &held {
+        Some(values) => b.when(b.lt(own.value(b), end), || visit(&own, values)),
+        None => {
+            let runs = b.div(b.add(b.sub(end, start.value(b)), run - 1), run);
+            b.for_range(member.value(b), runs, team_size, |number| {
+                let k = start.clone() + Index::of(number) * run;
+                visit(&k, &row.read(&k, run, end));
+            });
+        }
     };
 
     let largest = b.var(b.word(0));
-    for_each_quad(&|_, values| {
-        let magnitudes = values.map(|value| magnitude_bits(b, value));
-        b.set(largest, magnitudes.into_iter().fold(b.get(largest), |x, y| b.max(x, y)));
+    for_each_run(&|_, values| {
+        let magnitudes = values.iter().map(|&value| magnitude_bits(b, value));
+        b.set(largest, magnitudes.fold(b.get(largest), |x, y| b.max(x, y)));
     });
-    let across_team = |word: Value| -> Vec<Value> {
-        let shared = Access::aligned(Space::Shared, 4).at(b.allocate_shared(4 * THREADS, 16));
-        b.store(shared, (thread.clone() * 4).value(b), &[word]);
-        b.effect(Op::Barrier { global: false }, &[]);
-        let of_team = Access { base_align: (4 * team_size).min(16) as u8, ..shared };
-        let offset = (team.clone() * (4 * team_size)).value(b);
-        (0..team_size).map(|i| b.load(of_team.at(shared.displacement + 4 * i), offset)[0]).collect()
-    };
-    let largest = across_team(b.get(largest)).into_iter().fold(b.word(0), |x, y| b.max(x, y));
+    let largest = across_team(&launch, team_size, b.get(largest), Alu::Max);
     let quantizer = Quantizer::new(b, elem, largest);
 
     let total = b.var(b.float(0.0));
     b.when(exists, || {
-        for_each_quad(&|k, values| {
-            let codes = quantizer.codes(b, values);
-            let halves = widened_codes(b, elem, codes);
-            let lanes = halves.into_iter().flat_map(|word| {
-                [false, true].map(|high| b.alu(Alu::UnpackHalf { half: Half::F16, high }, &[word]))
-            });
-            b.set(total, lanes.fold(b.get(total), |sum, code| b.add(sum, code)));
+        for_each_run(&|k, values| {
+            let quads = values.as_chunks().0.iter();
+            let codes: Vec<Value> = quads.map(|&quad| quantizer.codes(b, quad)).collect();
+            b.set(total, b.add(b.get(total), sum_of_codes(b, elem, &codes)));
             if to.codes.dense_elem() == Some(Elem::F16) {
-                return row.write(&to.codes, k, &halves, 2 * QUAD);
+                let halves = codes.iter().flat_map(|&word| widened_codes(b, elem, word));
+                return row.write(&to.codes, k, &halves.collect::<Vec<_>>(), 2 * run);
             }
             if size.is_multiple_of(QUAD) {
-                return row.write(&to.codes, k, &[codes], QUAD);
+                return row.write(&to.codes, k, &codes, run);
             }
             for (k, lane) in (0..QUAD).map(|lane| (k.clone() + lane, lane)) {
-                let code = b.shr(codes, 8 * lane);
+                let code = b.shr(codes[0], 8 * lane);
                 b.when(b.lt(k.value(b), end), || row.write(&to.codes, &k, &[code], 1));
             }
         });
-        b.when(b.eq(member.value(b), 0), || {
-            row.write(&to.scales, &Index::of(group), &[b.bitcast(quantizer.scale)], 4);
-        });
     });
-    if let Some(sums) = &to.sums {
-        let totals = across_team(b.bitcast(b.get(total))).into_iter().map(|word| b.bitcast(word));
-        let sum = b.mul(totals.fold(b.float(0.0), |x, y| b.add(x, y)), quantizer.scale);
-        b.when(b.and(exists, b.eq(member.value(b), 0)), || {
-            row.write(sums, &Index::of(group), &[b.bitcast(sum)], 4);
+    let sum = to.sums.iter().map(|sums| {
+        let total = across_team(&launch, team_size, b.get(total), Alu::Add);
+        (sums, b.mul(total, quantizer.scale))
+    });
+    let factors: Vec<_> = sum.chain([(&to.scales, quantizer.scale)]).collect();
+    b.when(b.and(exists, b.eq(member.value(b), 0)), || {
+        for (factors, factor) in factors {
+            row.write(factors, &Index::of(group), &[b.bitcast(factor)], 4);
+        }
+    });
+    launch.finish((rows.count.round_up(band) * groups).ceil_div(teams))
+}
+
+/// Of words of four codes, as an `F32`.
+fn sum_of_codes(b: &Builder, elem: Elem, words: &[Value]) -> Value {
+    if elem == Elem::E4M3 {
+        let pairs = words.iter().flat_map(|&word| widened_codes(b, elem, word));
+        let codes = pairs.flat_map(|pair| {
+            [false, true].map(|high| b.alu(Alu::UnpackHalf { half: Half::F16, high }, &[pair]))
+        });
+        return codes.fold(b.float(0.0), |sum, code| b.add(sum, code));
+    }
+    let add = |sum, &word| b.alu(Alu::Dot4 { a_signed: true }, &[word, b.word(0x0101_0101), sum]);
+    b.alu(Alu::SignedToFloat, &[words.iter().fold(b.word(0), add)])
+}
+
+/// Joins a value from each of `size` neighbouring threads. All of the block must call it.
+fn across_team(launch: &Launch, size: u32, own: Value, join: Alu) -> Value {
+    let (b, ty) = (&launch.b, launch.b.type_of(own));
+    if size <= launch.problem.arch.subgroup_size.unwrap_or(1) {
+        return (0..size.ilog2()).fold(own, |value, bit| {
+            let other = b.inst(Op::Shuffle(Shuffle::Xor), &[value, b.word(1 << bit)], &[ty])[0];
+            b.alu(join, &[value, other])
         });
     }
-    launch.finish(all.ceil_div(teams))
+    let recast = |value| if ty == Type::F32 { b.bitcast(value) } else { value };
+    let thread = b.special(Special::ThreadIndex);
+    let shared = Access::aligned(Space::Shared, 4).at(b.allocate_shared(4 * THREADS, 16));
+    b.store(shared, b.mul(thread, 4), &[recast(own)]);
+    b.effect(Op::Barrier { global: false }, &[]);
+    let of_team = Access { base_align: (4 * size).min(16) as u8, ..shared };
+    let offset = b.mul(b.div(thread, size), 4 * size);
+    let of_member = |i: u32| recast(b.load(of_team.at(shared.displacement + 4 * i), offset)[0]);
+    (1..size).fold(of_member(0), |value, i| b.alu(join, &[value, of_member(i)]))
 }
 
 /// The rows of a converted operand.
@@ -288,6 +323,11 @@ impl<'a> Rows<'a> {
         Source { ids: self.source.ids, ..result }
     }
 
+    /// Rows of `depth` elements, with room for a whole last run.
+    fn reserve_runs(&self, scratch: &mut Scratch, elem: Elem, depth: Formula) -> Source {
+        self.reserve(scratch, elem, depth.round_up(LONG_RUN) * elem.bytes())
+    }
+
     fn locate<'l>(&self, launch: &'l Launch<'l>, flat: Value) -> Row<'l> {
         let (b, source) = (&launch.b, Source { ids: None, ..self.source.clone() });
         let dims: Vec<DimId> = self.dims.iter().map(|(id, _)| *id).collect();
@@ -305,14 +345,14 @@ impl<'a> Rows<'a> {
 }
 
 impl Row<'_> {
-    /// Four elements from `k`, which is before `end`. Those from `end` on are zero.
-    fn read(&self, k: &Index, end: Value) -> [Value; 4] {
+    /// `count` elements from `k`. Those from `end` on, which is not 0, are zero.
+    fn read(&self, k: &Index, count: u32, end: Value) -> Vec<Value> {
         let (launch, b) = (self.launch, &self.launch.b);
         let summed = launch.problem.kernel.summed;
-        let values = [(); 4].map(|()| b.var(b.float(0.0)));
+        let values: Vec<_> = (0..count).map(|_| b.var(b.float(0.0))).collect();
         let read = |source: &Source, is_whole: bool| {
             let mut decoder = Matrix::bind(launch, source, &self.from).decoder();
-            for (value, k) in values.into_iter().zip((0..QUAD).map(|i| k.clone() + i)) {
+            for (&value, k) in values.iter().zip((0..count).map(|i| k.clone() + i)) {
                 let inside = if is_whole { b.bool(true) } else { b.lt(k.value(b), end) };
                 let k = if is_whole { k } else { Index::of(b.min(k.value(b), b.sub(end, 1))) };
                 b.set(value, b.select(inside, decoder.value(&self.from.with(summed, k)), 0.0));
@@ -321,12 +361,13 @@ impl Row<'_> {
         let mut wide = self.source.clone();
         let aligned = match wide.dense_elem() {
             Some(elem) if wide.dims.last() == Some(&summed) && k.step().is_multiple_of(4) => {
-                all_hold(&[wide.promise(0, QUAD * elem.bytes())])
+                all_hold(&[wide.promise(0, (count * elem.bytes()).min(16))])
             }
             _ => Formula::Const(0),
         };
-        b.branch(launch.holds(aligned), || read(&wide, true), || read(&self.source, false));
-        values.map(|value| b.get(value))
+        let is_whole = b.and(launch.holds(aligned), b.le(b.add(k.value(b), count), end));
+        b.branch(is_whole, || read(&wide, true), || read(&self.source, false));
+        values.into_iter().map(|value| b.get(value)).collect()
     }
 
     fn write(&self, result: &Source, k: &Index, words: &[Value], bytes: u32) {

@@ -14,6 +14,8 @@ use gemmc_dsl::model::DimId;
 use gemmc_ir::{Access, Op, Space, Special, Type, Value};
 
 const THREADS: u32 = 256;
+/// Ids that a thread has in flight, where there are many.
+const LOADED_TOGETHER: u32 = 8;
 const TILE_BYTES: u32 = 16;
 
 #[derive(Clone)]
@@ -105,11 +107,21 @@ impl Routing {
         let (thread, group) = (b.special(Special::ThreadIndex), b.special(Special::BlockIndex));
         let experts = launch.dim(self.experts);
         let for_each_row = |visit: &dyn Fn(Value, Value)| {
-            b.for_range(thread, launch.word(&self.rows), THREADS, |row| {
+            let count = launch.word(&self.rows);
+            let choice = |row: Value| {
                 let point = launch.unflatten(&problem.rows, &Index::of(row));
-                if let Some(route) = Matrix::route(&launch, &problem.dots[0][1], &point) {
-                    visit(row, b.select(route.in_range, route.index, experts));
-                }
+                let route = Matrix::route(&launch, &problem.dots[0][1], &point)?;
+                Some((row, b.select(route.in_range, route.index, experts)))
+            };
+            let batch = LOADED_TOGETHER * THREADS;
+            let batched = b.mul(b.div(count, batch), batch);
+            b.for_range(thread, batched, batch, |first| {
+                let rows = (0..LOADED_TOGETHER).map(|turn| b.add(first, turn * THREADS));
+                let choices: Vec<_> = rows.filter_map(choice).collect();
+                choices.into_iter().for_each(|(row, chosen)| visit(row, chosen));
+            });
+            b.for_range(b.add(batched, thread), count, THREADS, |row| {
+                choice(row).into_iter().for_each(|(row, chosen)| visit(row, chosen));
             });
         };
         let word = Access::aligned(Space::Shared, 4);
