@@ -105,19 +105,33 @@ fn erf(b: &Builder, x: Value) -> Value {
     b.select(b.lt(magnitude, 0.5), near, with_sign_of(b, far, x))
 }
 
-/// `1 + erf(x)`, which needs no relative accuracy near zero. One minimax fit of
-/// `log2(1 - erf(x)) / x` therefore serves all of its range, and falls without bound past it.
-pub fn one_plus_erf(b: &Builder, x: Value) -> Value {
-    const FIT: &[f32] = &[
-        -4.5360837e-5,
-        0.0004455235,
-        -0.0014894856,
-        -0.00077456876,
-        0.028253637,
-        -0.14848159,
-        -0.9184164,
-        -1.6279086,
-    ];
-    let tail = b.alu(Alu::Exp2, &[b.mul(abs(b, x), polynomial(b, abs(b, x), FIT))]);
+/// A minimax fit of `log2(1 - erf(x)) / x`, which falls without bound past its range.
+const ERF_TAIL: [f32; 5] = [-0.002965526, 0.029676402, -0.14878057, -0.91845185, -1.6278975];
+
+/// `1 + erf(gain * x)` for a moderate, positive `gain`. It needs no relative accuracy near zero, so
+/// one fit serves all of its range.
+pub fn one_plus_erf(b: &Builder, gain: f32, x: Value) -> Value {
+    let powers =
+        std::iter::successors(Some(f64::from(gain)), |power| Some(power * f64::from(gain)));
+    let terms = ERF_TAIL.iter().rev().zip(powers);
+    let mut fit: Vec<f32> = terms.map(|(&term, power)| (f64::from(term) * power) as f32).collect();
+    fit.reverse();
+    let tail = b.alu(Alu::Exp2, &[b.mul(abs(b, x), polynomial(b, abs(b, x), &fit))]);
     b.add(with_sign_of(b, b.sub(b.float(1.0), tail), x), 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fit_of_erf_leaves_half_of_the_testers_bound_to_the_hardware() {
+        for x in (0..8000).map(|step| step as f32 / 1000.0).chain([30.0, 1e10, f32::INFINITY]) {
+            let exponent =
+                x * ERF_TAIL[1..].iter().fold(ERF_TAIL[0], |sum, &it| sum.mul_add(x, it));
+            let exact = gemmc_dsl::reference::unary(Unary::Erf, x.into());
+            let error = (1.0 - f64::from(exponent).exp2() - exact).abs();
+            assert!(error <= 4.0 * f64::from(f32::EPSILON) * (1.0 + exact), "{error:e} at {x}");
+        }
+    }
 }

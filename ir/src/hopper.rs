@@ -86,6 +86,8 @@ pub enum HopperOp {
     SetRegisters { count: u16, increase: bool },
     /// `(offset)`: starts to bring the 128 bytes around it into L2. It has no visible effect.
     Prefetch { buffer: u32 },
+    /// `(nanoseconds)`: suspends the thread for about that long. It has no visible effect.
+    Sleep,
 }
 
 /// `sums = a * b + sums`, where `a` is 64 x k, `b` is k x n, and k is 32 bytes.

@@ -293,6 +293,7 @@ impl Verifier<'_> {
             BarrierArrive | AsyncCopyArrive => 1,
             BarrierInit | BarrierArriveExpect | BarrierWait | BarrierArriveRemote => 2,
             NamedBarrier | NamedArrive => 2,
+            Sleep => 1,
             StoreRemote => with_words(3)?,
             StoreMatrix { .. } => with_words(1)?,
             PrefetchMap { map } => self.tensor_map(map, 1).map(|()| 0)?,

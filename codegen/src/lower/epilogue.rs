@@ -29,6 +29,7 @@ pub struct Epilogue<'l> {
 struct Element<'a> {
     point: &'a Point,
     dots: &'a [Value],
+    given: &'a [(ParamId, Value)],
     known: Vec<Option<Value>>,
 }
 
@@ -65,21 +66,32 @@ impl<'l> Epilogue<'l> {
     }
 
     /// The inputs that are as large as the result, unless a scalar may decide not to read them.
-    pub fn whole_inputs(&self) -> impl Iterator<Item = &Source> {
+    pub fn whole_inputs(&self) -> impl Iterator<Item = (ParamId, &Source)> {
         let graph = &self.launch.problem.kernel.epilogue;
         let is_scalar = |id: NodeId| matches!(graph[id].expr, Expr::Leaf(EpilogueLeaf::Param(p)) if !self.inputs.contains_key(&p));
         let may_skip = graph.nodes.iter().any(|node| match node.expr {
             Expr::Binary(_, x, y) => node.ty == Type::Bool && (is_scalar(x) || is_scalar(y)),
             _ => false,
         });
-        self.inputs.values().filter(move |input| !may_skip && input.dims == self.result.dims)
+        let inputs = self.inputs.iter().map(|(&param, input)| (param, input));
+        inputs.filter(move |(_, input)| !may_skip && input.dims == self.result.dims)
     }
 
     /// The result at `point` as an `F32`, from the finished sum of each `dot`.
     pub fn evaluate(&mut self, point: &Point, dots: &[Value]) -> Value {
+        self.evaluate_given(point, dots, &[])
+    }
+
+    /// The same where the caller has fetched the elements of some inputs.
+    pub fn evaluate_given(
+        &mut self,
+        point: &Point,
+        dots: &[Value],
+        given: &[(ParamId, Value)],
+    ) -> Value {
         let graph = &self.launch.problem.kernel.epilogue;
         let known = vec![None; graph.nodes.len()];
-        self.node(&mut Element { point, dots, known }, graph.root)
+        self.node(&mut Element { point, dots, given, known }, graph.root)
     }
 
     /// Rounds `values` to the result's type and packs them into words.
@@ -116,7 +128,9 @@ impl<'l> Epilogue<'l> {
             Expr::Leaf(leaf) => self.leaf(element, leaf),
             Expr::Unary(op, x) => math::unary(b, op, self.node(element, x)),
             Expr::Binary(op, x, y) => match (op, erf_beside_one(graph, [x, y])) {
-                (Binary::Add, Some(z)) => math::one_plus_erf(b, self.node(element, z)),
+                (Binary::Add, Some((gain, z))) => {
+                    math::one_plus_erf(b, gain, self.node(element, z))
+                }
                 _ => math::binary(b, op, self.node(element, x), self.node(element, y)),
             },
             Expr::Select(condition, then, otherwise) => {
@@ -161,6 +175,10 @@ impl<'l> Epilogue<'l> {
 
     fn leaf(&mut self, element: &Element, leaf: EpilogueLeaf) -> Value {
         let (launch, point) = (self.launch, element.point);
+        let given = element.given.iter().find(|(param, _)| leaf == EpilogueLeaf::Param(*param));
+        if let Some(&(_, value)) = given {
+            return value;
+        }
         let mut zero_if_absent = |value: Value, source: &Source| {
             let Some(ids) = source.ids else { return value };
             let place = launch.problem.kernel.params[ids].dims.iter().map(|&dim| point.at(dim));
@@ -189,24 +207,35 @@ impl<'l> Epilogue<'l> {
     }
 }
 
+/// What [`instructions`] counts for an input that is as large as the result.
+pub const LOAD: u32 = 14;
+
 /// Roughly what a kernel's epilogue takes for one element, with a load's wait counted in.
 pub fn instructions(kernel: &Kernel) -> u32 {
     let cost = |node: &Node<EpilogueLeaf>| match node.expr {
         Expr::Unary(Unary::Erf | Unary::Tanh, _) => 16,
         Expr::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Expr::Binary(Binary::Div, ..) => 6,
-        Expr::Leaf(EpilogueLeaf::Param(id)) if kernel.params[id].dims == kernel.result_dims => 14,
+        Expr::Leaf(EpilogueLeaf::Param(id)) if kernel.params[id].dims == kernel.result_dims => LOAD,
         _ => 1,
     };
     kernel.epilogue.nodes.iter().map(cost).sum()
 }
 
-/// The `z` of `1 + erf(z)`, if those are the terms.
-fn erf_beside_one(graph: &Graph<EpilogueLeaf>, [x, y]: [NodeId; 2]) -> Option<NodeId> {
-    match (&graph[x].expr, &graph[y].expr) {
-        (Expr::Float(1.0), &Expr::Unary(Unary::Erf, z))
-        | (&Expr::Unary(Unary::Erf, z), Expr::Float(1.0)) => Some(z),
+/// The `gain` and `z` of `1 + erf(gain * z)`, if those are the terms.
+fn erf_beside_one(graph: &Graph<EpilogueLeaf>, [x, y]: [NodeId; 2]) -> Option<(f32, NodeId)> {
+    let ((Expr::Float(1.0), &Expr::Unary(Unary::Erf, argument))
+    | (&Expr::Unary(Unary::Erf, argument), Expr::Float(1.0))) = (&graph[x].expr, &graph[y].expr)
+    else {
+        return None;
+    };
+    let Expr::Binary(Binary::Mul, x, y) = graph[argument].expr else {
+        return Some((1.0, argument));
+    };
+    let scaled = [(x, y), (y, x)].into_iter().find_map(|(factor, z)| match graph[factor].expr {
+        Expr::Float(gain @ 0.01..100.0) => Some((gain, z)),
         _ => None,
-    }
+    });
+    scaled.or(Some((1.0, argument)))
 }
 
 /// Rounds `F32`s to `elem` and packs them into words.

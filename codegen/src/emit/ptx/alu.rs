@@ -1,7 +1,7 @@
 //! Arithmetic. Float instructions name their rounding, which keeps `ptxas` from contracting them.
 
 use super::{Class, Operand, Printer, list};
-use gemmc_ir::{Alu, Comparison, Half, Type};
+use gemmc_ir::{Alu, Comparison, Half, Inst, Op, Type, Value};
 
 const BF16_ONES: u64 = 0x3f80_3f80;
 const BF16_NEGATIVE_ZEROS: u64 = 0x8000_8000;
@@ -79,6 +79,30 @@ impl Printer<'_> {
             }
         };
         put!(self, "{name}.{suffix} {result}, {}", list(args));
+    }
+
+    /// The word of which an instruction only repeats one half, and whether that is the high one.
+    pub(super) fn repeated_half(&self, inst: &Inst) -> Option<(Value, bool)> {
+        match (&inst.op, &inst.args[..]) {
+            (Op::Alu(Alu::Permute), &[word, _, selector]) => match self.constant(selector)? {
+                0x1010 => Some((word, false)),
+                0x3232 => Some((word, true)),
+                _ => None,
+            },
+            (&Op::Alu(Alu::PackHalves(packed)), &[low, high]) if low == high => {
+                let source = self.definition(low)?;
+                let Op::Alu(Alu::UnpackHalf { half, high }) = source.op else { return None };
+                (half == packed).then_some((source.args[0], high))
+            }
+            _ => None,
+        }
+    }
+
+    /// In this form it costs nothing, since arithmetic on pairs can read one half twice.
+    pub(super) fn repeat_half(&mut self, word: Value, high: bool, result: Operand) {
+        let (word, half) = (self.operand(word), if high { "%high" } else { "%low" });
+        put!(self, "mov.b32 {{%low, %high}}, {}", self.in_register(word));
+        put!(self, "mov.b32 {result}, {{{half}, {half}}}");
     }
 
     fn select(&mut self, condition: Operand, then: Operand, otherwise: Operand, result: Operand) {

@@ -2,7 +2,7 @@
 
 use super::{Class, Operand, Printer};
 use crate::Error;
-use gemmc_ir::{Alu, Comparison, Function, HopperOp, Inst, Op, Special, Stmt, Value};
+use gemmc_ir::{Alu, Comparison, HopperOp, Inst, Op, Special, Stmt, Value};
 
 /// The longest arm that every thread steps through rather than branch around.
 const MAX_GUARDED: usize = 16;
@@ -53,7 +53,7 @@ impl Printer<'_> {
     }
 
     fn branch(&mut self, condition: Value, then: &[Stmt], otherwise: &[Stmt]) -> Result<(), Error> {
-        let elects = starts_copies(then) && picks_first_lane(self.function, condition);
+        let elects = starts_copies(then) && self.picks_first_lane(condition);
         let condition = self.operand(condition);
         if let (Some(then), Some(otherwise)) = (guardable(then), guardable(otherwise)) {
             self.guarded((condition, false), &then)?;
@@ -78,6 +78,16 @@ impl Printer<'_> {
         self.nested(otherwise)?;
         self.place(&end);
         Ok(())
+    }
+
+    /// Whether a condition says that the index of the lane or of the thread is zero.
+    fn picks_first_lane(&self, condition: Value) -> bool {
+        let is_equality = |inst: &&Inst| inst.op == Op::Alu(Alu::Compare(Comparison::Eq));
+        self.definition(condition).filter(is_equality).is_some_and(|equality| {
+            let index = self.definition(equality.args[0]).map(|inst| &inst.op);
+            matches!(index, Some(Op::Special(Special::LaneIndex | Special::ThreadIndex)))
+                && self.constant(equality.args[1]) == Some(0)
+        })
     }
 
     fn guarded(&mut self, guard: (Operand, bool), insts: &[&Inst]) -> Result<(), Error> {
@@ -123,22 +133,6 @@ fn starts_copies(block: &[Stmt]) -> bool {
             matches!(inst.op, Op::Hopper(BulkCopy { .. } | TensorLoad { .. } | TensorStore { .. }));
     });
     found
-}
-
-/// Whether a condition says that the index of the lane or of the thread is zero.
-fn picks_first_lane(function: &Function, condition: Value) -> bool {
-    let definition = |value: Value| {
-        let mut found = None;
-        function
-            .for_each_inst(|inst| found = found.or(inst.results.contains(&value).then_some(inst)));
-        found
-    };
-    let is_equality = |inst: &&Inst| inst.op == Op::Alu(Alu::Compare(Comparison::Eq));
-    definition(condition).filter(is_equality).is_some_and(|equality| {
-        let [index, zero] = [0, 1].map(|i| definition(equality.args[i]).map(|inst| &inst.op));
-        matches!(index, Some(Op::Special(Special::LaneIndex | Special::ThreadIndex)))
-            && zero == Some(&Op::Const(0))
-    })
 }
 
 /// The instructions of `block`, if it is short and each can take a guard.

@@ -3,7 +3,7 @@
 use super::memory::{width, words};
 use super::subgroup::{input_type, matrix_form, sum_type};
 use super::{Class, Operand, Printer, list, vector};
-use gemmc_ir::{HopperOp, SharedOperand, Space, Value, Wgmma};
+use gemmc_ir::{Alu, HopperOp, Op, SharedOperand, Space, Value, Wgmma};
 
 const COUNTS_BYTES: &str = "mbarrier::complete_tx::bytes";
 
@@ -44,6 +44,7 @@ impl Printer<'_> {
                     self.address(Space::Buffer(*buffer), values[0])
                 )
             }
+            HopperOp::Sleep => put!(self, "nanosleep.u32 {}", args[0]),
             HopperOp::PrefetchMap { map } => put!(self, "prefetch.tensormap [%base{map}]"),
             HopperOp::TensorLoad { map, multicast, streamed } => {
                 self.tensor_load(*map, *multicast, *streamed, values)
@@ -63,7 +64,7 @@ impl Printer<'_> {
                 let (to, form) = (shared(0), matrix_form(args.len() - 1, *transposed));
                 put!(self, "stmatrix.{form} [{to}], {}", vector(&self.in_registers(&args[1..])));
             }
-            HopperOp::Wgmma(product) => self.wgmma(product, args),
+            HopperOp::Wgmma(product) => self.wgmma(product, values),
             HopperOp::WgmmaFence => self.put("wgmma.fence.sync.aligned"),
             HopperOp::WgmmaCommit => self.put("wgmma.commit_group.sync.aligned"),
             HopperOp::WgmmaWait(pending) => put!(self, "wgmma.wait_group.sync.aligned {pending}"),
@@ -140,26 +141,39 @@ impl Printer<'_> {
         put!(self, "{opcode}{cast}{hint} [{to}], {tile}, [{barrier}]{mask}{policy}");
     }
 
-    fn descriptor(&mut self, layout: SharedOperand, sixteenths: Operand) -> Operand {
+    fn descriptor(&mut self, layout: SharedOperand, sixteenths: Value) -> Operand {
         let leading = layout.transposed.map_or(1, |bytes| bytes / 16);
         let mode = 8 - layout.swizzle_bytes.ilog2();
         let high = Operand::Integer(((layout.stride_bytes / 16) | (mode << 30)).into());
         // Above its 18 bits, a shared address has the block's rank.
         let base = self.compute(Class::Bits32, "bfe.u32", format_args!("%shared, 4, 14"));
-        put!(self, "add.u32 {base}, {base}, {}", leading << 16);
-        let low = self.compute(Class::Bits32, "add.u32", format_args!("{base}, {sixteenths}"));
+        // With the constants joined, each product of a stage takes one addition.
+        let (start, past) = self.split_constant(sixteenths);
+        let (start, past) = (self.operand(start), past.wrapping_add(leading << 16));
+        put!(self, "add.u32 {base}, {base}, {start}");
+        let low = self.compute(Class::Bits32, "add.u32", format_args!("{base}, {past}"));
         self.compute(Class::Bits64, "mov.b64", format_args!("{{{low}, {high}}}"))
     }
 
-    fn wgmma(&mut self, product: &Wgmma, args: &[Operand]) {
+    /// A `Word` as the sum of another and a constant.
+    fn split_constant(&self, value: Value) -> (Value, u32) {
+        let sum = self.definition(value).filter(|inst| inst.op == Op::Alu(Alu::Add));
+        let split = sum.and_then(|sum| Some((sum.args[0], self.constant(sum.args[1])? as u32)));
+        split.unwrap_or((value, 0))
+    }
+
+    fn wgmma(&mut self, product: &Wgmma, args: &[Value]) {
         let (a_args, rest) = args.split_at(args.len() - 2);
         let a = match product.a_shared {
             Some(layout) => self.descriptor(layout, a_args[0]).to_string(),
-            None => vector(&self.in_registers(a_args)),
+            None => {
+                let words = self.operands(a_args);
+                vector(&self.in_registers(&words))
+            }
         };
         let b = self.descriptor(product.b_shared, rest[0]);
         let sums: Vec<_> = product.sums.iter().map(|var| self.vars[var.0 as usize]).collect();
-        let mut operands = format!("{}, {a}, {b}, {}", vector(&sums), rest[1]);
+        let mut operands = format!("{}, {a}, {b}, {}", vector(&sums), self.operand(rest[1]));
         if product.a.is_float() {
             // Neither operand is negated.
             operands += ", 1, 1";

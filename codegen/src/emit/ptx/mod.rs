@@ -120,6 +120,7 @@ struct Printer<'f> {
     values: Vec<Option<Operand>>,
     vars: Vec<Operand>,
     only_join_one: Vec<bool>,
+    definitions: Vec<Option<&'f Inst>>,
     /// The predicate of the `If` being printed without a branch, and whether it is negated.
     guard: Option<(Operand, bool)>,
     /// Sums of a space's base and an offset that the current block can see.
@@ -142,11 +143,24 @@ impl<'f> Printer<'f> {
             values: vec![None; function.values.len()],
             vars: Vec::new(),
             only_join_one: only_join_one(function),
+            definitions: vec![None; function.values.len()],
             guard: None,
             addresses: FxHashMap::default(),
         };
+        function.for_each_inst(|inst| {
+            inst.results.iter().for_each(|value| printer.definitions[value.0 as usize] = Some(inst))
+        });
         printer.vars = function.vars.iter().map(|&ty| printer.fresh(Class::of(ty))).collect();
         printer
+    }
+
+    fn definition(&self, value: Value) -> Option<&'f Inst> {
+        self.definitions[value.0 as usize]
+    }
+
+    fn constant(&self, value: Value) -> Option<u64> {
+        let Op::Const(bits) = self.definition(value)?.op else { return None };
+        Some(bits)
     }
 
     fn require_version(&mut self, version: u32) {
@@ -263,6 +277,10 @@ impl<'f> Printer<'f> {
             return Ok(());
         }
         let (args, results) = (self.operands(&inst.args), self.operands(&inst.results));
+        if let Some((word, high)) = self.repeated_half(inst) {
+            self.repeat_half(word, high, results[0]);
+            return Ok(());
+        }
         match &inst.op {
             Op::Const(bits) => self.copy(results[0], Operand::Integer(*bits)),
             Op::Param(index) => {

@@ -35,7 +35,10 @@ impl Times {
     pub fn of(design: &Design) -> Times {
         let elements = design.shape.rows() * design.shape.columns;
         let per_thousand = if design.output.is_staged() { 20 } else { 110 };
-        let per_thousand = per_thousand + 5 * epilogue::instructions(design.problem.kernel);
+        let spared =
+            design.inputs.as_ref().map_or(0, |inputs| inputs.count() * (epilogue::LOAD - 2));
+        let per_thousand =
+            per_thousand + 5 * (epilogue::instructions(design.problem.kernel) - spared);
         Times {
             step: step(design) as u32,
             handover: 550 + design.operands.dots.len() as u32 * elements / 11,
@@ -75,7 +78,8 @@ impl Times {
             design.operands.lefts.iter().map(read).fold(rights.clone(), |a, b| a + b) / rate;
         let launches_before = design.operands.scratch.before.len() as u32;
         let before = (rights * 2 / rate + START) * launches_before;
-        let start = START + design.strip_ring.map_or(0, |_| STRIPS_START);
+        let waits_for_strips = design.strip_ring.is_some() && shape.resident == 1;
+        let start = START + if waits_for_strips { STRIPS_START } else { 0 };
         busy.max(&memory) + busy.min(memory) / 32 + before + start
     }
 }

@@ -1,6 +1,7 @@
 //! A variant's free choices, and all that follows from them: what is staged where, and how shared
 //! memory and registers are divided.
 
+use super::inputs::Inputs;
 use super::operands::{Operands, holds};
 use super::output::Output;
 use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
@@ -17,7 +18,11 @@ pub const GROUP: u32 = 128;
 /// Rows of one product instruction.
 pub const SLAB: u32 = 64;
 const PROCESSOR_REGISTERS: u32 = 65536;
+/// What the driver keeps of shared memory for each block.
+const RESERVED_BYTES: u32 = 1024;
 const MAX_STAGES: u32 = 8;
+/// With fewer stages of strips than these, a block loses more than it gains by leaving room.
+const SHARED_PROCESSOR_STAGES: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
@@ -37,6 +42,8 @@ pub struct Shape {
     pub routed: bool,
     /// The most pieces that a tile is cut into along K, unless that is to be weighed at launch.
     pub pieces: Option<u32>,
+    /// Blocks that fit on a processor. The second is the next launch's, which fetches its weights.
+    pub resident: u32,
 }
 
 impl Shape {
@@ -52,6 +59,7 @@ impl Shape {
             alternating: false,
             routed: false,
             pieces: None,
+            resident: 1,
         }
     }
 
@@ -101,6 +109,7 @@ pub struct Design<'p> {
     pub panel_ring: Ring,
     pub strip_ring: Option<Ring>,
     pub output: Output,
+    pub inputs: Option<Inputs>,
     pub shared_bytes: u32,
     /// Of a producer and of a consumer, where they trade.
     pub registers: Option<[u32; 2]>,
@@ -117,8 +126,11 @@ impl<'p> Design<'p> {
             Some(depth) => vec![depth],
             None => preferred_depths(&problem, &operands, &shape),
         };
-        let mut depths = depths.into_iter().filter(|depth| depth.is_multiple_of(least));
-        depths.find_map(|depth| Design::with_depth(&problem, &operands, shape, depth))
+        // Leaving room is not worth shorter steps, nor of use unless the next launch can fetch.
+        let can_fetch = operands.lefts_are_ready() && operands.scratch.before.is_empty();
+        let tries = if shape.resident > 1 { can_fetch.into() } else { depths.len() };
+        let depths = depths.into_iter().filter(|depth| depth.is_multiple_of(least));
+        depths.take(tries).find_map(|depth| Design::with_depth(&problem, &operands, shape, depth))
     }
 
     fn with_depth(
@@ -177,7 +189,8 @@ impl<'p> Design<'p> {
 
         let mut output = Output::new(problem, &shape);
         let codebooks: u32 = operands.lefts.iter().map(Matrix::codebook_bytes).sum();
-        let room = problem.arch.max_shared_bytes - 2 * MAX_STAGES * BARRIER_BYTES;
+        let room = (problem.arch.max_shared_bytes + RESERVED_BYTES) / shape.resident;
+        let room = room - RESERVED_BYTES - 2 * MAX_STAGES * BARRIER_BYTES;
         let room = room.checked_sub(codebooks)?;
         let stages = stage_counts(
             room.checked_sub(output.bytes())?,
@@ -197,6 +210,7 @@ impl<'p> Design<'p> {
             sharers: shape.cluster,
             is_loaded_from: factors.iter().any(|factors| !factors.is_empty()),
         };
+        let inputs = Inputs::new(problem, &shape, output.staging(), &panel_ring);
         let strip_ring = Ring {
             data: strips_start,
             barriers: barriers + MAX_STAGES * BARRIER_BYTES,
@@ -218,12 +232,17 @@ impl<'p> Design<'p> {
         let decoding = if decodes { 8 * decoded * round_depth / slice_depth } else { 0 };
         let scales = if panel_ring.is_loaded_from { shape.columns / 4 } else { 0 };
         let wanted = sums * shape.columns / 2 + scales + decoding.min(32) + 28;
-        let share = PROCESSOR_REGISTERS / shape.threads() / 8 * 8;
-        let producer = if decodes && !panel_ring.is_loaded_from || shape.routed { 40 } else { 24 };
+        let share = PROCESSOR_REGISTERS / shape.resident / shape.threads() / 8 * 8;
+        let producer = match decodes && !panel_ring.is_loaded_from || shape.routed {
+            true if shape.resident > 1 => 32,
+            true => 40,
+            false => 24,
+        };
         let consumer = (share + share.checked_sub(producer)? / shape.groups / 8 * 8).min(240);
         let is_legal = wanted <= consumer
             && shape.columns <= 256
             && (operands.elems[0].is_float() || shape.columns.is_multiple_of(16))
+            && (shape.resident == 1 || stages[1] >= SHARED_PROCESSOR_STAGES)
             && !(shape.alternating && (decodes || shape.groups != 2));
         is_legal.then(|| Design {
             problem: problem.clone(),
@@ -239,6 +258,7 @@ impl<'p> Design<'p> {
             panel_ring,
             strip_ring: decodes.then_some(strip_ring),
             output,
+            inputs,
             shared_bytes: barriers + 2 * MAX_STAGES * BARRIER_BYTES,
             registers: (consumer > share).then_some([producer, consumer]),
         })
@@ -260,6 +280,11 @@ impl<'p> Design<'p> {
         lefts.chain(self.rights.iter().map(|(panel, offset)| (panel, *offset, false)))
     }
 
+    /// Whether the left panels have a producer of their own, which need not wait for the launch before.
+    pub fn fetches_lefts_early(&self) -> bool {
+        self.strip_ring.is_none() && self.operands.lefts_are_ready()
+    }
+
     /// Arrivals that fill a stage of strips.
     pub fn strip_arrivals(&self) -> u32 {
         let chunks = if self.strips().any(Strips::copies_chunks) { COPIERS } else { 0 };
@@ -273,6 +298,7 @@ impl<'p> Design<'p> {
         needs.extend(self.strip_ring.map(|_| self.problem.depth_is_multiple_of(GRAIN)));
         needs.extend(self.panels().flat_map(|(panel, ..)| panel.view.needs.clone()));
         needs.extend(self.factors.iter().flatten().flat_map(|(made, _)| made.view.needs.clone()));
+        needs.extend(self.inputs.iter().flat_map(Inputs::needs));
         needs.extend(self.operands.routing.iter().map(Routing::rows_fit));
         needs.extend(self.strips().flat_map(|strips| strips.needs.clone()));
         needs

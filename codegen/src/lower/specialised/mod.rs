@@ -3,13 +3,17 @@
 
 mod cost;
 mod design;
+mod fragment;
 mod handover;
+mod inputs;
 mod operands;
 mod output;
 mod panel;
 mod product;
 mod program;
 mod ring;
+mod scatter;
+mod staging;
 mod strip;
 mod view;
 mod work;
@@ -78,6 +82,7 @@ fn candidate(design: Design) -> Candidate {
         shape.pieces.map(|pieces| format!("k{pieces}")),
         shape.alternating.then(|| "turns".into()),
         shape.routed.then(|| "routed".into()),
+        (shape.resident > 1).then(|| "half".into()),
     ];
     let options: String = options.into_iter().flatten().map(|x: String| format!("-{x}")).collect();
     let name = format!("wgmma-{m}x{n}x{}{options}", design.depth);
@@ -114,6 +119,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
     let plain = |groups, slabs, columns| Shape::new(false, groups, slabs, columns);
     let swapped = |groups, slabs, columns| Shape::new(true, groups, slabs, columns);
     let paired = |shape: Shape| Shape { cluster: 2, ..shape };
+    let halved = |shape: Shape| vec![Shape { resident: 2, ..shape }, shape];
     let routed = |columns| Shape { routed: true, ..swapped(2, 1, columns) };
     let mut menu = vec![
         [plain(2, 1, 256), swapped(2, 1, 256), plain(2, 2, 128), swapped(2, 2, 128)]
@@ -127,18 +133,19 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
         vec![swapped(2, 1, 176)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
         vec![swapped(2, 1, 64)],
-        vec![swapped(2, 1, 32)],
-        vec![swapped(2, 1, 16)],
+        halved(swapped(2, 1, 32)),
+        halved(swapped(2, 1, 16)),
         vec![swapped(3, 1, 16)],
         vec![Shape { groups: 3, ..routed(16) }, routed(16)],
-        vec![routed(144), routed(64)],
+        vec![Shape { groups: 3, ..routed(144) }, routed(144), routed(64)],
     ];
     if space == Space::Wide {
         let sides = [plain, swapped].into_iter();
         let shapes = sides.flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        menu.extend(shapes.chain([32, 64, 256].map(routed)).map(|shape| vec![shape]));
+        let shapes = shapes.chain([16, 32].map(|columns| swapped(2, 1, columns)));
+        menu.extend(shapes.chain([32, 64, 144, 256].map(routed)).map(|shape| vec![shape]));
     }
     menu
 }

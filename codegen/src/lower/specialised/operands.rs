@@ -110,6 +110,11 @@ impl Operands {
         Some(Operands { lefts, rights, dots, elems, feed, drain, scratch, routing })
     }
 
+    /// Whether the left operands may be fetched before the previous launch has ended.
+    pub fn lefts_are_ready(&self) -> bool {
+        self.lefts.iter().all(|left| left.is_const && left.ids.is_none())
+    }
+
     pub fn elem_bytes(&self) -> u32 {
         self.elems[0].bytes()
     }

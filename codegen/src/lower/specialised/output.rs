@@ -2,11 +2,13 @@
 //! memory, or straight from registers where there are few.
 
 use super::design::{GROUP, SLAB, Shape};
+use super::inputs::{Arrived, Inputs};
 use super::panel::LINE_BYTES;
 use super::product::Sums;
 use super::ring::{in_first_lane, run};
+use super::scatter::Scatter;
+use super::staging::{CHUNK_BYTES, Staging, position};
 use super::strip::BAND;
-use super::view::View;
 use super::work::Place;
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
@@ -14,35 +16,21 @@ use crate::lower::epilogue::Epilogue;
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::routing::Routing;
-use crate::lower::source::Source;
 use gemmc_bundle::Check;
+use gemmc_dsl::model::ParamId;
 use gemmc_element::Elem;
-use gemmc_ir::{Access, Builder, HopperOp, Op, Space, Special, Value, Var};
+use gemmc_ir::{Builder, HopperOp, Special, Value, Var};
 use std::ops::Range;
 
 /// Elements whose inputs a thread loads at once, which takes registers. Storing them from
 /// there takes twice as many again.
 const EVALUATED_TOGETHER: usize = 72;
-/// A subgroup stages its band of rows a chunk of columns at a time.
-const CHUNK_BYTES: u32 = BAND * LINE_BYTES;
 
 #[derive(Clone)]
 pub struct Output {
     shape: Shape,
     staging: Option<Staging>,
-}
-
-#[derive(Clone)]
-struct Staging {
-    view: View,
-    /// The result is contiguous along the left operand's rows.
-    turned: bool,
-    elem_bytes: u32,
-    /// Of one chunk.
-    columns: u32,
-    /// Chunks that a subgroup has room for.
-    buffers: u32,
-    offset: u32,
+    scatter: Option<Scatter>,
 }
 
 /// A warpgroup's part of a tile.
@@ -50,37 +38,31 @@ pub struct Tile<'a> {
     pub place: &'a Place,
     pub routing: Option<&'a Routing>,
     pub first_slab: Value,
+    pub inputs: Option<&'a Arrived<'a>>,
 }
 
 /// A subgroup's sixteen rows of one slab.
-struct Band<'a> {
-    launch: &'a Launch<'a>,
-    place: &'a Place,
+pub struct Band<'a> {
+    pub launch: &'a Launch<'a>,
+    pub place: &'a Place,
     routing: Option<&'a Routing>,
-    row: Value,
-    column: Value,
+    pub row: Value,
+    pub column: Value,
     /// For each `dot`. The first's come to hold the results.
-    sums: Vec<&'a [Var]>,
+    pub sums: Vec<&'a [Var]>,
 }
 
 impl Output {
     pub fn new(problem: &Problem, shape: &Shape) -> Output {
-        let staging = |turned: bool| {
-            let (result, elem) = (Source::result(problem.kernel), problem.kernel.result_elem);
-            let (rows, columns) = (&problem.rows[..], &problem.columns[..]);
-            let most = LINE_BYTES / elem.bytes();
-            let mut widths = (if turned { 16 } else { most }..=most).rev().step_by(16);
-            let width = widths.find(|&width| shape.columns.is_multiple_of(width))?;
-            let view = match turned {
-                true => View::new(&result, [rows, columns], [BAND, width]),
-                false => View::new(&result, [columns, rows], [width, BAND]),
-            };
-            let (view, elem_bytes) = (view?.stored(), elem.bytes());
-            let staging =
-                Staging { view, turned, elem_bytes, columns: width, buffers: 2, offset: 0 };
-            (elem_bytes > 1 && !shape.is_narrow() && !shape.routed).then_some(staging)
-        };
-        Output { shape: *shape, staging: staging(false).or_else(|| staging(true)) }
+        Output {
+            shape: *shape,
+            staging: Staging::new(problem, shape),
+            scatter: Scatter::new(problem, shape),
+        }
+    }
+
+    pub fn staging(&self) -> Option<&Staging> {
+        self.staging.as_ref()
     }
 
     pub fn is_staged(&self) -> bool {
@@ -89,7 +71,8 @@ impl Output {
 
     /// Of shared memory.
     pub fn bytes(&self) -> u32 {
-        self.staging.as_ref().map_or(0, |s| s.buffers * 4 * self.shape.groups * CHUNK_BYTES)
+        let staged = self.staging.as_ref().map_or(0, |staging| staging.buffers * CHUNK_BYTES);
+        4 * self.shape.groups * if self.scatter.is_some() { Scatter::BYTES } else { staged }
     }
 
     /// Gives it `room` bytes from `offset` on, of which it takes what it has use for.
@@ -99,6 +82,7 @@ impl Output {
             staging.buffers = chunks.min(room / (4 * self.shape.groups * CHUNK_BYTES));
             staging.offset = offset;
         }
+        self.scatter.iter_mut().for_each(|scatter| scatter.offset = offset);
     }
 
     /// Elements along the columns that are inside the result or outside it together.
@@ -114,18 +98,22 @@ impl Output {
 
     pub fn needs(&self, launch: &Launch) -> Vec<Check> {
         let copies = self.staging.iter().flat_map(|staging| staging.view.needs.clone());
-        copies.chain(self.epilogue(launch).1).collect()
+        let runs = self.scatter.iter().flat_map(|_| Scatter::needs(launch));
+        copies.chain(runs).chain(self.epilogue(launch).1).collect()
     }
 
     /// Brings the tile's part of each large input of the epilogue into L2, while it is multiplied.
-    pub fn prefetch(&self, launch: &Launch, place: &Place) {
+    pub fn prefetch(&self, launch: &Launch, place: &Place, inputs: Option<&Inputs>) {
         let (b, problem) = (&launch.b, launch.problem);
         let Some(Staging { turned, .. }) = self.staging else { return };
         let rows = (&problem.rows, &place.row, self.shape.rows(), problem.m());
         let columns = (&problem.columns, &place.column, self.shape.columns, problem.n());
         let [outer, inner] = if turned { [columns, rows] } else { [rows, columns] };
         let threads = self.shape.partners() * GROUP;
-        for source in Epilogue::new(launch).whole_inputs() {
+        for (_, source) in Epilogue::new(launch)
+            .whole_inputs()
+            .filter(|(param, _)| !inputs.is_some_and(|it| it.holds(*param)))
+        {
             let per_line = LINE_BYTES / source.dense_elem().map_or(1, Elem::bytes);
             let lines = inner.2.div_ceil(per_line);
             let first = b.rem(b.special(Special::ThreadIndex), threads);
@@ -145,7 +133,7 @@ impl Output {
 
     /// Finishes and stores this subgroup's part of a tile.
     pub fn write(&self, launch: &Launch, tile: &Tile, sums: &Sums) {
-        let (b, &Tile { place, routing, first_slab }) = (&launch.b, tile);
+        let (b, &Tile { place, routing, first_slab, inputs }) = (&launch.b, tile);
         let warp = b.rem(b.special(Special::SubgroupIndex), 4);
         let first = b.sum(place.row.value(b), [b.mul(first_slab, SLAB), b.mul(warp, BAND)]);
         for slab in 0..self.shape.slabs {
@@ -158,14 +146,27 @@ impl Output {
                 column: place.column.value(b),
                 sums,
             };
-            let count = band.sums[0].len();
-            let most = EVALUATED_TOGETHER / if self.is_staged() { 1 } else { 3 };
-            let together = count.div_ceil(count.div_ceil(most)).next_multiple_of(4);
-            for first in (0..count).step_by(together) {
-                self.evaluate(&band.part(first..count.min(first + together)));
+            if let Some((scatter, routing)) = self.scatter.as_ref().zip(routing) {
+                scatter.finish(&band, routing);
+                continue;
             }
-            if let Some(staging) = &self.staging {
-                staging.store(&band, slab * self.shape.columns / staging.columns);
+            let count = band.sums[0].len();
+            let Some(staging) = &self.staging else {
+                let together = count.div_ceil(count.div_ceil(EVALUATED_TOGETHER / 3));
+                let together = together.next_multiple_of(4);
+                for first in (0..count).step_by(together) {
+                    self.evaluate(&band.part(first..count.min(first + together)), &[]);
+                }
+                continue;
+            };
+            let in_chunk = staging.columns as usize / 2;
+            let together = (EVALUATED_TOGETHER / in_chunk).max(1) * in_chunk;
+            for first in (0..count).step_by(together) {
+                let part = band.part(first..count.min(first + together));
+                let earlier = ((slab as usize * count + first) / in_chunk) as u32;
+                let chunks = earlier..earlier + (part.sums[0].len() / in_chunk) as u32;
+                self.evaluate(&part, &inputs.map_or(Vec::new(), |inputs| inputs.read(b, chunks)));
+                staging.store(launch, &place.batch, [part.row, part.column], part.sums[0], earlier);
             }
         }
     }
@@ -181,7 +182,7 @@ impl Output {
     ///
     /// An element outside the result takes its inputs from one that this thread does own, so that
     /// no load needs a guard, and none races with a store to the same buffer.
-    fn evaluate(&self, band: &Band) {
+    fn evaluate(&self, band: &Band, fetched: &[(ParamId, Vec<Value>)]) {
         let (launch, b, run) = (band.launch, &band.launch.b, self.run_length());
         let (rows, runs) = (launch.word(launch.problem.m()), b.div(band.place.column_end, run));
         let [row, column] = band.corner();
@@ -202,7 +203,8 @@ impl Output {
             };
             let evaluate = |index: usize| {
                 let dots: Vec<Value> = band.sums.iter().map(|sums| b.get(sums[index])).collect();
-                (index, epilogue.evaluate(&point(index), &dots), dots[0])
+                let given: Vec<_> = fetched.iter().map(|(id, all)| (*id, all[index])).collect();
+                (index, epilogue.evaluate_given(&point(index), &dots, &given), dots[0])
             };
             for (index, result, sum) in (0..band.sums[0].len()).map(evaluate).collect::<Vec<_>>() {
                 if !self.is_staged() {
@@ -216,11 +218,6 @@ impl Output {
             }
         });
     }
-}
-
-/// Rows and columns from a thread's first sum to its `index`-th.
-fn position(index: usize) -> [u32; 2] {
-    [index / 2 % 2 * 8, index / 4 * 8 + index % 2].map(|distance| distance as u32)
 }
 
 impl Band<'_> {
@@ -250,71 +247,7 @@ impl Band<'_> {
         (0..self.sums[0].len() as u32 / 2).map(column).collect()
     }
 
-    fn point(&self, row: &Index, column: &Point) -> Point {
+    pub fn point(&self, row: &Index, column: &Point) -> Point {
         self.place.batch.and(&self.launch.unflatten(&self.launch.problem.rows, row)).and(column)
-    }
-}
-
-impl Staging {
-    /// `earlier` chunks of the tile have been stored already.
-    fn store(&self, band: &Band, earlier: u32) {
-        let (launch, b) = (band.launch, &band.launch.b);
-        let own = b.mul(b.special(Special::SubgroupIndex), self.buffers * CHUNK_BYTES);
-        let (own, lane) = (b.pinned(own), b.pinned(b.special(Special::LaneIndex)));
-        for (results, chunk) in band.sums[0].chunks(self.columns as usize / 2).zip(0..) {
-            let number = earlier + chunk;
-            if number == 0 || number >= self.buffers {
-                let pending = if number == 0 { 0 } else { self.buffers as u8 - 1 };
-                in_first_lane(b, || run(b, HopperOp::BulkWait(pending), &[]));
-                b.effect(Op::SubgroupBarrier, &[]);
-            }
-            let buffer = self.offset + number % self.buffers * CHUNK_BYTES;
-            let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
-            self.fill(launch, (own, buffer), lane, &results);
-            run(b, HopperOp::FenceProxy, &[]);
-            b.effect(Op::SubgroupBarrier, &[]);
-            in_first_lane(b, || {
-                let column = b.add(band.column, chunk * self.columns);
-                let corner = if self.turned { [band.row, column] } else { [column, band.row] };
-                let coordinates = self.view.coordinates(launch, corner, &band.place.batch);
-                let args = [vec![b.add(own, buffer)], coordinates].concat();
-                run(b, HopperOp::TensorStore { map: self.view.bind(launch) }, &args);
-                run(b, HopperOp::BulkCommit, &[]);
-            });
-        }
-    }
-
-    /// Writes one chunk to the buffer that lies `buffer` bytes past `own`.
-    fn fill(&self, launch: &Launch, (own, buffer): (Value, u32), lane: Value, results: &[Value]) {
-        let (b, epilogue) = (&launch.b, Epilogue::new(launch));
-        let line_bytes = if self.turned { BAND * self.elem_bytes } else { LINE_BYTES };
-        // The parts of a position have no bits in common, so they can be swizzled apart.
-        let address = |varying: [Value; 2], fixed: [u32; 2]| {
-            let [line, along] = if self.turned { [1, 0] } else { [0, 1] };
-            let at =
-                b.add(b.mul(varying[line], line_bytes), b.mul(varying[along], self.elem_bytes));
-            let at = b.xor(at, b.and(b.shr(at, 3), line_bytes - 16));
-            let fixed = fixed[line] * line_bytes + fixed[along] * self.elem_bytes;
-            let (fixed, low) = (gemmc_ir::swizzled(fixed, line_bytes), 8 * line_bytes - 1);
-            b.add(b.add(b.xor(at, fixed & low), own), buffer + (fixed & !low))
-        };
-        if self.elem_bytes == 2 {
-            let (down, across) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
-            let lines = match self.turned {
-                true => [down, b.add(across, b.rem(lane, 8))],
-                false => [b.rem(lane, 16), across],
-            };
-            for (eight, first) in results.chunks(8).zip((0..).step_by(16)) {
-                let args = [vec![address(lines, [0, first])], epilogue.pack(eight)].concat();
-                run(b, HopperOp::StoreMatrix { transposed: self.turned }, &args);
-            }
-            return;
-        }
-        let corner = [b.div(lane, 4), b.mul(b.rem(lane, 4), 2)];
-        let together = if self.turned { 1 } else { 2 };
-        for (results, index) in results.chunks(together).zip((0..).step_by(together)) {
-            let access = Access::aligned(Space::Shared, 4 * together as u8);
-            b.store(access, address(corner, position(index)), &epilogue.pack(results));
-        }
     }
 }

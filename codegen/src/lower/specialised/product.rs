@@ -1,13 +1,14 @@
 //! A consumer's loop along K.
 
 use super::design::{Design, Left, SLAB};
+use super::fragment::{Factors, Fragment, Rows, dealt_group};
 use super::operands::DRAIN_DEPTH;
 use super::panel::{LINE_BYTES, Panel, SLICE_BYTES};
 use super::ring::{Cursor, Slot, run};
 use super::strip::{BAND, GRAIN, Origin, Position, Strips};
 use super::work::{Place, Segment};
-use crate::decode::{Decoder, Matrix};
-use crate::index::{Index, Point};
+use crate::decode::Matrix;
+use crate::index::Index;
 use crate::lower::launch::Launch;
 use gemmc_ir::{Access, Alu, HopperOp, Space, Special, Type, Value, Var, Wgmma};
 
@@ -35,16 +36,10 @@ struct Decoded<'a> {
     origins: Vec<Origin>,
 }
 
-/// One thread's two rows of one slab, during one step.
-struct Rows<'a> {
-    points: [Point; 2],
-    /// One for each row, or one for both.
-    decoders: Vec<Decoder<'a>>,
-}
-
 /// Products that are started together.
 struct Round {
-    k: Index,
+    /// Elements from where its [`Rows`] start.
+    along: u32,
     depth: u32,
     /// Elements from the start of the stage of panels.
     within: Value,
@@ -52,14 +47,6 @@ struct Round {
     quad_lane: Index,
     /// The stage of panels is to be released after it.
     ends_stage: bool,
-}
-
-/// One slab of a left operand for one round, in registers.
-struct Fragment {
-    /// For each slice.
-    words: Vec<[Value; 4]>,
-    /// The scale and offset of each of the thread's two rows, where those are left to the drain.
-    factors: [(Value, Option<Value>); 2],
 }
 
 /// Which product instruction of a round.
@@ -75,7 +62,7 @@ struct Site {
 struct Pending<'a> {
     partial: &'a [Var],
     sums: &'a [Var],
-    of_rows: [(Value, Option<Value>); 2],
+    of_rows: [Factors; 2],
     /// Where the thread's first scale of a column is, and its first sum of one.
     of_columns: Vec<Value>,
     ends_stage: bool,
@@ -145,12 +132,12 @@ impl<'a> Product<'a> {
         let (b, design) = (&self.launch.b, self.design);
         let (k, lane) = (Index::of(step) * design.depth, self.lane);
         let strips = self.strips.as_ref().map(Cursor::take_full);
-        let mut rows = self.rows(decoded, place, &k, strips, lane);
+        let mut rows = self.rows(decoded, place, (&k, None), strips, lane);
         let (mut slot, mut pending, mut early) = (None, None, b.mark());
         for along in (0..design.depth).step_by(design.round_depth as usize) {
             let within = along % design.panel_depth;
             let round = Round {
-                k: k.clone() + along,
+                along,
                 depth: design.round_depth,
                 within: b.word(within),
                 quad_lane: Index::below(b.rem(lane, 4), 4),
@@ -190,11 +177,13 @@ impl<'a> Product<'a> {
         b.for_range(0, grains, per_stage, |first| {
             let slot = self.panels.take_full();
             b.for_range(first, b.min(b.add(first, per_stage), grains), 1, |grain| {
-                let mut rows = self.rows(decoded, place, &k, strips, b.pinned(lane));
+                let skipped = Index::below(grain, design.depth / GRAIN) * GRAIN;
+                let mut rows =
+                    self.rows(decoded, place, (&k, Some(skipped)), strips, b.pinned(lane));
                 let depth = design.operands.drain.map_or(GRAIN, |drain| drain.min(GRAIN));
                 for along in (0..GRAIN).step_by(depth as usize) {
                     let round = Round {
-                        k: k.clone() + Index::below(grain, design.depth / GRAIN) * GRAIN + along,
+                        along,
                         depth,
                         within: b.add(b.mul(b.sub(grain, first), GRAIN), along),
                         quad_lane: Index::below(b.rem(lane, 4), 4),
@@ -215,12 +204,13 @@ impl<'a> Product<'a> {
         self.strips.iter().for_each(|strips| strips.release(1, b.bool(true)));
     }
 
-    /// By left operand and slab; none for a panel. Rows past the matrix repeat its last.
+    /// By left operand and slab; none for a panel. Rows past the matrix repeat its last. The
+    /// step starts at `k`, and `skipped` is given where only a part of it is decoded.
     fn rows(
         &self,
         decoded: &[Option<Decoded<'a>>],
         place: &Place,
-        k: &Index,
+        (k, skipped): (&Index, Option<Index>),
         slot: Option<Slot>,
         lane: Value,
     ) -> Vec<Vec<Rows<'a>>> {
@@ -244,7 +234,11 @@ impl<'a> Product<'a> {
             let decoder = |row| decoded.strips.decoder(launch, &decoded.matrix, &at, row);
             let distinct = &rows[..if decoded.strips.shares_lines() { 1 } else { 2 }];
             let decoders = distinct.iter().map(decoder).collect();
-            Rows { decoders, points: rows.map(|row| place.batch.with(problem.rows[0], row)) }
+            let points = rows.map(|row| place.batch.with(problem.rows[0], row));
+            let dealt =
+                dealt_group(self.design, &decoded.strips.source).filter(|_| skipped.is_none());
+            let first = k.clone() + skipped.clone().unwrap_or_default();
+            Rows::new(b, self.design, points, decoders, first, lane, dealt)
         };
         let of_left = |decoded: &Option<Decoded<'a>>| match decoded.as_ref().zip(slot) {
             Some((decoded, slot)) => {
@@ -257,33 +251,11 @@ impl<'a> Product<'a> {
 
     /// By left operand and slab, like `rows`.
     fn decode_all(&self, round: &Round, rows: &mut [Vec<Rows>]) -> Vec<Vec<Fragment>> {
-        let of_left =
-            |slabs: &mut Vec<Rows>| slabs.iter_mut().map(|rows| self.decode(round, rows)).collect();
-        rows.iter_mut().map(of_left).collect()
-    }
-
-    fn decode(&self, round: &Round, rows: &mut Rows) -> Fragment {
-        let (b, operands) = (&self.launch.b, &self.design.operands);
-        let (per_word, summed) = (4 / operands.elem_bytes(), self.design.problem.kernel.summed);
-        let slice = |along: u32| {
-            let first = round.k.clone() + round.quad_lane.clone() * per_word + along;
-            let [upper, lower] = [0, 1].map(|half| {
-                let places = (0..per_word).chain(4 * per_word..5 * per_word);
-                let point = |place: u32| rows.points[half].with(summed, first.clone() + place);
-                let points: Vec<Point> = places.map(point).collect();
-                operands.words(b, rows.decoder(half), &points)
-            });
-            [upper[0], lower[0], upper[1], lower[1]]
-        };
-        let words = (0..round.depth).step_by(8 * per_word as usize).map(slice).collect();
-        let factors = [0, 1].map(|half| {
-            let point = rows.points[half].with(summed, round.k.clone());
-            let (scale, offset) = operands.factors(b, rows.decoder(half), &point);
-            // A short step may take several rounds over a group, whose sum is to count once.
-            let starts_group = b.eq(b.rem(round.within, operands.drain.unwrap_or(1)), 0);
-            (scale, offset.map(|offset| b.select(starts_group, offset, 0.0)))
-        });
-        Fragment { words, factors }
+        let (b, drain) = (&self.launch.b, self.design.operands.drain);
+        // A short step may take several rounds over a group, whose sum is to count once.
+        let starts_group = b.eq(b.rem(round.within, drain.unwrap_or(1)), 0);
+        let decode = |rows: &mut Rows| rows.decode(round.along, round.depth, starts_group);
+        rows.iter_mut().map(|slabs| slabs.iter_mut().map(decode).collect()).collect()
     }
 
     /// Starts a round's products into the true sums.
@@ -418,12 +390,5 @@ impl<'a> Product<'a> {
         let ([a, other], b_shared) = (design.operands.elems, panel.layout());
         let product = Wgmma { a, b: other, a_shared, b_shared, sums: sums.to_vec() };
         run(b, HopperOp::Wgmma(Box::new(product)), &args);
-    }
-}
-
-impl<'a> Rows<'a> {
-    fn decoder(&mut self, half: usize) -> &mut Decoder<'a> {
-        let last = self.decoders.len() - 1;
-        &mut self.decoders[half.min(last)]
     }
 }

@@ -39,6 +39,7 @@ pub fn lower(design: &Design) -> Variant {
     let launch = Launch::new(problem, shape.threads());
     launch.b.configure(|function| {
         function.cluster = shape.cluster;
+        function.resident_blocks = shape.resident;
         function.shared_bytes = design.shared_bytes;
     });
     Roles { launch: &launch, design, work: &work, handover: handover.as_ref() }.run();
@@ -84,8 +85,12 @@ impl<'a> Roles<'a> {
         };
         b.branch(b.lt(warp, consumers), consume, || {
             trade(0);
-            let panels = || in_first_lane(b, || self.load_panels());
-            b.branch(b.eq(warp, consumers), panels, || self.load_strips());
+            let panels = |early| in_first_lane(b, || self.load_panels(early));
+            let others = || match design.fetches_lefts_early() {
+                true => b.when(b.eq(warp, consumers + 1), || panels(true)),
+                false => self.load_strips(),
+            };
+            b.branch(b.eq(warp, consumers), || panels(false), others);
         });
     }
 
@@ -97,7 +102,7 @@ impl<'a> Roles<'a> {
             for (panel, ..) in design.panels() {
                 run(b, HopperOp::PrefetchMap { map: panel.view.bind(launch) }, &[]);
             }
-            design.panel_ring.initialise(b, 1, warps);
+            design.panel_ring.initialise(b, 1 + u32::from(design.fetches_lefts_early()), warps);
             if let Some(ring) = design.strip_ring {
                 ring.initialise(b, design.strip_arrivals(), warps);
             }
@@ -119,10 +124,16 @@ impl<'a> Roles<'a> {
         matrices
     }
 
-    fn load_panels(&self) {
+    /// Loads the panels that are fetched `early`, or all the rest.
+    fn load_panels(&self, early: bool) {
         let (launch, b, design) = (self.launch, &self.launch.b, self.design);
         let (cursor, per_step) = (design.panel_ring.cursor(b), design.depth / design.panel_depth);
         let stages = launch.word(design.problem.k().ceil_div(design.panel_depth));
+        let is_early = |is_left: bool| is_left && design.fetches_lefts_early();
+        let own = || design.panels().filter(|&(.., is_left)| is_early(is_left) == early);
+        let early_panels = design.panels().filter(|&(.., is_left)| is_early(is_left));
+        let early_bytes: u32 = early_panels.map(|(panel, ..)| panel.bytes()).sum();
+        let bytes = b.word(if early { early_bytes } else { design.panel_bytes - early_bytes });
         if design.shape.routed {
             launch.wait_for_previous();
         }
@@ -130,24 +141,30 @@ impl<'a> Roles<'a> {
             let place = self.work.place(launch, segment);
             let end = b.min(b.mul(segment.end, per_step), stages);
             // By now the first tile's place is worked out, which a launch that overlaps gains by.
-            launch.wait_for_previous();
+            if !early {
+                launch.wait_for_previous();
+            }
             b.for_range(b.mul(segment.first, per_step), end, 1, |stage| {
                 let slot = cursor.take_empty();
-                let bytes = b.word(design.panel_bytes);
                 run(b, HopperOp::BarrierArriveExpect, &[slot.full, bytes]);
-                for (panel, offset, is_left) in design.panels() {
+                for (panel, offset, is_left) in own() {
                     let first = if is_left { &place.row } else { &place.column };
                     let corner = [first.value(b), b.mul(stage, design.panel_depth)];
                     let slot = Slot { data: b.add(slot.data, offset), ..slot };
                     let streamed = is_left && design.shape.is_narrow();
                     panel.load(launch, slot, corner, &place.batch, streamed);
                 }
-                for (factors, offset) in design.factors.iter().flatten() {
+                for (factors, offset) in design.factors.iter().flatten().filter(|_| !early) {
                     let corner = [place.column.value(b), b.mul(stage, design.panel_depth)];
                     let slot = Slot { data: b.add(slot.data, *offset), ..slot };
                     factors.load(launch, slot, corner, &place.batch);
                 }
             });
+            match &design.inputs {
+                Some(inputs) if early => inputs.pass(b, &cursor),
+                Some(inputs) => inputs.load(launch, &cursor, &place),
+                None => {}
+            }
         });
         // Other blocks arrive at this one's barriers, so it stays until they have.
         if design.shape.cluster > 1 {
@@ -160,7 +177,7 @@ impl<'a> Roles<'a> {
         let Some(ring) = design.strip_ring else { return };
         let cursor = ring.cursor(b);
         let copier = b.sub(b.special(Special::ThreadIndex), design.shape.threads() - COPIERS);
-        if design.strips().any(|strips| !strips.source.is_const || strips.source.ids.is_some()) {
+        if !design.operands.lefts_are_ready() {
             launch.wait_for_previous();
         }
         let copies_chunks = design.strips().any(Strips::copies_chunks);
@@ -215,17 +232,26 @@ impl<'a> Roles<'a> {
             b.branch(b.eq(b.rem(now, 2), group), take_turn, skip);
         });
         design.output.finish(b);
+        self.work.keep_place(launch);
     }
 
     fn finish_segment(&self, product: &Product, segment: &Segment, started: impl FnOnce()) {
         let (launch, b) = (self.launch, &self.launch.b);
         let place = self.work.place(launch, segment);
-        self.design.output.prefetch(launch, &place);
+        self.design.output.prefetch(launch, &place, self.design.inputs.as_ref());
         product.multiply(segment, &place, started);
+        // They arrive before any piece is handed over, since one may be the result's own buffer.
+        let inputs = self.design.inputs.as_ref().map(|inputs| inputs.arrive(&product.panels));
         let sums = product.sums.concat().concat();
         let finished = self.handover.map_or(b.bool(true), |h| h.join(launch, segment, &sums));
         let (output, routing) = (&self.design.output, self.design.operands.routing.as_ref());
-        let tile = Tile { place: &place, routing, first_slab: product.first_slab() };
+        let tile = Tile {
+            place: &place,
+            routing,
+            first_slab: product.first_slab(),
+            inputs: inputs.as_ref(),
+        };
         b.when(finished, || output.write(launch, &tile, &product.sums));
+        inputs.iter().for_each(|inputs| inputs.release(b, &product.panels));
     }
 }

@@ -5,12 +5,13 @@
 
 use super::cost::Times;
 use super::design::{Design, Shape};
+use super::ring::run;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::problem::processors;
 use crate::lower::routing::{RoutedTile, Routing};
 use gemmc_bundle::{Check, Formula};
-use gemmc_ir::{Special, Value};
+use gemmc_ir::{HopperOp, Special, Value};
 
 /// The last to finish a tile adds up its pieces alone, so more than these gain nothing.
 const MAX_PIECES: u32 = 8;
@@ -21,6 +22,8 @@ const BAND_ROWS: u32 = 2048;
 const CACHED_BYTES: u32 = 20 << 20;
 /// Nanoseconds that a worker loses by handing over in the middle of a run.
 const RUNS_DELAY: u32 = 4000;
+/// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
+const PLACING: u32 = 3000;
 
 #[derive(Clone)]
 pub struct Work {
@@ -28,6 +31,8 @@ pub struct Work {
     /// Rows of one block, and columns.
     tile: [u32; 2],
     cluster: u32,
+    /// Idle blocks make up one for each processor, or two of the next launch would share one.
+    fills_device: bool,
     /// Along the rows and the columns of one batch. A cluster's blocks take adjacent rows.
     counts: [Formula; 2],
     pub tiles: Formula,
@@ -97,6 +102,7 @@ impl Work {
             routing,
             tile,
             cluster,
+            fills_device: shape.resident > 1,
             counts,
             tiles,
             steps,
@@ -110,7 +116,7 @@ impl Work {
     }
 
     pub fn blocks(&self) -> Formula {
-        &self.workers * self.cluster
+        if self.fills_device { processors() } else { &self.workers * self.cluster }
     }
 
     pub fn need(&self) -> Check {
@@ -121,19 +127,35 @@ impl Work {
         launch.b.div(launch.b.special(Special::BlockIndex), self.cluster)
     }
 
+    /// Where a worker's run starts and stops among the shared steps, and its first whole tile.
+    fn share(&self, launch: &Launch) -> [Value; 3] {
+        let (b, worker) = (&launch.b, self.worker(launch));
+        let [shared, span, quota] =
+            [&self.shared_tiles, &self.span, &self.quota].map(|f| launch.word(f));
+        let start = b.mul(worker, quota);
+        let stop =
+            b.select(b.eq(shared, 0), b.word(0), b.min(b.add(start, quota), b.mul(shared, span)));
+        [start, stop, b.add(shared, worker)]
+    }
+
+    /// Has a block without work stay until the next launch's have been placed.
+    pub fn keep_place(&self, launch: &Launch) {
+        if !self.fills_device {
+            return;
+        }
+        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let is_idle = b.and(b.le(stop, start), b.le(launch.word(&self.tiles), whole));
+        b.when(is_idle, || run(b, HopperOp::Sleep, &[launch.word((&self.load / 2).min(PLACING))]));
+    }
+
     /// Runs `body` on each of this worker's segments. Every role walks the same ones.
     pub fn for_each(&self, launch: &Launch, body: impl FnOnce(&Segment)) {
         if let Some(routing) = &self.routing {
             return self.for_each_routed(launch, routing, body);
         }
-        let (b, worker) = (&launch.b, self.worker(launch));
-        let [tiles, steps, shared, span, quota] =
-            [&self.tiles, &self.steps, &self.shared_tiles, &self.span, &self.quota]
-                .map(|f| launch.word(f));
-        let start = b.mul(worker, quota);
-        let stop =
-            b.select(b.eq(shared, 0), b.word(0), b.min(b.add(start, quota), b.mul(shared, span)));
-        let (position, next_whole) = (b.var(start), b.var(b.add(shared, worker)));
+        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let [tiles, steps, span] = [&self.tiles, &self.steps, &self.span].map(|f| launch.word(f));
+        let (position, next_whole) = (b.var(start), b.var(whole));
         let header = || {
             let (at, whole) = (b.get(position), b.get(next_whole));
             (b.or(b.lt(at, stop), b.lt(whole, tiles)), (at, whole))

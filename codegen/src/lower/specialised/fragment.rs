@@ -1,0 +1,147 @@
+//! Decodes a left operand into the registers that the unit takes it from.
+
+use super::design::Design;
+use super::operands::Feed;
+use crate::decode::Decoder;
+use crate::index::{Index, Point};
+use crate::lower::source::Source;
+use gemmc_ir::{Alu, Builder, Op, Shuffle, Value};
+
+/// Lanes that share each row.
+const QUAD: u32 = 4;
+
+/// The scale and offset of a group.
+pub type Factors = (Value, Option<Value>);
+
+/// One slab of a left operand for one round.
+pub struct Fragment {
+    /// For each slice.
+    pub words: Vec<[Value; 4]>,
+    /// Of each of the thread's two rows, where they are left to the drain.
+    pub factors: [Factors; 2],
+}
+
+/// One thread's two rows of one slab, from `k` on.
+pub struct Rows<'a> {
+    b: &'a Builder,
+    design: &'a Design<'a>,
+    points: [Point; 2],
+    /// One for each row, or one for both.
+    decoders: Vec<Decoder<'a>>,
+    k: Index,
+    lane: Value,
+    /// The depth of a group, if a quad's lanes work out the factors of one each and exchange them.
+    dealt: Option<u32>,
+    /// For each row, the group whose factors were fetched last, and those.
+    fetched: [Option<(u32, Factors)>; 2],
+}
+
+/// The depth of a group, if four fit a step and their factors take more work than a shuffle.
+pub fn dealt_group(design: &Design, source: &Source) -> Option<u32> {
+    let (analysis, operands) = (&source.analysis, &design.operands);
+    let is_plain = analysis.scale_bits() == Some(11) && !analysis.has_offset();
+    let suits = match operands.feed {
+        Feed::Halves(_) => analysis.constant_zero().is_some(),
+        Feed::Rounded(_) => false,
+        Feed::Raw | Feed::Bytes | Feed::HalfCodes => true,
+    };
+    let fits =
+        analysis.group.is_multiple_of(16) && design.depth.is_multiple_of(QUAD * analysis.group);
+    (suits && fits && analysis.has_scale() && !is_plain).then_some(analysis.group)
+}
+
+impl<'a> Rows<'a> {
+    pub fn new(
+        b: &'a Builder,
+        design: &'a Design,
+        points: [Point; 2],
+        decoders: Vec<Decoder<'a>>,
+        k: Index,
+        lane: Value,
+        dealt: Option<u32>,
+    ) -> Rows<'a> {
+        Rows { b, design, points, decoders, k, lane, dealt, fetched: [None; 2] }
+    }
+
+    /// The `depth` elements from `along` on. `starts_group` says whether their offset is to count.
+    pub fn decode(&mut self, along: u32, depth: u32, starts_group: Value) -> Fragment {
+        let (b, operands) = (self.b, &self.design.operands);
+        let slices = (along..along + depth).step_by(32 / operands.elem_bytes() as usize);
+        let slice = |along: u32| {
+            let [upper, lower] = [0, 1].map(|row| self.words(row, along));
+            [upper[0], lower[0], upper[1], lower[1]]
+        };
+        let words = slices.map(slice).collect();
+        let factors = [0, 1].map(|row| {
+            let (scale, offset) = match self.dealt.filter(|_| operands.drain.is_some()) {
+                Some(group) => self.fetch(row, along / group, group),
+                None => {
+                    let point = self.point(row, Index::constant(along));
+                    operands.factors(b, self.decoder(row), &point)
+                }
+            };
+            (scale, offset.map(|offset| b.select(starts_group, offset, 0.0)))
+        });
+        Fragment { words, factors }
+    }
+
+    /// A row's two words of one slice.
+    fn words(&mut self, row: usize, along: u32) -> Vec<Value> {
+        let (b, operands) = (self.b, &self.design.operands);
+        let per_word = 4 / operands.elem_bytes();
+        let first = self.quad_lane() * per_word + along;
+        let places = (0..per_word).chain(QUAD * per_word..(QUAD + 1) * per_word);
+        let points: Vec<Point> = places.map(|at| self.point(row, first.clone() + at)).collect();
+        let (Some(group), Feed::Halves(half), Some(four)) =
+            (self.dealt, operands.feed, points.first_chunk())
+        else {
+            return operands.words(b, self.decoder(row), &points);
+        };
+        let (scale, offset) = self.fetch(row, along / group, group);
+        let scaled = |codes: Value| match offset {
+            Some(offset) => b.alu(Alu::PairFma(half), &[codes, scale, offset]),
+            None => b.alu(Alu::PairMul(half), &[codes, scale]),
+        };
+        self.decoder(row).half_codes(four, half).plain(b, half).map(scaled).into()
+    }
+
+    /// The factors of the `number`-th group, from the lane that has them. They are pairs of 16 bits
+    /// where the weights are to be.
+    fn fetch(&mut self, row: usize, number: u32, group: u32) -> Factors {
+        if let Some((_, factors)) = self.fetched[row].filter(|&(last, _)| last == number) {
+            return factors;
+        }
+        let (b, operands) = (self.b, &self.design.operands);
+        let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
+        let owner = b.or(b.and(self.lane, !(QUAD - 1)), number % QUAD);
+        let shuffled =
+            |value| b.inst(Op::Shuffle(Shuffle::Index), &[value, owner], &[b.type_of(value)])[0];
+        let decoder = self.decoder(row);
+        let factors = match operands.feed {
+            Feed::Halves(half) => {
+                let (scale, offset) = (decoder.scale(&own), decoder.offset(&own));
+                let both =
+                    shuffled(b.alu(Alu::PackHalves(half), &[scale, offset.unwrap_or(scale)]));
+                (b.permute(both, both, 0x1010), offset.map(|_| b.permute(both, both, 0x3232)))
+            }
+            _ => {
+                let (scale, offset) = operands.factors(b, decoder, &own);
+                (shuffled(scale), offset.map(shuffled))
+            }
+        };
+        self.fetched[row].insert((number, factors)).1
+    }
+
+    fn quad_lane(&self) -> Index {
+        Index::below(self.b.rem(self.lane, QUAD), QUAD)
+    }
+
+    fn point(&self, row: usize, along: Index) -> Point {
+        self.points[row].with(self.design.problem.kernel.summed, self.k.clone() + along)
+    }
+
+    fn decoder(&mut self, row: usize) -> &mut Decoder<'a> {
+        let last = self.decoders.len() - 1;
+        &mut self.decoders[row.min(last)]
+    }
+}

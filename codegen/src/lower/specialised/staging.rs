@@ -1,0 +1,159 @@
+//! How a subgroup's band of a tile lies in shared memory, a chunk of columns at a time, on its way
+//! between registers and the copy engine.
+
+use super::design::Shape;
+use super::panel::LINE_BYTES;
+use super::ring::{in_first_lane, run};
+use super::strip::BAND;
+use super::view::View;
+use crate::index::Point;
+use crate::lower::epilogue::pack;
+use crate::lower::launch::Launch;
+use crate::lower::problem::Problem;
+use crate::lower::source::Source;
+use gemmc_element::Elem;
+use gemmc_ir::{Access, Alu, Builder, Half, HopperOp, Op, Space, Special, Type, Value, Var};
+
+/// The most that a chunk takes.
+pub const CHUNK_BYTES: u32 = BAND * LINE_BYTES;
+
+#[derive(Clone)]
+pub struct Staging {
+    /// Of the result.
+    pub view: View,
+    /// The result is contiguous along the left operand's rows.
+    pub turned: bool,
+    pub elem_bytes: u32,
+    /// Of one chunk.
+    pub columns: u32,
+    /// Chunks that a subgroup has room for.
+    pub buffers: u32,
+    pub offset: u32,
+}
+
+/// Rows and columns from a thread's first sum to its `index`-th.
+pub fn position(index: usize) -> [u32; 2] {
+    [index / 2 % 2 * 8, index / 4 * 8 + index % 2].map(|distance| distance as u32)
+}
+
+fn chunked(problem: &Problem, source: &Source, turned: bool, width: u32) -> Option<View> {
+    let (rows, columns) = (&problem.rows[..], &problem.columns[..]);
+    match turned {
+        true => View::new(source, [rows, columns], [BAND, width]),
+        false => View::new(source, [columns, rows], [width, BAND]),
+    }
+}
+
+impl Staging {
+    /// `None` where results are better stored straight from registers, or can only be.
+    pub fn new(problem: &Problem, shape: &Shape) -> Option<Staging> {
+        let elem_bytes = problem.kernel.result_elem.bytes();
+        let staging = |turned: bool| {
+            let most = LINE_BYTES / elem_bytes;
+            let mut widths = (if turned { 16 } else { most }..=most).rev().step_by(16);
+            let columns = widths.find(|&width| shape.columns.is_multiple_of(width))?;
+            let view = chunked(problem, &Source::result(problem.kernel), turned, columns)?.stored();
+            Some(Staging { view, turned, elem_bytes, columns, buffers: 2, offset: 0 })
+        };
+        let suits = elem_bytes > 1 && !shape.is_narrow() && !shape.routed;
+        staging(false).or_else(|| staging(true)).filter(|_| suits)
+    }
+
+    /// The view of a tensor that is shaped like the result.
+    pub fn view_of(&self, problem: &Problem, source: &Source) -> Option<View> {
+        chunked(problem, source, self.turned, self.columns)
+    }
+
+    /// A row and a column, in the order of a view's coordinates.
+    pub fn corner(&self, [row, column]: [Value; 2]) -> [Value; 2] {
+        if self.turned { [row, column] } else { [column, row] }
+    }
+
+    /// Stores whole chunks from a row and a column on. `earlier` ones of the tile have been stored.
+    pub fn store(
+        &self,
+        launch: &Launch,
+        batch: &Point,
+        [row, column]: [Value; 2],
+        results: &[Var],
+        earlier: u32,
+    ) {
+        let b = &launch.b;
+        let own = b.mul(b.special(Special::SubgroupIndex), self.buffers * CHUNK_BYTES);
+        let (own, lane) = (b.pinned(own), b.pinned(b.special(Special::LaneIndex)));
+        for (results, chunk) in results.chunks(self.columns as usize / 2).zip(0..) {
+            let number = earlier + chunk;
+            if number == 0 || number >= self.buffers {
+                let pending = if number == 0 { 0 } else { self.buffers as u8 - 1 };
+                in_first_lane(b, || run(b, HopperOp::BulkWait(pending), &[]));
+                b.effect(Op::SubgroupBarrier, &[]);
+            }
+            let buffer = self.offset + number % self.buffers * CHUNK_BYTES;
+            let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
+            let (elem, mut rest) = (launch.problem.kernel.result_elem, &results[..]);
+            for (address, count) in self.accesses(b, (own, buffer), lane) {
+                let words = pack(b, elem, rest.split_off(..count).unwrap_or_default());
+                if self.elem_bytes == 2 {
+                    let args = [vec![address], words].concat();
+                    run(b, HopperOp::StoreMatrix { transposed: self.turned }, &args);
+                } else {
+                    b.store(Access::aligned(Space::Shared, 4 * count as u8), address, &words);
+                }
+            }
+            run(b, HopperOp::FenceProxy, &[]);
+            b.effect(Op::SubgroupBarrier, &[]);
+            in_first_lane(b, || {
+                let corner = self.corner([row, b.add(column, chunk * self.columns)]);
+                let coordinates = self.view.coordinates(launch, corner, batch);
+                let args = [vec![b.add(own, buffer)], coordinates].concat();
+                run(b, HopperOp::TensorStore { map: self.view.bind(launch) }, &args);
+                run(b, HopperOp::BulkCommit, &[]);
+            });
+        }
+    }
+
+    /// A thread's elements of the chunk that lies `past` bytes after `own`, as `F32`s.
+    pub fn read(
+        &self,
+        b: &Builder,
+        elem: Elem,
+        (own, past): (Value, u32),
+        lane: Value,
+    ) -> Vec<Value> {
+        let read = |(address, count): (Value, usize)| -> Vec<Value> {
+            let Some(half) = Half::of(elem) else {
+                let words = b.load(Access::aligned(Space::Shared, 4 * count as u8), address);
+                return words.into_iter().map(|word| b.bitcast(word)).collect();
+            };
+            let words =
+                b.inst(Op::LoadMatrix { transposed: self.turned }, &[address], &[Type::Word; 4]);
+            let halves =
+                |word| [false, true].map(|high| b.alu(Alu::UnpackHalf { half, high }, &[word]));
+            words.into_iter().flat_map(halves).collect()
+        };
+        self.accesses(b, (own, past), lane).into_iter().flat_map(read).collect()
+    }
+
+    /// The address of each of a thread's accesses to a chunk, and how many elements that moves.
+    fn accesses(&self, b: &Builder, (own, past): (Value, u32), lane: Value) -> Vec<(Value, usize)> {
+        let line_bytes = if self.turned { BAND * self.elem_bytes } else { LINE_BYTES };
+        // The parts of a position have no bits in common, so they can be swizzled apart.
+        let address = |varying: [Value; 2], fixed: [u32; 2]| {
+            let [line, along] = if self.turned { [1, 0] } else { [0, 1] };
+            let at =
+                b.add(b.mul(varying[line], line_bytes), b.mul(varying[along], self.elem_bytes));
+            let at = b.xor(at, b.and(b.shr(at, 3), line_bytes - 16));
+            let fixed = fixed[line] * line_bytes + fixed[along] * self.elem_bytes;
+            let (fixed, low) = (gemmc_ir::swizzled(fixed, line_bytes), 8 * line_bytes - 1);
+            b.add(b.add(b.xor(at, fixed & low), own), past + (fixed & !low))
+        };
+        let (down, across) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
+        let (corner, together) = match (self.elem_bytes, self.turned) {
+            (2, true) => ([down, b.add(across, b.rem(lane, 8))], 8),
+            (2, false) => ([b.rem(lane, 16), across], 8),
+            (_, turned) => ([b.div(lane, 4), b.mul(b.rem(lane, 4), 2)], if turned { 1 } else { 2 }),
+        };
+        let firsts = (0..self.columns as usize / 2).step_by(together);
+        firsts.map(|index| (address(corner, position(index)), together)).collect()
+    }
+}
