@@ -1,8 +1,8 @@
 //! Builds a function, folding constants and reusing equal values as it goes.
 
 use crate::{
-    Access, Alu, Block, Comparison, Fragment, FragmentType, Function, Inst, Op, Param, Special,
-    Stmt, Type, Value, Values, Var, evaluate,
+    Access, Alu, Block, Comparison, Fragment, FragmentType, Function, Inst, Op, Param, Shuffle,
+    Special, Stmt, Type, Value, Values, Var, evaluate,
 };
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
@@ -501,6 +501,11 @@ impl Builder {
 
     pub fn permute(&self, low: Value, high: Value, selector: impl Into<Operand>) -> Value {
         self.alu(Alu::Permute, &[low, high, self.value(selector)])
+    }
+
+    /// `value` in another lane of the subgroup.
+    pub fn shuffle(&self, how: Shuffle, value: Value, selector: impl Into<Operand>) -> Value {
+        self.inst(Op::Shuffle(how), &[value, self.value(selector)], &[self.type_of(value)])[0]
     }
 
     pub fn widen(&self, a: Value) -> Value {

@@ -37,6 +37,8 @@ pub struct Analysis {
     pub(crate) periods: Vec<u64>,
     /// For each node, whether it depends on stored data.
     pub(super) reads_data: Vec<bool>,
+    /// For each node, the integer of 0 or 1 that is all it depends on, if there is one.
+    pub(super) sole_bits: Vec<Option<NodeId>>,
     pub(crate) form: Form,
     /// What remains of the value without its scale, zero and offset, even if no rule covers it.
     pub(crate) varying: NodeId,
@@ -91,6 +93,7 @@ impl Analysis {
             graph: Graph { nodes: Vec::new(), root },
             periods: Vec::new(),
             reads_data: Vec::new(),
+            sole_bits: Vec::new(),
             form: Form::of(root),
             varying: root,
             code: Code::General,
@@ -239,8 +242,21 @@ impl Analysis {
         let is_read = matches!(expr, Expr::Leaf(FormatLeaf::Field { .. }));
         self.reads_data.push(is_read || operands.iter().any(|&id| self.reads_data[id]));
         self.periods.push(period);
+        let sole_bit = match (ty, &expr) {
+            (Type::Int { min: 0, max: 1 }, _) => Some(self.graph.nodes.len()),
+            (_, Expr::Leaf(_)) => None,
+            _ => self.common_bit(&operands),
+        };
+        self.sole_bits.push(sole_bit);
         self.graph.nodes.push(Node { expr, ty });
         self.graph.nodes.len() - 1
+    }
+
+    fn common_bit(&self, operands: &[NodeId]) -> Option<NodeId> {
+        let is_literal = |id: NodeId| matches!(self.graph[id].expr, Expr::Int(_) | Expr::Float(_));
+        let mut bits = operands.iter().filter(|&&id| !is_literal(id)).map(|&id| self.sole_bits[id]);
+        let first = bits.next()??;
+        bits.all(|bit| bit == Some(first)).then_some(first)
     }
 
     fn float(&mut self, value: f32) -> NodeId {

@@ -39,6 +39,8 @@ pub(super) struct Element<'p> {
     point: &'p Point,
     axes: Vec<Option<Index>>,
     nodes: Vec<Option<Sym>>,
+    /// One of its nodes was given a value, so its others are not those of its group.
+    is_supposed: bool,
 }
 
 impl<'l> Decoder<'l> {
@@ -99,7 +101,8 @@ impl<'l> Decoder<'l> {
 
     fn element<'p>(&self, point: &'p Point) -> Element<'p> {
         let axes = vec![None; self.analysis.format.axes.len()];
-        Element { point, axes, nodes: vec![None; self.analysis.graph.nodes.len()] }
+        let nodes = vec![None; self.analysis.graph.nodes.len()];
+        Element { point, axes, nodes, is_supposed: false }
     }
 
     fn axis(&self, element: &mut Element, axis: AxisId) -> Index {
@@ -137,7 +140,8 @@ impl<'l> Decoder<'l> {
         if let Some(known) = &element.nodes[id] {
             return known.clone();
         }
-        let is_shared = self.analysis.is_coarse(id) && self.analysis.reads_data[id];
+        let is_shared =
+            self.analysis.is_coarse(id) && self.analysis.reads_data[id] && !element.is_supposed;
         let key = is_shared.then(|| {
             let group = match u32::try_from(self.analysis.periods[id]) {
                 Ok(period @ 1..) => self.axis(element, 1).div_rem(self.b, period).0,
@@ -146,9 +150,26 @@ impl<'l> Decoder<'l> {
             (id, self.axis(element, 0), group)
         });
         let known = key.as_ref().and_then(|key| self.shared.get(key).cloned());
-        let sym = known.unwrap_or_else(|| self.compute(element, id));
+        let sym = known.or_else(|| self.either(element, id));
+        let sym = sym.unwrap_or_else(|| self.compute(element, id));
         self.shared.extend(key.map(|key| (key, sym.clone())));
         element.nodes[id].insert(sym).clone()
+    }
+
+    /// A float that follows from one stored bit is one of two constants.
+    fn either(&mut self, element: &mut Element, id: NodeId) -> Option<Sym> {
+        let (b, analysis) = (self.b, self.analysis.clone());
+        let is_stored_float = analysis.graph[id].ty == Type::Float && analysis.reads_data[id];
+        let bit = analysis.sole_bits[id].filter(|_| is_stored_float && !element.is_supposed)?;
+        let [clear, set] = [0, 1].map(|value| {
+            let mut supposed = Element { is_supposed: true, ..self.element(element.point) };
+            let int = Int { repr: Repr::Index(Index::constant(value)), min: 0, max: 1 };
+            supposed.nodes[bit] = Some(Sym::Int(int));
+            self.scalar(&mut supposed, id)
+        });
+        let slice = self.int(element, bit).bits(b).and(1).single();
+        let masked = slice.map_or(b.word(0), |slice| b.and(slice.word, 1 << slice.from));
+        Some(Sym::Scalar(b.select(b.ne(masked, 0), set, clear)))
     }
 
     fn compute(&mut self, element: &mut Element, id: NodeId) -> Sym {
@@ -258,7 +279,12 @@ impl<'l> Decoder<'l> {
         };
         let dependent = forced.is_none() && indices.iter().any(|&node| analysis.reads_data[node]);
         let in_run = (1..=8).contains(&analysis.periods[id]);
-        self.loads.read(b, &address, Request { len, in_run, dependent })
+        let mut bits = self.loads.read(b, &address, Request { len, in_run, dependent });
+        if let Expr::Leaf(FormatLeaf::Table { table, .. }) = analysis.graph[id].expr {
+            let flips = self.matrix.table_flips(table);
+            bits.0.iter_mut().for_each(|slice| slice.word = b.xor(slice.word, flips));
+        }
+        bits
     }
 
     /// An index into a dimension of `extent`, clamped unless it is sure to be in range.

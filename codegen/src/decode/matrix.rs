@@ -7,7 +7,8 @@ use super::memory::{Address, Region, Stride};
 use crate::index::{Index, Point, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::source::{Source, known_multiple};
-use gemmc_dsl::model::{Expr, FormatLeaf, Size, Table};
+use gemmc_dsl::model::{Expr, FormatLeaf, Precision, Size, Table};
+use gemmc_element::Elem;
 use gemmc_ir::{Access, Caching, Space, Special, Value};
 
 /// Made once, outside the loops. Each stretch of straight-line code takes its own [`Decoder`].
@@ -228,6 +229,22 @@ impl<'l> Matrix<'l> {
         Matrix::codebooks(source).iter().map(|(_, bytes)| bytes).sum()
     }
 
+    /// Signed bytes become floats by way of their flipped sign bits, which a copy may as well hold.
+    fn flips_when_staged(&self, table: usize) -> u32 {
+        let (analysis, dots) = (&self.source.analysis, &self.launch.problem.kernel.dots);
+        let is_the_code = matches!(analysis.graph[analysis.form.code].expr,
+            Expr::Leaf(FormatLeaf::Table { table: read, .. }) if read == table);
+        let becomes_floats = dots.iter().all(|dot| dot.precision == Precision::Half(Elem::F16));
+        let is_signed = analysis.format.tables[table].elem == Elem::Int(8)
+            && matches!(analysis.code, Code::Int { min: ..0, .. });
+        if is_the_code && becomes_floats && is_signed { 0x8080_8080 } else { 0 }
+    }
+
+    /// The bits that are flipped in each word of a table, where it is read.
+    pub(super) fn table_flips(&self, table: usize) -> u32 {
+        self.shared_tables[table].map_or(0, |_| self.flips_when_staged(table))
+    }
+
     /// Reads the large tables where `other`, of the same source, does.
     pub fn share_codebooks(&mut self, other: &Matrix) {
         self.shared_tables.clone_from(&other.shared_tables);
@@ -247,7 +264,9 @@ impl<'l> Matrix<'l> {
         let b = &self.launch.b;
         let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
         for (table, bytes) in Matrix::codebooks(&self.source) {
-            let from = b.add_constants(&words(&self.source.analysis.format.tables[table]));
+            let words = words(&self.source.analysis.format.tables[table]);
+            let flips = self.flips_when_staged(table);
+            let from = b.add_constants(&Vec::from_iter(words.iter().map(|word| word ^ flips)));
             let to = b.allocate_shared(bytes, 16);
             b.for_range(b.mul(thread, 16), bytes, threads * 16, |at| {
                 let words = b.load(Access::aligned(Space::Constant, 16).at(from), at);

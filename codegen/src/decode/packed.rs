@@ -1,7 +1,7 @@
 //! Unpacks four elements at a time into the words that matrix and dot instructions take.
 
 use super::analysis::{Analysis, Code};
-use super::bits::{Bits, Slice, arrange, gather, ones, repeated};
+use super::bits::{Bits, Slice, arrange, gather, ones, repeated, shift_left};
 use super::evaluate::{Decoder, widened};
 use crate::index::Point;
 use gemmc_bundle::Numerics;
@@ -387,7 +387,25 @@ fn widen_lanes(b: &Builder, lanes: &[Bits; 4], fill: u32) -> [Value; 2] {
     if used & 0xff != 0 && used >> 8 != 0 || lanes.iter().all(|lane| lane.0.len() < 2) {
         return [0, 2].map(|i| gather(b, &lanes[i..i + 2], repeated(fill, 16)));
     }
-    interleave_bytes(b, lanes, fill)
+    let masked = (fill == 0 && used & 0xff == 0).then(|| mask_high_bytes(b, lanes)).flatten();
+    masked.unwrap_or_else(|| interleave_bytes(b, lanes, fill))
+}
+
+/// Where the lanes' high bytes come from bytes 0, 2, 1 and 3 of one word, in two slices each, one
+/// selection joins those, and the mask that parts the pairs also clears what came along.
+fn mask_high_bytes(b: &Builder, lanes: &[Bits; 4]) -> Option<[Value; 2]> {
+    let [low, high] = lanes[0].0[..] else { return None };
+    let is_moved_by = |lane: &Bits, byte: u32| {
+        lane.0[..] == [low, high].map(|slice| Slice { from: slice.from + 8 * byte, ..slice })
+    };
+    if !lanes.iter().zip([0, 2, 1, 3]).all(|(lane, byte)| is_moved_by(lane, byte)) {
+        return None;
+    }
+    let moved = |slice: Slice| shift_left(b, slice.word, slice.to as i32 - 8 - slice.from as i32);
+    let from_high = repeated(ones(high.len) << (high.to - 8), 8);
+    let joined = b.xor(moved(low), b.and(b.xor(moved(low), moved(high)), from_high));
+    let mask = repeated(lanes[0].mask(), 16);
+    Some([b.shl(joined, 8), joined].map(|word| b.and(word, mask)))
 }
 
 /// Makes the low bytes of four lanes in one word and their high bytes in another.

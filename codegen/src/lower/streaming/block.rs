@@ -39,7 +39,8 @@ struct Ahead {
 /// One warp's product of one tile and one span.
 #[derive(Clone, Copy)]
 struct Job {
-    panel: Panel,
+    /// Where the lane keeps its sums for the tile.
+    sums: Value,
     tile: Value,
     chunk: Value,
     span: Value,
@@ -51,9 +52,10 @@ pub fn lower(it: &Operands, shape: &Shape, layout: &Layout) -> Step {
     let b = &launch.b;
     b.configure(|function| function.resident_blocks = shape.resident_blocks(it));
     launch.release_next();
-    let share = Share::new(&launch, it, shape, layout);
     let arena = b.allocate_shared(layout.arena_bytes, BANKS_BYTES);
-    let ring = has_ring.then(|| Ring::new(&share, arena));
+    let barriers = has_ring.then(|| Ring::initialise(&launch, shape, layout));
+    let share = Share::new(&launch, it, shape, layout);
+    let ring = barriers.map(|barriers| Ring::new(&share, arena, barriers));
     if !it.can_fetch_early() {
         launch.wait_for_previous();
     }
@@ -128,6 +130,8 @@ impl Block<'_> {
         });
         let tokens: Vec<_> = fragments.into_iter().map(|it| self.product.prepare(it)).collect();
         let own_tile = b.var(b.add(panel.first, turn.team));
+        // Were this derived from the tile, `ptxas` would work it out from the lane each time.
+        let own_sums = b.var(self.sums.own_start(turn.team));
         b.for_range(panel.first, panel.end, 1, |tile| {
             let multiply = || {
                 let read = |vars: &Vec<Var>| vars.iter().map(|&var| b.get(var)).collect();
@@ -139,10 +143,11 @@ impl Block<'_> {
                     b.select(goes_on, next_tile, self.first_tile(panel, next_turn)),
                     b.select(goes_on, turn.span, next_turn.span),
                 );
-                let job = Job { panel, tile, chunk, span: turn.span };
+                let job = Job { sums: b.get(own_sums), tile, chunk, span: turn.span };
                 for (dot, words) in words.iter().enumerate() {
                     self.take_stage(|stage| self.multiply_tile(job, dot, stage, &tokens, words));
                 }
+                b.set(own_sums, b.add(job.sums, b.mul(turn.teams, self.sums.tile_bytes())));
                 ahead.weights.iter().flatten().zip(next.concat()).for_each(keep);
             };
             let pass = || self.weights.iter().for_each(|_| self.take_stage(|_| ()));
@@ -157,9 +162,9 @@ impl Block<'_> {
         }
     }
 
-    /// Where a lane decodes, and which of its tile's rows those are. Rows past the block's last
-    /// repeat that one, unless they are the padding of a line.
-    fn site(&self, tile: Value, span: Value) -> (Site, [Value; 2]) {
+    /// Where a lane decodes. Rows past the block's last repeat that one, unless they are the
+    /// padding of a line.
+    fn site(&self, tile: Value, span: Value) -> Site {
         let (b, share) = (self.b, self.share);
         let (quad, last) = (quad_and_lane(b).0, b.sub(share.rows_from(tile), 1));
         let within = [0, 8].map(|below| b.min(b.add(quad, below), last));
@@ -169,11 +174,11 @@ impl Block<'_> {
             _ => line.clone() * TILE_ROWS + Index::below(quad, 8) + 8 * row as u32,
         });
         let start = Index::of(span) * share.shape.span + share.layout.deal.lane_start(b);
-        (Site { rows: rows.map(|row| share.row_point(&row)), start, end: None }, within)
+        Site { rows: rows.map(|row| share.row_point(&row)), start, end: None, has_second_row: true }
     }
 
     fn fetch_unstaged(&self, tile: Value, span: Value) -> Vec<Vec<Value>> {
-        let (site, within) = self.site(tile, span);
+        let site = self.site(tile, span);
         let fetch = |matrix: &Matrix| {
             let mut decoder = matrix.decoder();
             if self.share.operands.staged.contains(&None) {
@@ -181,7 +186,7 @@ impl Block<'_> {
                 // Nothing that is read from the ring is kept, so any stage will do.
                 let aim = |decoder: &mut Decoder, row: usize| {
                     if let Some(ring) = &self.ring {
-                        ring.aim(decoder, matrix, (&site.rows[row], within[row]), (tile, span));
+                        ring.aim(decoder, matrix, row, (tile, tile, span));
                     }
                 };
                 self.product.multiply(&mut decoder, (&site, &aim), &[], &mut []);
@@ -200,17 +205,17 @@ impl Block<'_> {
         unstaged: &[Value],
     ) {
         let (b, share, matrix) = (self.b, self.share, &self.weights[dot]);
-        let (site, within) = self.site(job.tile, job.span);
+        let site = self.site(job.tile, job.span);
         let aim = |decoder: &mut Decoder, row: usize| {
             if let Some(ring) = &self.ring {
-                ring.aim(decoder, matrix, (&site.rows[row], within[row]), (stage, job.chunk));
+                ring.aim(decoder, matrix, row, (stage, job.tile, job.chunk));
             }
         };
-        let multiply = |end: Option<Value>| {
+        let multiply = |end: Option<Value>, has_second_row: bool| {
             let mut decoder = matrix.decoder();
             decoder.swap_tape(Tape::Replaying(Vec::from(unstaged).into_iter()));
-            let site = Site { end, ..site.clone() };
-            self.sums.update(b.sub(job.tile, job.panel.first), dot, |sums| {
+            let site = Site { end, has_second_row, ..site.clone() };
+            self.sums.update(job.sums, dot, |sums| {
                 self.product.multiply(&mut decoder, (&site, &aim), tokens, sums);
             });
         };
@@ -219,6 +224,12 @@ impl Block<'_> {
             true => b.lt(job.span, b.div(depth, share.shape.span)),
             false => b.bool(true),
         };
-        b.branch(is_whole, || multiply(None), || multiply(Some(depth)));
+        // A block's last tile is as likely as not to end in its upper half.
+        let is_tall = match share.operands.skips_half_tiles() {
+            true => b.lt(b.word(TILE_ROWS / 2), share.rows_from(job.tile)),
+            false => b.bool(true),
+        };
+        let whole = || b.branch(is_tall, || multiply(None, true), || multiply(None, false));
+        b.branch(is_whole, whole, || multiply(Some(depth), true));
     }
 }

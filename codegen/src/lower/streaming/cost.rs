@@ -1,27 +1,28 @@
 //! An estimate of a variant's time, fitted on an H100.
 
+use super::groups;
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
 use super::shape::Shape;
 use crate::lower::problem::{dim, processors};
 use gemmc_bundle::Formula;
 
-/// Reading and multiplying overlap, and a launch adds a fixed wait. `cycles` is for one turn.
-pub fn nanoseconds(it: &Operands, shape: &Shape, layout: &Layout, cycles: u32) -> Formula {
-    let groups = match &layout.routing {
-        Some(routing) => {
-            let rows = it.problem.m();
-            (&rows / shape.tokens + dim(routing.experts) * 2 / 3).min(rows)
-        }
-        None => layout.token_groups.clone(),
-    };
+/// Reading and multiplying overlap, and a launch adds a fixed wait.
+pub fn nanoseconds(it: &Operands, shape: &Shape, layout: &Layout) -> Formula {
+    let groups = if it.is_grouped { likely_groups(it, shape) } else { layout.token_groups.clone() };
     let reading = reading(it, layout, &groups);
-    let multiplying = multiplying(it, shape, layout, cycles, &groups);
-    // Spare blocks end at once, but each takes its turn on a processor.
-    let sorting = (layout.blocks(it) * 450 / processors() + 3000) * u32::from(it.is_grouped);
+    let multiplying = multiplying(it, shape, layout, &groups);
+    let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
     let waiting =
-        sorting + if it.can_fetch_early() { 1200 } else { 3000 } + 50 * u32::from(shape.ragged);
+        grouping + if it.can_fetch_early() { 1200 } else { 3000 } + 50 * u32::from(shape.ragged);
     reading.max(&multiplying) + reading.min(&multiplying) / 6 + waiting
+}
+
+/// With ids spread evenly: one for each matrix that is chosen, or more where the rows crowd them.
+fn likely_groups(it: &Operands, shape: &Shape) -> Formula {
+    let (rows, matrices) = (it.problem.m(), dim(groups::experts(&it.problem)));
+    let chosen = ((&rows * 3 + &matrices * 2) / 8).min(&matrices * 7 / 8);
+    (&rows / shape.tokens + matrices * 3 / 8).max(chosen).min(rows)
 }
 
 fn reading(it: &Operands, layout: &Layout, groups: &Formula) -> Formula {
@@ -37,23 +38,26 @@ fn reading(it: &Operands, layout: &Layout, groups: &Formula) -> Formula {
     bytes * if layout.stage.bytes > 0 { 2 } else { 3 } / (2 * problem.arch.rates.memory_bytes)
 }
 
-fn multiplying(
-    it: &Operands,
-    shape: &Shape,
-    layout: &Layout,
-    cycles: u32,
-    groups: &Formula,
-) -> Formula {
+fn multiplying(it: &Operands, shape: &Shape, layout: &Layout, groups: &Formula) -> Formula {
     let problem = &it.problem;
-    let tiles = problem.n().ceil_div(&layout.parts).ceil_div(TILE_ROWS);
+    let (tiles, eighths) = match it.is_grouped {
+        // The blocks share all the groups' tiles about evenly, two blocks to a processor.
+        true => {
+            let all = problem.n().ceil_div(TILE_ROWS) * problem.batch() * groups;
+            (all.ceil_div(processors() * 2), Formula::Const(15))
+        }
+        // Two blocks on a processor take half as long again as one.
+        false => (
+            problem.n().ceil_div(&layout.parts).ceil_div(TILE_ROWS),
+            ((problem.batch() * groups * &layout.parts).ceil_div(processors()) * 6).max(8),
+        ),
+    };
     let spans = problem.k().ceil_div(shape.span);
     let turns = (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps);
-    let turn =
-        (cycles + 40) * shape.warps.next_multiple_of(4) * 32 / problem.arch.rates.lane_instructions;
+    let turn = (layout.cycles + 40) * shape.warps.next_multiple_of(4) * 32
+        / problem.arch.rates.lane_instructions;
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&layout.panel_tiles);
     let chunk =
         if it.quantized.is_some() { 400 + 200 * shape.tokens } else { 150 + 15 * shape.tokens };
-    // Two blocks on a processor take half as long again as one.
-    let waves = (problem.batch() * groups * &layout.parts).ceil_div(processors());
-    (turns * turn + chunks * chunk) * (waves * 3).max(4) / 4
+    (turns * turn + chunks * chunk) * eighths / 8
 }

@@ -2,6 +2,7 @@
 //! the launch, so that whatever few tokens or few rows leave over goes to the ring.
 
 use super::banks::BANKS_BYTES;
+use super::groups;
 use super::operands::{Operands, TILE_ROWS};
 use super::product::Deal;
 use super::ring::{Ring, Stage};
@@ -9,9 +10,7 @@ use super::search::Ranked;
 use super::shape::Shape;
 use super::slab::Row;
 use crate::decode::Matrix;
-use crate::lower::problem::{dim, processors};
-use crate::lower::routing::Routing;
-use crate::lower::scratch::Scratch;
+use crate::lower::problem::processors;
 use gemmc_bundle::Formula;
 
 /// Shared memory that the driver takes for each block.
@@ -19,10 +18,12 @@ const BLOCK_BYTES: u32 = 1024;
 /// About what a processor reads while one launch hands over to the next. Sums give way to it.
 const RING_BYTES: u32 = 54 * 1024;
 const MOST_PANEL_TILES: u32 = 16;
-const GROUPED_BLOCKS_PER_PROCESSOR: u32 = 6;
+const GROUPED_WAVES: u32 = 4;
 
 pub struct Layout {
     pub deal: Deal,
+    /// An estimate for one warp's product of one span.
+    pub cycles: u32,
     pub stage: Stage,
     pub row: Row,
     /// Bytes that the three parts below share.
@@ -35,11 +36,12 @@ pub struct Layout {
     pub panel_tiles: Formula,
     pub ring_start: Formula,
     pub stages: Formula,
-    /// Blocks that share the rows of one matrix, for one group of tokens.
+    /// Blocks that share the rows of one matrix, for one group of tokens. Where ids choose the
+    /// groups, it is the least number.
     pub parts: Formula,
+    /// Blocks for one matrix of a batch.
+    pub batch_blocks: Formula,
     pub token_groups: Formula,
-    pub routing: Option<Routing>,
-    pub scratch: Scratch,
 }
 
 impl Layout {
@@ -50,7 +52,8 @@ impl Layout {
         let sums_bytes = 32 * 4 * deal.sums_per_lane(shape);
         let tile_bytes = sums_bytes * shape.token_tiles() * shape.warps * it.weights.len() as u32;
         let codebooks: u32 = it.weights.iter().map(Matrix::codebook_bytes).sum();
-        let fixed = (Ring::BARRIER_BYTES + codebooks).next_multiple_of(BANKS_BYTES) + row.pitch;
+        let tables = codebooks + groups::SHARED_BYTES * u32::from(it.is_grouped);
+        let fixed = (Ring::BARRIER_BYTES + tables).next_multiple_of(BANKS_BYTES) + row.pitch;
         // On Hopper the other block is the next launch's, whose copies start while this one runs.
         let resident = shape.resident_blocks(it);
         let own_bytes = (problem.arch.max_shared_bytes + BLOCK_BYTES) / resident - BLOCK_BYTES;
@@ -61,25 +64,25 @@ impl Layout {
             return None;
         }
 
-        let mut scratch = Scratch::new(problem);
-        let routing = it.is_grouped.then(|| Routing::new(problem, &mut scratch, shape.tokens));
-        let token_groups =
-            routing.as_ref().map_or(problem.m().ceil_div(shape.tokens), Routing::tiles);
-        let parts = match &routing {
-            // How many groups are empty is not known, so many short blocks even out the work.
-            Some(routing) => {
-                let tiles = problem.n().ceil_div(TILE_ROWS);
-                let all = &tiles * problem.batch() * problem.m().min(dim(routing.experts));
-                tiles.ceil_div(all.ceil_div(processors() * GROUPED_BLOCKS_PER_PROCESSOR).max(1))
+        let token_groups = match it.is_grouped {
+            true => groups::most(problem, shape),
+            false => problem.m().ceil_div(shape.tokens),
+        };
+        let leaves_room = stage.bytes > 0 && !it.is_grouped;
+        let blocks = processors() * if leaves_room { 1 } else { resident };
+        let (parts, batch_blocks) = match it.is_grouped {
+            false => {
+                let parts = (blocks / (problem.batch() * &token_groups).max(1)).max(1);
+                (parts.clone(), parts * &token_groups)
             }
-            // Even a block without rows is launched. Were a processor left empty, the next launch
-            // would put two blocks on it, and so would each one after that.
-            None => {
-                let blocks = processors() * if stage.bytes > 0 { 1 } else { resident };
-                blocks / (problem.batch() * &token_groups).max(1)
+            // With few blocks to a group, their shares would differ widely. Several waves even that out.
+            true => {
+                let blocks = blocks / problem.batch().max(1);
+                let waves = (&token_groups * 3).at_most(&blocks).select(1, GROUPED_WAVES);
+                let blocks = (blocks * waves).max(&token_groups);
+                (&blocks / &token_groups, blocks)
             }
         };
-        let parts = parts.max(1);
         let lines = problem.n().ceil_div(it.line_rows).ceil_div(&parts);
         let tiles = lines.ceil_div(TILE_ROWS / it.line_rows).max(1);
         let slab_bytes = (problem.m().min(shape.tokens) * row.pitch).round_up(BANKS_BYTES);
@@ -93,6 +96,7 @@ impl Layout {
         let arena_bytes = limit.min(most_used);
         Some(Layout {
             deal,
+            cycles: ranked.cycles,
             stage,
             row,
             arena_bytes,
@@ -102,13 +106,20 @@ impl Layout {
             ring_start,
             stages,
             parts,
+            batch_blocks,
             token_groups,
-            routing,
-            scratch,
         })
     }
 
+    /// The blocks that have a share of the product, even if that comes to no rows.
+    pub fn sharers(&self, it: &Operands) -> Formula {
+        it.problem.batch() * &self.batch_blocks
+    }
+
+    /// Were a processor left empty, the next launch would put two blocks on it, and so would each
+    /// one after that.
     pub fn blocks(&self, it: &Operands) -> Formula {
-        it.problem.batch() * &self.token_groups * &self.parts
+        let sharers = self.sharers(it);
+        if self.stage.bytes > 0 { sharers.max(sharers.min(1) * processors()) } else { sharers }
     }
 }

@@ -4,9 +4,11 @@
 //! blocks. On Hopper it keeps to half a processor, and copies into shared memory from before the
 //! previous launch has ended. Elsewhere each lane loads its next words while it multiplies.
 
+mod across;
 mod banks;
 mod block;
 mod cost;
+mod groups;
 mod layout;
 mod operands;
 mod product;
@@ -20,7 +22,7 @@ mod sums;
 mod warm;
 
 use super::problem::{Problem, dim};
-use super::routing::Routing;
+use super::scratch::Scratch;
 use crate::Error;
 use crate::plan::{Candidate, Family, Space};
 use gemmc_bundle::{Check, Formula, Geometry, NO_RULE, Numerics, Variant};
@@ -47,7 +49,7 @@ struct Planner<'p> {
 impl Family for Streaming {
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         let Some(operands) = Operands::of(problem) else { return Vec::new() };
-        let grouped = operands.grouped().map(|it| Planner::new(it).offer(&[TILE_TOKENS], space));
+        let grouped = operands.grouped().map(|it| Planner::new(it).offer(&[4, TILE_TOKENS], space));
         let counts: &[u32] = match (operands.problem.rows.is_empty(), space, operands.quantized) {
             (true, ..) => &[1],
             (_, Space::Wide, _) => &[1, 2, 4, 8, 16],
@@ -149,29 +151,29 @@ impl<'p> Planner<'p> {
         let deals =
             self.deals.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
         let ranked = deals.or_insert_with(|| search::deals(&it, &shape)).get(shape.deal)?;
-        let (layout, cycles) = (Layout::new(&it, &shape, ranked)?, ranked.cycles);
+        let layout = Layout::new(&it, &shape, ranked)?;
         let name = shape.name() + if it.is_grouped { "-grouped" } else { "" };
-        Some(Candidate::new(name, move || variant(&it, &shape, &layout, cycles)))
+        Some(Candidate::new(name, move || variant(&it, &shape, &layout)))
     }
 }
 
-fn variant(it: &Operands, shape: &Shape, layout: &Layout, cycles: u32) -> Result<Variant, Error> {
+fn variant(it: &Operands, shape: &Shape, layout: &Layout) -> Result<Variant, Error> {
     let problem = &it.problem;
     let is_not_empty =
         Check { holds: problem.k().at_least(1), text: "the sum is not empty".into() };
     let depth = [is_not_empty, problem.depth_is_multiple_of(shape.grain(it))];
-    let rows_fit = Vec::from_iter(layout.routing.iter().map(Routing::rows_fit));
-    let matrices = layout.routing.as_ref().map_or(Formula::Const(1), |it| dim(it.experts));
-    let tile = [shape.tokens, TILE_ROWS, shape.span];
+    let grouping = Vec::from_iter(it.is_grouped.then(|| groups::need(problem)));
+    let matrices = if it.is_grouped { dim(groups::experts(problem)) } else { Formula::Const(1) };
+    let (tile, scratch) = ([shape.tokens, TILE_ROWS, shape.span], Scratch::new(problem));
     Ok(Variant {
         name: shape.name(),
         rule: NO_RULE,
         when: problem.m().at_most(matrices * 4 * MOST_TOKENS),
-        needs: [&depth[..], &it.needs, &rows_fit].concat(),
+        needs: [&depth[..], &it.needs, &grouping].concat(),
         features: Vec::new(),
-        cost: cost::nanoseconds(it, shape, layout, cycles),
-        workspace: layout.scratch.bytes(),
-        steps: layout.scratch.clone().steps(block::lower(it, shape, layout)),
+        cost: cost::nanoseconds(it, shape, layout),
+        workspace: scratch.bytes(),
+        steps: scratch.steps(block::lower(it, shape, layout)),
         geometry: Geometry {
             stages: if layout.stage.bytes > 0 { shape.stages } else { 0 },
             unit: "matrix".into(),
@@ -186,8 +188,7 @@ fn numerics(it: &Operands, layout: &Layout) -> Numerics {
     let steps = deal.segments.iter().map(|segment| segment.steps.len() as u32);
     let (rounded, depth) = match deal.scaling {
         Scaling::Weights => (analysis.half_numerics(it.half), 8 * steps.sum::<u32>()),
-        Scaling::Sums => (analysis.code_numerics(it.half), 16 * steps.max().unwrap_or(1)),
-        Scaling::LaneSums => (analysis.code_numerics(it.half), 4 * steps.max().unwrap_or(1)),
+        sums => (analysis.code_numerics(it.half), 16 / sums.groups() * steps.max().unwrap_or(1)),
     };
     Numerics {
         code_bias: analysis.subnormal_bias(it.half).max(deal.largest_bias() as u32),

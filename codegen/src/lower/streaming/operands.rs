@@ -1,11 +1,12 @@
 //! What the family needs of a problem, and what it makes of the operands' formats.
 
+use super::across::Across;
 use crate::decode::Lines;
-use crate::index::gcd;
+use crate::index::{MAX_EXTENT, gcd};
 use crate::lower::problem::Problem;
 use crate::lower::routing::Routing;
 use crate::lower::source::Source;
-use gemmc_bundle::Check;
+use gemmc_bundle::{Check, Formula};
 use gemmc_dsl::model::{Conversion, Precision};
 use gemmc_element::Elem;
 use gemmc_ir::{Half, MatrixUnit};
@@ -26,6 +27,8 @@ pub struct Operands<'p> {
     pub problem: Problem<'p>,
     pub half: Half,
     pub tokens: Source,
+    /// The activations are 8-bit floats, which stay so until a lane takes them from its slab.
+    pub widens_late: bool,
     /// One for each `dot`, all of one format.
     pub weights: Vec<Source>,
     /// The type and run length of `quantize`.
@@ -36,9 +39,11 @@ pub struct Operands<'p> {
     pub may_scale_sums: bool,
     /// For each buffer of the weights, its lines if they pass through shared memory.
     pub staged: Vec<Option<Lines>>,
+    /// Other buffers that pass through it.
+    pub across: Vec<Across>,
     /// Rows in each line, staged or not.
     pub line_rows: u32,
-    /// The rows are sorted by the matrix that their ids choose.
+    /// The rows are grouped by the matrix that their ids choose.
     pub is_grouped: bool,
     pub needs: Vec<Check>,
 }
@@ -81,7 +86,11 @@ impl<'p> Operands<'p> {
             return None;
         }
 
-        let mut needs = vec![tokens.promise(0, (PIECE * token_bytes).min(16))];
+        let widens_late = tokens.dense_elem() == Some(Elem::E4M3)
+            && tokens.conversion.is_none()
+            && half == Half::F16;
+        let piece = if widens_late { 2 * PIECE } else { PIECE };
+        let mut needs = vec![tokens.promise(0, (piece * token_bytes).min(16))];
         let mut weights: Vec<Source> = problem.dots.iter().map(|[_, b]| b.clone()).collect();
         let (lines, line_rows) = usable_lines(&problem, &first);
         if lines.contains(&None) && line_rows > 1 {
@@ -89,12 +98,20 @@ impl<'p> Operands<'p> {
             needs.push(Check { holds: problem.n().is_multiple_of(line_rows), text });
         }
         let staged: Vec<_> = lines.iter().map(|lines| lines.filter(|_| arch.is_hopper)).collect();
+        let (has_ring, mut across) = (staged.iter().any(Option::is_some), Vec::new());
         for (buffer, holds_codes) in first.analysis.code_buffers().into_iter().enumerate() {
             let span_bytes = lines[buffer].and_then(|lines| lines.bytes(LONGEST_SPAN));
             let align = gcd(span_bytes.unwrap_or(4).into(), 16) as u32;
+            let is_left = has_ring && lines[buffer].is_none() && !holds_codes;
+            let boxed = is_left.then(|| Across::new(&first, buffer)).flatten();
+            across.extend(boxed);
             for source in &mut weights {
+                needs.extend(boxed.iter().flat_map(|it| it.needs(&problem, source)));
                 match staged[buffer] {
-                    Some(_) if !is_dense(source) => needs.extend(whole_grains(source, buffer)),
+                    Some(lines) if !is_dense(source) => {
+                        needs.extend(whole_grains(source, buffer));
+                        needs.push(tile_fits_word(source, source.line_bytes(&lines, summed)));
+                    }
                     _ if is_dense(source) => needs.push(source.promise(buffer, COPY_GRAIN)),
                     _ if holds_codes => needs.push(source.promise(buffer, align)),
                     _ => {}
@@ -108,9 +125,11 @@ impl<'p> Operands<'p> {
             problem,
             half,
             tokens,
+            widens_late,
             weights,
             quantized,
             staged,
+            across,
             line_rows,
             is_grouped: false,
             needs,
@@ -129,6 +148,12 @@ impl<'p> Operands<'p> {
     /// Whether the weights may be read while the previous launch still runs.
     pub fn can_fetch_early(&self) -> bool {
         self.tokens.ids.is_none() && self.weights.iter().all(|it| it.is_const && it.ids.is_none())
+    }
+
+    /// Whether a tile of at most eight rows has code of its own, which decodes half as much.
+    pub fn skips_half_tiles(&self) -> bool {
+        let decodes = self.weights[0].dense_elem().is_none();
+        decodes && self.line_rows == 1 && self.staged_lines().next().is_some()
     }
 
     pub fn staged_lines(&self) -> impl Iterator<Item = (usize, Lines)> {
@@ -178,6 +203,11 @@ fn usable_lines(problem: &Problem, weights: &Source) -> (Vec<Option<Lines>>, u32
     let largest = all.iter().flatten().max_by_key(|it| it.bytes(LONGEST_SPAN).map(|n| n / it.rows));
     let rows = largest.map_or(1, |lines| lines.rows);
     (all.iter().map(|lines| lines.filter(|lines| lines.rows == rows)).collect(), rows)
+}
+
+fn tile_fits_word(source: &Source, line_bytes: Formula) -> Check {
+    let text = format!("the rows of {} are under 128 MiB", source.name);
+    Check { holds: line_bytes.at_most(MAX_EXTENT / TILE_ROWS), text }
 }
 
 /// A copy is rounded outwards, which must not take it out of the buffer.

@@ -25,6 +25,20 @@ pub enum Scaling {
     /// To the sums over a group that each lane has to itself. With at most two tokens there are
     /// columns to spare: lane t's activations stand only in columns 2t and 2t + 1.
     LaneSums,
+    /// To the sums over a group that two lanes share. With at most four tokens, the activations of
+    /// each pair stand only in its own four columns.
+    PairSums,
+}
+
+impl Scaling {
+    /// The groups that one instruction sums apart, each in its own share of the columns.
+    pub fn groups(self) -> u32 {
+        match self {
+            Scaling::Weights | Scaling::Sums => 1,
+            Scaling::PairSums => 2,
+            Scaling::LaneSums => 4,
+        }
+    }
 }
 
 /// How a span is dealt to lanes and instructions.
@@ -79,6 +93,8 @@ pub struct Site {
     pub start: Index,
     /// K, where the span may pass it.
     pub end: Option<Value>,
+    /// Otherwise that row's sums are left as they are.
+    pub has_second_row: bool,
 }
 
 /// Makes a decoder read the given one of a lane's two rows.
@@ -101,12 +117,17 @@ impl Deal {
         let own: Vec<u32> = (0..shape.span).filter(|k| k & mask == 0).collect();
         let mut group = it.group(shape.span).min(shape.grain(it));
         // Longer chains would wait on themselves, and quantized sums must stay exact in `f32`.
-        let longest = if it.quantized.is_some() && scaling == Scaling::Sums { 16 } else { 32 };
+        let longest =
+            if it.quantized.is_some() { (16 * scaling.groups() as usize).min(32) } else { 32 };
         let is_shared = mask < group;
         let is_legal = match scaling {
             Scaling::Weights => it.may_scale_weights,
             Scaling::Sums => it.may_scale_sums && is_shared,
             Scaling::LaneSums => it.may_scale_sums && !is_shared && shape.tokens <= 2,
+            Scaling::PairSums => {
+                let is_paired = !is_shared && 1 << lane_bits[0] < group;
+                it.may_scale_sums && is_paired && (3..=4).contains(&shape.tokens)
+            }
         };
         while own.partition_point(|&k| k < group) > longest {
             group /= 2;
@@ -167,18 +188,18 @@ impl Deal {
     /// The token in a lane's column of B, and whether that column takes the lane's activations.
     pub fn column_token(&self, b: &Builder, tile: u32) -> (Value, Value) {
         let (quad, lane) = quad_and_lane(b);
-        match self.scaling {
-            Scaling::LaneSums => (b.and(quad, 1), b.eq(b.shr(quad, 1), lane)),
-            _ => (b.add(quad, tile * TILE_TOKENS), b.bool(true)),
+        match self.scaling.groups() {
+            1 => (b.add(quad, tile * TILE_TOKENS), b.bool(true)),
+            groups => {
+                let columns = TILE_TOKENS / groups;
+                (b.rem(quad, columns), b.eq(b.div(quad, columns), b.div(lane, 4 / groups)))
+            }
         }
     }
 
     /// The token in one of a lane's two columns of sums.
     pub fn sum_token(&self, b: &Builder, lane: Value, tile: u32, column: u32) -> Value {
-        match self.scaling {
-            Scaling::LaneSums => b.word(column),
-            _ => b.add(b.shl(lane, 1), tile * TILE_TOKENS + column),
-        }
+        b.add(b.shl(b.rem(lane, 4 / self.scaling.groups()), 1), tile * TILE_TOKENS + column)
     }
 }
 
@@ -270,22 +291,24 @@ impl Product<'_> {
         sums: &mut [[Value; 4]],
     ) {
         let (b, half, segments) = (&self.launch.b, self.operands.half, &self.deal.segments);
-        let rows = [0, 1].map(|row| {
+        let rows = (0..1 + usize::from(site.has_second_row)).map(|row| {
             aim(decoder, row);
-            segments.iter().map(|it| self.decode(decoder, site, row, it)).collect::<Vec<_>>()
+            segments.iter().map(|it| self.decode(decoder, site, row, it)).collect()
         });
+        let rows: Vec<Vec<Decoded>> = rows.collect();
         let zeros = [b.float(0.0); 4];
         let scales_weights = self.deal.scaling == Scaling::Weights;
         // A segment has a chain for each tile of tokens. Too few chains are each cut in two.
         let is_short_of_chains =
-            tokens.len() == 1 && segments.len() < CHAINS && self.deal.scaling == Scaling::Sums;
+            tokens.len() == 1 && segments.len() < CHAINS && self.deal.scaling != Scaling::LaneSums;
         let splits = !scales_weights && is_short_of_chains && segments[0].steps.len() > 4;
         let first_chain = |segment: usize, tile: usize| {
             let correction = tokens.get(tile).and_then(|it| it.corrections[segment]);
             correction.filter(|_| self.starts_from_corrections()).unwrap_or(zeros)
         };
         let step = |segment: usize, step: usize, mut chains: [[Value; 4]; 2]| {
-            let weights = [0, 1].map(|row| rows[row][segment].words[step]);
+            let weights = [0, 1]
+                .map(|row| rows.get(row).map_or([b.word(0); 2], |it| it[segment].words[step]));
             for (tile, prepared) in tokens.iter().enumerate() {
                 let chain = &mut chains[if splits { step % 2 } else { tile }];
                 *chain = mma(b, half, weights, prepared.fragments.words[segment][step], *chain);
@@ -310,50 +333,42 @@ impl Product<'_> {
         for (index, chains) in chains.into_iter().enumerate() {
             for (tile, (prepared, sums)) in tokens.iter().zip(&mut *sums).enumerate() {
                 let codes = if splits { add(chains[0], chains[1]) } else { chains[tile] };
-                *sums = match scales_weights {
-                    true => add(*sums, codes),
-                    false => self.scaled(
-                        *sums,
-                        codes,
-                        [&rows[0][index], &rows[1][index]],
-                        prepared,
-                        index,
-                    ),
-                };
+                for (i, sum) in sums.iter_mut().enumerate().take(2 * rows.len()) {
+                    *sum = match scales_weights {
+                        true => b.add(*sum, codes[i]),
+                        false => {
+                            self.scaled(*sum, codes[i], &rows[i / 2][index], prepared, [index, i])
+                        }
+                    };
+                }
             }
         }
     }
 
-    /// `sums` plus a segment's sums of codes, under its scales and offsets.
+    /// `sum`, which is a lane's `i`th, plus a segment's sum of codes under its scales and offsets.
     fn scaled(
         &self,
-        sums: [Value; 4],
-        codes: [Value; 4],
-        rows: [&Decoded; 2],
+        sum: Value,
+        codes: Value,
+        row: &Decoded,
         tokens: &Prepared,
-        segment: usize,
-    ) -> [Value; 4] {
-        let b = &self.launch.b;
-        let correction = tokens.corrections[segment].filter(|_| !self.starts_from_corrections());
+        [segment, i]: [usize; 2],
+    ) -> Value {
+        let (b, total) = (&self.launch.b, tokens.totals[segment][i % 2]);
         let steps = &self.deal.segments[segment].steps;
         let bias = steps[0].bias[0][0];
         let is_even = steps.iter().all(|step| step.bias == [[bias; 4]; 2]);
-        [0, 1, 2, 3].map(|i| {
-            let (row, total) = (rows[i / 2], tokens.totals[segment][i % 2]);
-            let codes = match correction {
-                // This spares the correction's own register.
-                Some(_) if is_even => b.fma(total, -bias, codes[i]),
-                Some(correction) => b.add(codes[i], correction[i]),
-                None => codes[i],
-            };
-            let with_offset = |sum| row.offset.map_or(sum, |offset| b.fma(total, offset, sum));
-            match &tokens.fragments.scales {
-                Some(all) => {
-                    b.fma(with_offset(b.mul(codes, row.scale)), all[segment][i % 2], sums[i])
-                }
-                None => with_offset(b.fma(codes, row.scale, sums[i])),
-            }
-        })
+        let codes = match tokens.corrections[segment].filter(|_| !self.starts_from_corrections()) {
+            // This spares the correction's own register.
+            Some(_) if is_even => b.fma(total, -bias, codes),
+            Some(correction) => b.add(codes, correction[i]),
+            None => codes,
+        };
+        let with_offset = |sum| row.offset.map_or(sum, |offset| b.fma(total, offset, sum));
+        match &tokens.fragments.scales {
+            Some(all) => b.fma(with_offset(b.mul(codes, row.scale)), all[segment][i % 2], sum),
+            None => with_offset(b.fma(codes, row.scale, sum)),
+        }
     }
 
     fn decode(&self, decoder: &mut Decoder, site: &Site, row: usize, segment: &Segment) -> Decoded {

@@ -1,11 +1,15 @@
 //! The ring of stages through which one warp copies the weights ahead of those that multiply.
 
+use super::across::Across;
 use super::banks::{BANKS_BYTES, pitch_for};
+use super::layout::Layout;
 use super::operands::{COPY_GRAIN, Operands, TILE_ROWS};
+use super::product::quad_and_lane;
 use super::shape::Shape;
 use super::share::Share;
 use crate::decode::{Decoder, Lines, Matrix, Region};
-use crate::index::{Index, Point, gcd};
+use crate::index::{Index, gcd};
+use crate::lower::launch::Launch;
 use gemmc_ir::{Alu, Builder, HopperOp, Op, Space, Special, Value, Var};
 
 /// Enough to keep memory nearly busy when nothing else is reading it.
@@ -41,12 +45,14 @@ struct Part {
 #[derive(Clone)]
 pub struct Stage {
     parts: Vec<Part>,
+    /// With where each starts.
+    boxes: Vec<(Across, u32)>,
     pub bytes: u32,
 }
 
 impl Stage {
     pub fn new(it: &Operands, shape: &Shape, pitch_residue: u32) -> Option<Stage> {
-        let mut stage = Stage { parts: Vec::new(), bytes: 0 };
+        let mut stage = Stage { parts: Vec::new(), boxes: Vec::new(), bytes: 0 };
         for (buffer, lines) in it.staged_lines() {
             let chunk_bytes = lines.bytes(shape.span)?.checked_mul(shape.warps)?;
             let has_phase = alignment(it, shape, lines) < COPY_GRAIN;
@@ -62,6 +68,10 @@ impl Stage {
                 has_phase,
             });
             stage.bytes += (TILE_ROWS / lines.rows * pitch).next_multiple_of(BANKS_BYTES);
+        }
+        for &across in &it.across {
+            stage.boxes.push((across, stage.bytes));
+            stage.bytes += across.box_bytes(shape.chunk_depth()).next_multiple_of(BANKS_BYTES);
         }
         Some(stage)
     }
@@ -81,19 +91,24 @@ pub struct Ring<'a> {
 impl<'a> Ring<'a> {
     pub const BARRIER_BYTES: u32 = 16 * Shape::MOST_STAGES;
 
-    /// A barrier of the block must follow.
-    pub fn new(share: &'a Share<'a>, arena: u32) -> Ring<'a> {
-        let (launch, layout, b) = (share.launch, share.layout, &share.launch.b);
-        let (start, stages) =
-            (launch.word(&layout.ring_start + arena), launch.word(&layout.stages));
+    /// Sets up the barriers, and gives their place. A barrier of the block must follow.
+    pub fn initialise(launch: &Launch, shape: &Shape, layout: &Layout) -> u32 {
+        let (b, stages) = (&launch.b, launch.word(&layout.stages));
         let barriers = b.allocate_shared(Ring::BARRIER_BYTES, 16);
         b.when(b.eq(b.special(Special::ThreadIndex), 0), || {
             b.for_range(barriers, b.add(b.shl(stages, 4), barriers), 16, |full| {
                 hopper(b, HopperOp::BarrierInit, &[full, b.word(1)]);
-                hopper(b, HopperOp::BarrierInit, &[b.add(full, 8), b.word(32 * share.shape.warps)]);
+                hopper(b, HopperOp::BarrierInit, &[b.add(full, 8), b.word(32 * shape.warps)]);
             });
             hopper(b, HopperOp::FenceBarrierInit, &[]);
         });
+        barriers
+    }
+
+    pub fn new(share: &'a Share<'a>, arena: u32, barriers: u32) -> Ring<'a> {
+        let (launch, layout, b) = (share.launch, share.layout, &share.launch.b);
+        let (start, stages) =
+            (launch.word(&layout.ring_start + arena), launch.word(&layout.stages));
         let (position, parity) = (b.var(b.word(0)), b.var(b.word(0)));
         Ring { share, stage: &layout.stage, start, stages, barriers, position, parity }
     }
@@ -149,11 +164,16 @@ impl<'a> Ring<'a> {
         let first = Index::of(b.div(share.first_row(tile), line_rows)) * line_rows;
         let lines = b.div(b.add(b.min(share.rows_from(tile), TILE_ROWS), line_rows - 1), line_rows);
         hopper(b, HopperOp::BarrierWait, &[b.add(full, 8), b.xor(parity, 1)]);
+        let mut boxed_bytes = 0;
+        for (across, start) in &self.stage.boxes {
+            across.copy(share, matrix, (tile, chunk), (b.add(stage, *start), full));
+            boxed_bytes += across.box_bytes(share.shape.chunk_depth());
+        }
         let copies = self.stage.parts.iter().map(|part| {
             let from = matrix.line_offset(part.buffer, &share.row_point(&first));
             self.copy_lines(matrix, part, (from, lines, chunk), (stage, full))
         });
-        let total = b.sum(b.word(0), copies);
+        let total = b.sum(b.word(boxed_bytes), copies);
         hopper(b, HopperOp::BarrierArriveExpect, &[full, total]);
     }
 
@@ -174,33 +194,43 @@ impl<'a> Ring<'a> {
         let passed = b.mul(chunk, part.chunk_bytes);
         let line_bytes =
             matrix.source.line_bytes(&part.lines, share.operands.problem.kernel.summed);
-        let bytes = b.min(b.sub(share.launch.word(line_bytes), passed), part.chunk_bytes);
-        let (from, to) = (b.var(b.add(first, b.widen(passed))), b.var(b.add(stage, part.start)));
+        let bytes = b.min(b.sub(share.launch.word(&line_bytes), passed), part.chunk_bytes);
+        // Lines with a phase are counted in words from a whole grain, which is cheaper to round.
+        let slack = if part.has_phase { COPY_GRAIN - 1 } else { 0 };
+        let narrow = |wide: Value| b.alu(Alu::Narrow, &[wide]);
+        let first = b.add(first, b.widen(passed));
+        let phase = b.and(narrow(first), slack);
+        let origin = b.sub(first, b.widen(phase));
+        let (from, stride) = if part.has_phase { (phase, narrow(stride)) } else { (first, stride) };
+        let (from, to) = (b.var(from), b.var(b.add(stage, part.start)));
         let (left, total) = (b.var(lines), b.var(b.word(0)));
-        let copy_line = || {
-            let (line, place) = (b.get(from), b.get(to));
-            let (mut start, mut bytes) = (line, bytes);
-            if part.has_phase {
-                let phase = b.and(b.alu(Alu::Narrow, &[line]), COPY_GRAIN - 1);
-                start = b.sub(line, b.widen(phase));
-                bytes = b.and(b.add(b.add(bytes, COPY_GRAIN - 1), phase), !(COPY_GRAIN - 1));
-                b.set(total, b.add(b.get(total), bytes));
+        let copy_lines = |count: u32, is_exact: bool| {
+            let (mut line, mut place) = (b.get(from), b.get(to));
+            let phase = if is_exact && part.has_phase { b.and(line, slack) } else { b.word(slack) };
+            let length = b.and(b.add(b.add(bytes, slack), phase), !slack);
+            for _ in 0..count {
+                let rounded = || b.add(origin, b.widen(b.and(line, !slack)));
+                let start = if part.has_phase { rounded() } else { line };
+                hopper(b, copy.clone(), &[place, start, length, full]);
+                (line, place) = (b.add(line, stride), b.add(place, part.pitch));
             }
-            hopper(b, copy.clone(), &[place, start, bytes, full]);
-            b.set(from, b.add(line, stride));
-            b.set(to, b.add(place, part.pitch));
+            b.set(from, line);
+            b.set(to, place);
+            b.set(total, b.add(b.get(total), b.mul(length, count)));
+            b.set(left, b.sub(b.get(left), count));
         };
-        // One thread must keep up with memory. Unrolled further, it runs out of uniform registers.
         if part.lines.rows == 1 {
-            for unrolled in [4, 1] {
-                let header = || (b.le(b.word(unrolled), b.get(left)), ());
-                b.repeat_while(header, |()| {
-                    (0..unrolled).for_each(|_| copy_line());
-                    b.set(left, b.sub(b.get(left), unrolled));
-                });
-            }
+            // This thread takes its issue slots from warps that multiply. So most copies have the
+            // length that suits any phase, and only the last, which may end the buffer, its own.
+            let (unrolled, least) = match part.has_phase {
+                true => (5, line_bytes.at_least(COPY_GRAIN).select(6, TILE_ROWS + 1)),
+                false => (4, 4.into()),
+            };
+            let while_left = |least: Value| move || (b.le(least, b.get(left)), ());
+            b.repeat_while(while_left(share.launch.word(least)), |()| copy_lines(unrolled, false));
+            b.repeat_while(while_left(b.word(1)), |()| copy_lines(1, true));
         } else {
-            copy_line();
+            copy_lines(1, true);
         }
         if part.has_phase { b.get(total) } else { b.mul(bytes, lines) }
     }
@@ -215,28 +245,50 @@ impl<'a> Ring<'a> {
         hopper(b, HopperOp::BarrierArrive, &[b.add(full, 8)]);
     }
 
-    /// Has `decoder` read `row`, which is the `within`-th of its tile, from a stage.
+    /// Has `decoder` read one of a lane's two rows from the stage that holds a tile of a chunk.
     pub fn aim(
         &self,
         decoder: &mut Decoder,
         matrix: &Matrix,
-        (row, within): (&Point, Value),
-        (stage, chunk): (Value, Value),
+        row: usize,
+        (stage, tile, chunk): (Value, Value, Value),
     ) {
-        let b = &self.share.launch.b;
+        let (share, b) = (self.share, &self.share.launch.b);
+        for (across, start) in &self.stage.boxes {
+            let region = across.region(share, (tile, chunk), b.add(stage, *start));
+            decoder.set_region(across.buffer, region);
+        }
         for part in &self.stage.parts {
             let passed = b.mul(chunk, part.chunk_bytes);
-            let mut terms = vec![b.sub(b.word(part.start), passed)];
-            if part.lines.rows == 1 {
-                terms.push(b.mul(within, part.pitch));
-            }
-            if part.has_phase {
-                let line = b.alu(Alu::Narrow, &[matrix.line_offset(part.buffer, row)]);
-                terms.push(b.and(b.add(line, passed), COPY_GRAIN - 1));
-            }
-            let region =
-                line_region(self.share.operands, self.share.shape, part.lines, b.sum(stage, terms));
-            decoder.set_region(part.buffer, region);
+            let phase = |row: Value| {
+                let line = matrix.line_offset(part.buffer, &share.row_point(&Index::of(row)));
+                let mask = if part.has_phase { COPY_GRAIN - 1 } else { 0 };
+                b.and(b.add(b.alu(Alu::Narrow, &[line]), passed), mask)
+            };
+            let line = if part.lines.rows == 1 {
+                // Rows that are a tile apart have the same phase, so none of this is redone for each.
+                let start = |within: Value| {
+                    let row = b.add(share.first_row(b.word(0)), within);
+                    b.add(b.mul(within, part.pitch), phase(row))
+                };
+                let last = b.sub(share.rows, 1);
+                let is_last = b.eq(tile, b.div(last, TILE_ROWS));
+                let limit = b.select(is_last, start(b.rem(last, TILE_ROWS)), u32::MAX);
+                let (quad, below) = (quad_and_lane(b).0, 8 * row as u32);
+                // Eight rows apart, only an odd stride changes the phase.
+                let own = match alignment(share.operands, share.shape, part.lines) {
+                    1 => start(b.add(quad, below)),
+                    _ => b.add(b.pinned(start(quad)), below * part.pitch),
+                };
+                b.min(own, limit)
+            } else {
+                phase(share.first_row(tile))
+            };
+            let base = b.sum(stage, [b.sub(b.word(part.start), passed), line]);
+            decoder.set_region(
+                part.buffer,
+                line_region(share.operands, share.shape, part.lines, base),
+            );
         }
     }
 }

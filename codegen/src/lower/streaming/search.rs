@@ -27,7 +27,7 @@ pub fn deals(it: &Operands, shape: &Shape) -> Vec<Ranked> {
     let top = shape.span.ilog2() - 1;
     let neighbours = (1..top).map(|low| [low, low + 1]);
     let apart = (3..top - 1).map(|low| [low, top]);
-    let scalings = [Scaling::Sums, Scaling::LaneSums, Scaling::Weights];
+    let scalings = [Scaling::Sums, Scaling::LaneSums, Scaling::PairSums, Scaling::Weights];
     let mut ranked = Vec::new();
     for lane_bits in neighbours.chain(apart) {
         let deals = scalings.iter().filter_map(|&scaling| Deal::new(it, shape, lane_bits, scaling));
@@ -52,7 +52,12 @@ fn rehearse(it: &Operands, shape: &Shape, mut deal: Deal) -> Ranked {
         _ => tile.clone() * TILE_ROWS + quad.clone() + below,
     });
     let rows = rows.map(|row| launch.unflatten(&it.problem.columns, &row));
-    let site = Site { rows, start: span * shape.span + deal.lane_start(b), end: None };
+    let site = Site {
+        rows,
+        start: span * shape.span + deal.lane_start(b),
+        end: None,
+        has_second_row: true,
+    };
     let aim_at = |bases: [Value; 2]| {
         move |decoder: &mut Decoder, row: usize| {
             for (buffer, lines) in it.staged_lines() {

@@ -43,6 +43,11 @@ impl Shape {
         (512 / (self.resident_blocks(operands) * warps).div_ceil(4) / 8 * 8).min(255)
     }
 
+    /// The depth that all its warps take in one step.
+    pub fn chunk_depth(&self) -> u32 {
+        self.span * self.warps
+    }
+
     pub fn token_tiles(&self) -> u32 {
         self.tokens.div_ceil(TILE_TOKENS)
     }

@@ -3,13 +3,14 @@
 //! Its rows are cut into panels of tiles, and K into chunks of one span for each warp. Where the
 //! last chunk has too few spans to go round, the warps form teams that take its tiles in turn.
 
+use super::groups;
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
 use super::shape::Shape;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use gemmc_bundle::Formula;
-use gemmc_ir::{Op, Shuffle, Special, Type, Value};
+use gemmc_ir::{Access, Shuffle, Space, Special, Value};
 
 pub struct Share<'a> {
     pub launch: &'a Launch<'a>,
@@ -19,7 +20,8 @@ pub struct Share<'a> {
     pub batch: Point,
     pub first_line: Value,
     pub rows: Value,
-    pub first_token: Value,
+    /// Its first token's row, or where in shared memory the rows of a group's tokens are listed.
+    first_token: Value,
     pub tokens: Value,
     chunks: Value,
     last_turn: Turn,
@@ -50,39 +52,43 @@ impl<'a> Share<'a> {
     ) -> Share<'a> {
         let (b, problem, line_rows) = (&launch.b, &operands.problem, operands.line_rows);
         // A broadcast lets ptxas keep what follows from a value in uniform registers.
-        let uniform =
-            |value| b.inst(Op::Shuffle(Shuffle::Index), &[value, b.word(0)], &[Type::Word])[0];
+        let uniform = |value| b.shuffle(Shuffle::Index, value, 0);
         let split = |index: Value, count| {
             let count = launch.word(count);
             let quotient = uniform(b.div(index, count));
             (quotient, b.sub(index, b.mul(quotient, count)))
         };
-        let (rest, part) = split(b.special(Special::BlockIndex), &layout.parts);
-        let (batch, group) = match problem.batches.is_empty() {
-            true => (b.word(0), rest),
-            false => split(rest, &layout.token_groups),
+        let has_share = b.lt(b.special(Special::BlockIndex), launch.word(layout.sharers(operands)));
+        let block = b.select(has_share, b.special(Special::BlockIndex), 0);
+        let (batch, block) = match problem.batches.is_empty() {
+            true => (b.word(0), block),
+            false => split(block, &layout.batch_blocks),
         };
+        let mut batch = launch.unflatten(&problem.batches, &Index::of(batch));
         let lines = problem.n().ceil_div(line_rows);
-        let each = &lines / &layout.parts;
-        let (extra, each) = (launch.word(lines - &each * &layout.parts), launch.word(each));
+        let (part, [each, extra], first_token, tokens) = match operands.is_grouped {
+            false => {
+                let ((group, part), each) = (split(block, &layout.parts), &lines / &layout.parts);
+                let first = b.mul(group, shape.tokens);
+                let tokens = match shape.tokens {
+                    1 => b.word(1),
+                    most => b.min(b.sub(launch.word(problem.m()), first), most),
+                };
+                let extra = lines - &each * &layout.parts;
+                (part, [each, extra].map(|count| launch.word(count)), first, tokens)
+            }
+            true => {
+                let work = groups::assign(launch, shape, block, launch.word(&layout.batch_blocks));
+                batch = batch.with(groups::experts(problem), Index::of(uniform(work.expert)));
+                let lines = launch.word(lines);
+                let counts = [b.div(lines, work.parts), b.rem(lines, work.parts)];
+                (uniform(work.part), counts.map(uniform), b.word(work.rows), uniform(work.tokens))
+            }
+        };
         let first_line = b.add(b.mul(part, each), b.min(part, extra));
         let own_lines = b.select(b.lt(part, extra), b.add(each, 1), each);
         let left = b.sub(launch.word(problem.n()), b.mul(first_line, line_rows));
-        let mut rows = b.min(b.mul(own_lines, line_rows), left);
-        let mut batch = launch.unflatten(&problem.batches, &Index::of(batch));
-        let mut first_token = b.mul(group, shape.tokens);
-        let mut tokens = match shape.tokens {
-            1 => b.word(1),
-            most => b.min(b.sub(launch.word(problem.m()), first_token), most),
-        };
-        if let Some(routing) = &layout.routing {
-            launch.wait_for_previous();
-            let tile = routing.tile(launch, group);
-            let expert = Index::of(uniform(tile.expert.at(routing.experts).value(b)));
-            (first_token, tokens) = (uniform(tile.first), uniform(tile.count));
-            batch = batch.with(routing.experts, expert);
-            rows = b.select(b.eq(tokens, 0), b.word(0), rows);
-        }
+        let rows = b.select(has_share, b.min(b.mul(own_lines, line_rows), left), 0);
 
         let spans = problem.k().ceil_div(shape.span);
         let chunks = spans.ceil_div(shape.warps);
@@ -154,11 +160,11 @@ impl<'a> Share<'a> {
     /// The coordinates of one of its tokens.
     pub fn token_point(&self, token: Value) -> Point {
         let b = &self.launch.b;
-        let flat = Index::of(match &self.layout.routing {
-            None => b.add(self.first_token, token),
-            Some(routing) => {
-                let position = b.add(self.first_token, b.min(token, b.sub(self.tokens, 1)));
-                routing.row(self.launch, position)
+        let flat = Index::of(match self.operands.is_grouped {
+            false => b.add(self.first_token, token),
+            true => {
+                let place = b.shl(b.min(token, b.sub(self.tokens, 1)), 2);
+                b.load(Access::aligned(Space::Shared, 4), b.add(self.first_token, place))[0]
             }
         });
         self.batch.and(&self.launch.unflatten(&self.operands.problem.rows, &flat))

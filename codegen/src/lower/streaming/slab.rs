@@ -3,7 +3,7 @@
 
 use super::banks::BANKS_BYTES;
 use super::operands::{Operands, PIECE};
-use super::product::{Deal, Fragments, Scaling, quad_and_lane};
+use super::product::{Fragments, Scaling, quad_and_lane};
 use super::quantize::quantize;
 use super::shape::Shape;
 use super::share::Share;
@@ -11,12 +11,12 @@ use crate::decode::{Decoder, Matrix, Tape};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use gemmc_element::Elem;
-use gemmc_ir::{Access, Builder, Op, Space, Special, Value, Var};
+use gemmc_ir::{Access, Alu, Builder, Op, Shuffle, Space, Special, Value, Var};
 
 /// The most words that a lane holds for the next span while it multiplies this one.
 const MOST_WORDS_AHEAD: u32 = 16;
 
-/// One token's row: its span as 16-bit floats, then the scales of `quantize`.
+/// One token's row: its span as 16-bit or 8-bit floats, then the scales of `quantize`.
 ///
 /// The pieces within each 128 bytes are permuted, so that lanes read different banks. Padding would
 /// do that too, but a copy whose two ends lie differently in their lines costs over twice as much.
@@ -28,22 +28,21 @@ pub struct Row {
 
 impl Row {
     pub fn new(it: &Operands, shape: &Shape) -> Row {
-        let scales = 2 * shape.span;
+        let scales = elem_bytes(it) * shape.span;
         let end = scales + it.quantized.map_or(0, |(_, run)| 4 * shape.span / run);
         Row { scales, pitch: end.next_multiple_of(BANKS_BYTES) }
     }
 }
 
-/// Where in its row a token's element lies. It is linear in `k` under exclusive or.
-fn swizzled(b: &Builder, token: Value, k: Value) -> Value {
-    let reversed = [(1, 64), (2, 16), (4, 4)].map(|(bit, factor)| b.mul(b.and(token, bit), factor));
-    let line = b.shl(b.shr(k, 6), 4);
-    b.xor(b.xor(b.shl(k, 1), line), b.sum(b.word(0), reversed))
+fn elem_bytes(it: &Operands) -> u32 {
+    if it.widens_late { 1 } else { 2 }
 }
 
-/// A lane's elements come in runs of this many bytes.
-fn load_bytes(deal: &Deal) -> u32 {
-    (2 << deal.lane_bits[0]).min(16)
+/// Where in its row a token's byte lies. It is linear in `byte` under exclusive or.
+fn swizzled(b: &Builder, token: Value, byte: Value) -> Value {
+    let reversed = [(1, 64), (2, 16), (4, 4)].map(|(bit, factor)| b.mul(b.and(token, bit), factor));
+    let line = b.shl(b.shr(byte, 7), 4);
+    b.xor(b.xor(byte, line), b.sum(b.word(0), reversed))
 }
 
 pub struct Slab<'a> {
@@ -56,15 +55,18 @@ pub struct Slab<'a> {
     start: Value,
     /// A row of zeros, for the columns that a lane has no part in.
     zeros: u32,
+    /// Where finding a token takes loads or divisions, lane t keeps the halves of token t's offset.
+    offsets: Option<[Value; 2]>,
 }
 
-/// The eight elements that a lane fetches in one pass.
+/// The elements that a lane fetches in one pass, which come to 16 bytes of the slab.
 struct Piece {
     /// Its token, which is clamped in `point`.
     token: Value,
     point: Point,
     /// Its place in the span.
     k: Value,
+    address: Value,
     is_inside: Value,
 }
 
@@ -74,7 +76,7 @@ impl<'a> Slab<'a> {
         let &Share { launch, operands, shape, layout, .. } = share;
         let (b, row) = (&launch.b, layout.row);
         let zeros = b.allocate_shared(row.pitch, BANKS_BYTES);
-        if layout.deal.scaling == Scaling::LaneSums {
+        if layout.deal.scaling.groups() > 1 {
             let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
             b.for_range(b.shl(thread, 4), row.pitch, 16 * threads, |at| {
                 b.store(Access::aligned(Space::Shared, 16).at(zeros), at, &[b.word(0); 4]);
@@ -82,16 +84,26 @@ impl<'a> Slab<'a> {
         }
         let own = b.mul(b.special(Special::SubgroupIndex), launch.word(&layout.slab_bytes));
         let matrix = Matrix::bind(launch, &operands.tokens, &share.batch);
-        Slab { share, launch, operands, shape, row, matrix, start: b.add(own, arena), zeros }
+        let start = b.add(own, arena);
+        let offsets = (operands.problem.rows.len() > 1 || operands.is_grouped).then(|| {
+            let token = b.min(b.special(Special::LaneIndex), b.sub(share.tokens, 1));
+            let offset = matrix.line_offset(0, &share.token_point(token));
+            [offset, b.shr(b.shr(offset, 16), 16)].map(|half| b.alu(Alu::Narrow, &[half]))
+        });
+        Slab { share, launch, operands, shape, row, matrix, start, zeros, offsets }
+    }
+
+    fn piece_length(&self) -> u32 {
+        16 / elem_bytes(self.operands)
     }
 
     fn passes(&self) -> u32 {
-        (self.shape.tokens * self.shape.span).div_ceil(32 * PIECE)
+        (self.shape.tokens * self.shape.span).div_ceil(32 * self.piece_length())
     }
 
     fn needs_no_conversion(&self) -> bool {
         let it = self.operands;
-        it.quantized.is_none() && it.tokens.dense_elem() == Some(it.half.elem())
+        it.widens_late || it.quantized.is_none() && it.tokens.dense_elem() == Some(it.half.elem())
     }
 
     fn is_held_in_registers(&self) -> bool {
@@ -107,28 +119,37 @@ impl<'a> Slab<'a> {
 
     fn piece(&self, lane: Value, pass: u32, span: Value) -> Piece {
         let (b, problem) = (&self.launch.b, &self.operands.problem);
-        let per_token = self.shape.span / PIECE;
-        let token = b.add(b.div(lane, per_token), pass * 32 / per_token);
-        let k = b.mul(b.rem(lane, per_token), PIECE);
+        let length = self.piece_length();
+        let per_token = self.shape.span / length;
+        let (own_token, first_token) = (b.div(lane, per_token), pass * 32 / per_token);
+        let token = b.add(own_token, first_token);
+        let k = b.mul(b.rem(lane, per_token), length);
         let (mut at, mut is_inside) = (b.add(b.mul(span, self.shape.span), k), b.bool(true));
         if self.shape.ragged {
             let depth = self.launch.word(problem.k());
-            (at, is_inside) = (b.min(at, b.sub(depth, PIECE)), b.lt(at, depth));
+            (at, is_inside) = (b.min(at, b.sub(depth, length)), b.lt(at, depth));
         }
         // A copy for a token that does not exist is skipped, but a load is made all the same.
         let read = match self.needs_no_conversion() {
             true => token,
             false => b.min(token, b.sub(self.share.tokens, 1)),
         };
-        let depth = Index::of(b.div(at, PIECE)) * PIECE;
+        let depth = Index::of(b.div(at, length)) * length;
         let point = self.share.token_point(read).with(problem.kernel.summed, depth);
-        Piece { token, point, k, is_inside }
+        // The passes differ only by constants.
+        let within = swizzled(b, own_token, b.mul(k, elem_bytes(self.operands)));
+        let own = b.sum(self.start, [b.mul(own_token, self.row.pitch), within]);
+        let turned = b.xor(own, swizzled(b, b.word(first_token), b.word(0)));
+        Piece { token, point, k, address: b.add(turned, first_token * self.row.pitch), is_inside }
     }
 
-    fn address(&self, piece: &Piece) -> Value {
-        let b = &self.launch.b;
-        let row = b.add(self.start, b.mul(piece.token, self.row.pitch));
-        b.add(row, swizzled(b, piece.token, piece.k))
+    /// Of a piece that needs no conversion, in its buffer.
+    fn offset(&self, piece: &Piece) -> Value {
+        let (b, summed) = (&self.launch.b, self.operands.problem.kernel.summed);
+        let Some(offsets) = self.offsets else { return self.matrix.line_offset(0, &piece.point) };
+        let [low, high] = offsets.map(|it| b.widen(b.shuffle(Shuffle::Index, it, piece.token)));
+        let along = b.mul(b.widen(piece.point.at(summed).value(b)), elem_bytes(self.operands));
+        b.sum(low, [b.shl(b.shl(high, 16), 16), along])
     }
 
     /// Starts to fetch a span. Gives the words to pass to [`Slab::receive`].
@@ -141,11 +162,8 @@ impl<'a> Slab<'a> {
             (self.needs_no_conversion(), self.matrix.regions[0].space)
         {
             for piece in self.pieces(span) {
-                let args = [
-                    self.address(&piece),
-                    self.matrix.line_offset(0, &piece.point),
-                    b.select(piece.is_inside, b.word(16), 0),
-                ];
+                let args =
+                    [piece.address, self.offset(&piece), b.select(piece.is_inside, b.word(16), 0)];
                 let copy = || b.effect(Op::AsyncCopy { buffer, bytes: 16 }, &args);
                 b.when(b.lt(piece.token, self.share.tokens), copy);
             }
@@ -216,8 +234,8 @@ impl<'a> Slab<'a> {
                     decoder.halves(&points, half).map(|word| or_zero(piece, word))
                 }),
             };
-            let (access, at) = (Access::aligned(Space::Shared, 16), self.address(piece));
-            b.when(exists, || b.store(access, at, words.as_flattened()));
+            let access = Access::aligned(Space::Shared, 16);
+            b.when(exists, || b.store(access, piece.address, words.as_flattened()));
         }
     }
 
@@ -232,21 +250,30 @@ impl<'a> Slab<'a> {
         let (token, takes_part) = deal.column_token(b, tile);
         let token = b.min(token, b.sub(self.share.tokens, 1));
         let row = b.select(takes_part, self.row_of(token), self.zeros);
-        let base = b.add(row, swizzled(b, token, first));
-        let access =
-            Access { base_align: load_bytes(deal) as u8, ..Access::aligned(Space::Shared, 4) };
+        let size = elem_bytes(self.operands);
         // Its eight variations would otherwise be held across the main loop.
-        let base = b.pinned(base);
-        let mut loaded = vec![None; self.shape.span as usize / 2];
-        let mut word = |k: u32| {
-            let at = b.constant_of(swizzled(b, b.word(0), b.word(k & !1))).unwrap_or(0) as u32;
+        let base = b.pinned(b.add(row, swizzled(b, token, b.mul(first, size))));
+        let run_bytes = (size << deal.lane_bits[0]).min(16) as u8;
+        let access =
+            Access { base_align: run_bytes, ..Access::aligned(Space::Shared, run_bytes.min(4)) };
+        let unit = u32::from(access.bytes);
+        let mut loaded = vec![None; (self.shape.span * size / unit) as usize];
+        // The word that holds an element, and its first byte there.
+        let mut find = |k: u32| {
+            let start = b.word(k * size / unit * unit);
+            let at = b.constant_of(swizzled(b, b.word(0), start)).unwrap_or(0) as u32;
             let load = || b.load(access.at(at & !0x70), b.xor(base, at & 0x70))[0];
-            *loaded[k as usize / 2].get_or_insert_with(load)
+            (*loaded[(k * size / unit) as usize].get_or_insert_with(load), k * size % unit)
         };
         let mut pair = |low: u32, high: u32| {
-            let (from_low, from_high) = (word(low), word(high));
-            let second = if from_low == from_high { 0x1000 } else { 0x5400 };
-            b.permute(from_low, from_high, 0x10 + low % 2 * 0x22 + second + high % 2 * 0x2200)
+            let ((low, first), (high, second)) = (find(low), find(high));
+            let second = second + if low == high { 0 } else { 4 };
+            match size {
+                1 => {
+                    b.alu(Alu::E4m3ToHalves, &[b.permute(low, high, 0x3200 + second * 16 + first)])
+                }
+                _ => b.permute(low, high, 0x1010 + first * 0x11 + second * 0x1100),
+            }
         };
         let words = deal.segments.iter().map(|segment| {
             let offsets = segment.steps.iter().map(|step| step.offsets);

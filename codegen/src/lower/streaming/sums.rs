@@ -1,10 +1,10 @@
 //! Each warp's sums for the tiles of a panel, in shared memory, and their way to the result.
 
-use super::product::{Scaling, quad_and_lane};
+use super::product::quad_and_lane;
 use super::share::{Panel, Share};
 use crate::index::Index;
 use crate::lower::epilogue::Epilogue;
-use gemmc_ir::{Access, Op, Shuffle, Space, Special, Type, Value};
+use gemmc_ir::{Access, Op, Shuffle, Space, Special, Value};
 
 /// They lie by tile, warp, `dot`, tile of tokens and lane.
 pub struct Sums<'a> {
@@ -25,30 +25,38 @@ impl Sums<'_> {
         self.dot_bytes() * self.share.operands.weights.len() as u32
     }
 
+    pub fn tile_bytes(&self) -> u32 {
+        self.share.shape.warps * self.warp_bytes()
+    }
+
     /// `tile` counts within the panel.
     fn tile_start(&self, tile: Value) -> Value {
         let b = &self.share.launch.b;
-        b.add(self.start, b.mul(tile, self.share.shape.warps * self.warp_bytes()))
+        b.add(self.start, b.mul(tile, self.tile_bytes()))
     }
 
-    /// A lane's own sums for one `dot`: an offset, and an access for each tile of tokens.
-    fn own(&self, tile: Value, dot: usize) -> (Value, Vec<Access>) {
+    /// Where a lane's own sums for a tile start.
+    pub fn own_start(&self, tile: Value) -> Value {
         let b = &self.share.launch.b;
         let warp = b.mul(b.special(Special::SubgroupIndex), self.warp_bytes());
         let lane = b.mul(b.special(Special::LaneIndex), self.lane_bytes());
+        b.sum(self.tile_start(tile), [warp, lane])
+    }
+
+    /// From there, an access for each tile of tokens.
+    fn accesses(&self, dot: usize) -> Vec<Access> {
         let access = Access::aligned(Space::Shared, self.lane_bytes() as u8);
         let at = |i| access.at(dot as u32 * self.dot_bytes() + i * self.share.layout.sums_bytes);
-        let accesses = (0..self.share.shape.token_tiles()).map(at);
-        (b.sum(self.tile_start(tile), [warp, lane]), accesses.collect())
+        (0..self.share.shape.token_tiles()).map(at).collect()
     }
 
     pub fn clear(&self, panel: Panel) {
         let b = &self.share.launch.b;
         b.for_range(0, b.sub(panel.end, panel.first), 1, |tile| {
             for dot in 0..self.share.operands.weights.len() {
-                let (at, accesses) = self.own(tile, dot);
-                for access in accesses {
-                    b.store(access, at, &vec![b.word(0); usize::from(access.bytes) / 4]);
+                for access in self.accesses(dot) {
+                    let zeros = vec![b.word(0); usize::from(access.bytes) / 4];
+                    b.store(access, self.own_start(tile), &zeros);
                 }
             }
         });
@@ -56,9 +64,8 @@ impl Sums<'_> {
 
     /// Has `add` change a lane's four sums for each tile of tokens. With one token only the first
     /// column is kept.
-    pub fn update(&self, tile: Value, dot: usize, add: impl FnOnce(&mut [[Value; 4]])) {
-        let b = &self.share.launch.b;
-        let (at, accesses) = self.own(tile, dot);
+    pub fn update(&self, at: Value, dot: usize, add: impl FnOnce(&mut [[Value; 4]])) {
+        let (b, accesses) = (&self.share.launch.b, self.accesses(dot));
         let stride = 16 / self.lane_bytes() as usize;
         let load = |&access: &Access| {
             let words = b.load(access, at);
@@ -78,7 +85,7 @@ impl Sums<'_> {
         let (deal, warp) = (&share.layout.deal, b.special(Special::SubgroupIndex));
         // What follows from these would otherwise be held in registers from the start.
         let (quad, lane) = (b.pinned(quad_and_lane(b).0), b.pinned(quad_and_lane(b).1));
-        let has_own_sums = b.or(b.bool(deal.scaling != Scaling::LaneSums), b.eq(lane, 0));
+        let has_own_sums = b.lt(lane, 4 / deal.scaling.groups());
         let columns = self.lane_bytes() / 8;
         b.for_range(warp, b.sub(panel.end, panel.first), share.shape.warps, |in_panel| {
             let tile = b.add(panel.first, in_panel);
@@ -121,15 +128,14 @@ impl Sums<'_> {
         let access = Access::aligned(Space::Shared, self.lane_bytes() as u8);
         let load = |warp| b.load(access.at(first + warp * self.warp_bytes()), at);
         let parts: Vec<_> = (0..self.share.shape.warps).map(load).collect();
-        let across: &[u32] = if layout.deal.scaling == Scaling::LaneSums { &[1, 2] } else { &[] };
+        let across = &[1, 2][2 - layout.deal.scaling.groups().ilog2() as usize..];
         let total = |i: usize| {
             let own = parts[1..].iter().map(|part| b.bitcast(part[i]));
             let own = own.fold(b.bitcast(parts[0][i]), |sum, part| b.add(sum, part));
             let own = b.mul(own, layout.deal.gain);
-            across.iter().fold(own, |sum, &distance| {
-                let args = [sum, b.word(distance)];
-                b.add(sum, b.inst(Op::Shuffle(Shuffle::Xor), &args, &[Type::F32])[0])
-            })
+            across
+                .iter()
+                .fold(own, |sum, &distance| b.add(sum, b.shuffle(Shuffle::Xor, sum, distance)))
         };
         (0..parts[0].len()).map(total).collect()
     }

@@ -9,13 +9,13 @@ use gemmc_ir::{HopperOp, Op, Space, Special, Value};
 const CACHE_LINE_BYTES: u32 = 128;
 /// A small part of the cache.
 const MOST_SCALE_BYTES: u32 = 4 << 20;
-const STAGES_AHEAD: u32 = 2;
+/// A turn this short leaves a block waiting for memory.
+const LIGHT_TURN_CYCLES: u32 = 220;
 
 pub fn warm(share: &Share, matrix: &Matrix) {
     for (buffer, holds_codes) in matrix.source.analysis.code_buffers().into_iter().enumerate() {
         match share.operands.staged[buffer] {
-            // With more tokens, this gains no more than it costs their own reads.
-            Some(lines) if share.shape.tokens <= 2 => next_stages(share, matrix, buffer, lines),
+            Some(lines) => next_stages(share, matrix, buffer, lines),
             None if !holds_codes => scales(share, matrix, buffer),
             _ => {}
         }
@@ -50,7 +50,10 @@ fn next_stages(share: &Share, matrix: &Matrix, buffer: usize, lines: Lines) {
     let per_stage = per_line * TILE_ROWS / lines.rows;
     let tiles = b.max(b.min(share.tiles(), launch.word(&share.layout.panel_tiles)), 1);
     let thread = b.special(Special::ThreadIndex);
-    b.for_range(thread, per_stage * STAGES_AHEAD, 32 * share.shape.warps, |job| {
+    // These reads compete with the first ones of the launch before, which then starts later.
+    let stages =
+        if share.shape.tokens <= 2 || share.layout.cycles <= LIGHT_TURN_CYCLES { 2 } else { 1 };
+    b.for_range(thread, per_stage * stages, 32 * share.shape.warps, |job| {
         let stage = b.add(b.div(job, per_stage), launch.word(&share.layout.stages));
         let (chunk, tile) = (b.div(stage, tiles), b.rem(stage, tiles));
         let row = b.mul(b.div(b.rem(job, per_stage), per_line), lines.rows);
