@@ -185,6 +185,15 @@ fn one_expert_of_many_may_take_every_token() {
 }
 
 #[test]
+fn tokens_find_their_experts_among_more_than_a_subgroup_has_lanes() {
+    let expert = |token: f64| if token % 3.0 == 0.0 { 40.0 } else { token * 7.0 % 69.0 };
+    Case::of("routed<f16>")
+        .vary("w", |at| at[0] as f64 + 1.0)
+        .vary("ids", move |at| expert(at[0] as f64))
+        .gives_only("T=70,S=1,E=69,N=2,K=32", |out| 32.0 * (expert(out.indices[0]) + 1.0));
+}
+
+#[test]
 fn any_subgroup_size_works() {
     let simulator = |size| NamedDevice::open(&format!("sim:vulkan1_2:{size}")).unwrap();
     Case::on("product<f16, f16>", &[4, 8, 16, 32, 64, 128].map(simulator))
