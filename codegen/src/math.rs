@@ -58,6 +58,13 @@ pub fn round_to(b: &Builder, elem: Elem, x: Value) -> Value {
     }
 }
 
+/// Two `F32`s that add up to `x`. The first is a `tf32`, and the second has at most one bit more.
+pub fn tf32_parts(b: &Builder, x: Value) -> [Value; 2] {
+    // A NaN may come out of this as a number, but the second part then keeps it.
+    let high = b.bitcast(b.and(b.add(b.bitcast(x), 0x1000), !0x1fff));
+    [high, b.sub(x, high)]
+}
+
 fn abs(b: &Builder, x: Value) -> Value {
     b.alu(Alu::Abs, &[x])
 }

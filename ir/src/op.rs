@@ -114,6 +114,8 @@ pub enum Caching {
     Streamed,
     /// Another block of this launch writes or reads it, so it must bypass a processor's own cache.
     Coherent,
+    /// Like `Normal`, but it is read only once, so caches may drop it first.
+    Once,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

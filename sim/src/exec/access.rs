@@ -82,7 +82,7 @@ impl Machine<'_> {
                         )
                     }
                     Caching::Streamed => Rules::Streamed,
-                    Caching::Normal => Rules::Cached,
+                    Caching::Normal | Caching::Once => Rules::Cached,
                     Caching::Coherent => Rules::Any,
                 });
                 load(port, &mut subgroup.regs, mask, at, &call.results)

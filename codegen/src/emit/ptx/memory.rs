@@ -43,6 +43,7 @@ impl Printer<'_> {
             (Space::Shared, _) => "shared",
             (Space::Constant, _) => "global.nc",
             (_, Caching::Normal) => "global",
+            (_, Caching::Once) => "global.cs",
             (_, Caching::Coherent) => "relaxed.gpu.global",
             (_, Caching::Streamed) => {
                 self.require_version(74);

@@ -133,6 +133,7 @@ fn memory_and_control_assemble() {
                 (GLOBAL, Caching::Normal),
                 (GLOBAL, Caching::Streamed),
                 (GLOBAL, Caching::Coherent),
+                (GLOBAL, Caching::Once),
                 (Space::Shared, Caching::Normal),
                 (Space::Constant, Caching::Normal),
             ] {
@@ -218,6 +219,7 @@ fn hopper_operations_assemble() {
     run(BulkCopy { buffer: BUFFER, streamed: true }, &[at, b.wide(16), word, at]);
     run(TensorLoad { map, multicast: true, streamed: true }, &[at, at, word, one, b.word(3)]);
     run(TensorStore { map }, &[at, word, one]);
+    run(Sleep, &[word]);
     for op in [FenceBarrierInit, ClusterArrive, ClusterWait, PrefetchMap { map }] {
         run(op, &[]);
     }

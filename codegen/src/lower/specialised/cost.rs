@@ -102,6 +102,7 @@ fn step(design: &Design) -> f32 {
     });
     let decoding = per_weight.fold(0.0, f32::max) * slice_depth as f32 / 2.0;
     let factors = design.factors.iter().map(Vec::len).max().unwrap_or(0) as u32;
+    let factors = if operands.offsets_depth.is_some() { 1 } else { factors };
     let draining =
         operands.drain.map_or(0, |depth| (1 + factors) * shape.columns / 2 * slice_depth / depth);
     // Scales of columns come with loads, and with a wait for every few products.

@@ -120,8 +120,8 @@ impl<'p> Design<'p> {
     pub fn new(problem: &Problem<'p>, shape: Shape) -> Option<Design<'p>> {
         let stated = if shape.routed { Routing::grouped(problem)? } else { problem.clone() };
         let problem = if shape.swapped { stated.transposed() } else { stated };
-        let operands = Operands::new(&problem, shape.routed.then_some(shape.columns))?;
-        let least = (LINE_BYTES / operands.elem_bytes()).max(operands.drain.unwrap_or(0));
+        let operands = Operands::new(&problem, &shape)?;
+        let least = (LINE_BYTES / operands.elem_bytes()).max(operands.least_depth());
         let depths = match shape.depth {
             Some(depth) => vec![depth],
             None => preferred_depths(&problem, &operands, &shape),
@@ -148,7 +148,7 @@ impl<'p> Design<'p> {
         let decodes = operands.lefts.iter().any(|left| left_panel(left, line).is_none());
         // Stages of about 16 KiB keep a ring long, and its barriers rare.
         let lines = if decodes { 1 << (128 / shape.columns).max(1).ilog2() } else { depth };
-        let wanted = (lines * line).max(operands.drain.unwrap_or(0));
+        let wanted = (lines * line).max(operands.least_depth());
         let panel_depth = crate::index::gcd(depth.into(), wanted.into()) as u32;
 
         let (mut panel_bytes, mut strip_bytes) = (0, 0);
@@ -176,12 +176,18 @@ impl<'p> Design<'p> {
         let rights = rights.collect::<Option<Vec<_>>>()?;
         let (mut stage_bytes, mut factors) = (panel_bytes, vec![Vec::new(); rights.len()]);
         for (right, factors) in operands.rights.iter().zip(&mut factors) {
-            for source in &right.factors {
-                let made =
-                    Factors::new(problem, source, right.group, [shape.columns, panel_depth])?;
+            for (position, source) in right.factors.iter().enumerate() {
+                let is_operand = position > 0 && operands.offsets_depth.is_some();
+                let made = Factors::new(
+                    problem,
+                    source,
+                    right.group,
+                    [shape.columns, panel_depth],
+                    is_operand,
+                )?;
                 let (offset, bytes) = (stage_bytes, made.bytes());
                 panel_bytes += bytes;
-                stage_bytes += bytes.next_multiple_of(LINE_BYTES);
+                stage_bytes += bytes.next_multiple_of(Factors::ALIGN);
                 factors.push((made, offset));
             }
         }
@@ -317,13 +323,15 @@ fn preferred_depths(problem: &Problem, operands: &Operands, shape: &Shape) -> Ve
             Some(if across { lines.rows } else { lines.unit_depth })
         })
     });
-    let (unit, wishes) = match (units.max(), shape.is_narrow()) {
-        (Some(unit), true) => (unit, [256, 128, 64]),
-        (Some(unit), false) => (unit, [128, 64, 64]),
+    // Where drains overlap products, each step ends in one that does not.
+    let is_long = shape.is_narrow() || operands.drain.is_some_and(|depth| depth <= GRAIN);
+    let (unit, wishes) = match (units.max().map(|unit| (unit, is_long)), shape.is_narrow()) {
+        (Some((unit, true)), _) => (unit, [256, 128, 64]),
+        (Some((unit, false)), _) => (unit, [128, 64, 64]),
         (None, true) => (1, [2 * line, line, line]),
         (None, false) => (1, [line; 3]),
     };
-    let least = line.max(operands.drain.unwrap_or(0));
+    let least = line.max(operands.least_depth());
     let whole =
         |wish: u32| (1..=16).map(|n| n * wish.max(least)).find(|depth| depth.is_multiple_of(unit));
     let mut depths: Vec<u32> = wishes.into_iter().filter_map(whole).collect();

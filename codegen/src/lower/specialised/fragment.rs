@@ -1,10 +1,11 @@
 //! Decodes a left operand into the registers that the unit takes it from.
 
 use super::design::Design;
-use super::operands::Feed;
+use super::operands::{Feed, OFFSETS};
 use crate::decode::Decoder;
 use crate::index::{Index, Point};
 use crate::lower::source::Source;
+use crate::math::tf32_parts;
 use gemmc_ir::{Alu, Builder, Op, Shuffle, Value};
 
 /// Lanes that share each row.
@@ -80,9 +81,26 @@ impl<'a> Rows<'a> {
                     operands.factors(b, self.decoder(row), &point)
                 }
             };
+            let offset = offset.filter(|_| operands.offsets_depth.is_none());
             (scale, offset.map(|offset| b.select(starts_group, offset, 0.0)))
         });
         Fragment { words, factors }
+    }
+
+    /// The offsets of eight groups from `along` on, as two slices of `tf32` that add up to them.
+    /// Groups past the `last` repeat it.
+    pub fn offsets(&mut self, along: u32, last: Option<Value>) -> Fragment {
+        let (b, operands) = (self.b, &self.design.operands);
+        let parts = [(0, 0), (1, 0), (0, QUAD), (1, QUAD)].map(|(row, first)| {
+            let own = self.quad_lane() + first;
+            let own =
+                last.map_or(own.clone(), |last| Index::below(b.min(own.value(b), last), OFFSETS));
+            let point = self.point(row, own * operands.drain.unwrap_or(0) + along);
+            let (_, offset) = operands.factors(b, self.decoder(row), &point);
+            tf32_parts(b, offset.unwrap_or(b.float(0.0)))
+        });
+        let words = [0, 1].map(|part| parts.map(|parts| b.bitcast(parts[part]))).into();
+        Fragment { words, factors: [(b.float(1.0), None); 2] }
     }
 
     /// A row's two words of one slice.

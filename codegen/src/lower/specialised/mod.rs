@@ -3,6 +3,7 @@
 
 mod cost;
 mod design;
+mod drain;
 mod fragment;
 mod handover;
 mod inputs;
@@ -119,7 +120,6 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
     let plain = |groups, slabs, columns| Shape::new(false, groups, slabs, columns);
     let swapped = |groups, slabs, columns| Shape::new(true, groups, slabs, columns);
     let paired = |shape: Shape| Shape { cluster: 2, ..shape };
-    let halved = |shape: Shape| vec![Shape { resident: 2, ..shape }, shape];
     let routed = |columns| Shape { routed: true, ..swapped(2, 1, columns) };
     let mut menu = vec![
         [plain(2, 1, 256), swapped(2, 1, 256), plain(2, 2, 128), swapped(2, 2, 128)]
@@ -133,8 +133,8 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
         vec![swapped(2, 1, 176)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
         vec![swapped(2, 1, 64)],
-        halved(swapped(2, 1, 32)),
-        halved(swapped(2, 1, 16)),
+        vec![swapped(2, 1, 32)],
+        vec![Shape { resident: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
         vec![swapped(3, 1, 16)],
         vec![Shape { groups: 3, ..routed(16) }, routed(16)],
         vec![Shape { groups: 3, ..routed(144) }, routed(144), routed(64)],
@@ -144,7 +144,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
         let shapes = sides.flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([16, 32].map(|columns| swapped(2, 1, columns)));
+        let shapes = shapes.chain([swapped(2, 1, 16)]);
         menu.extend(shapes.chain([32, 64, 144, 256].map(routed)).map(|shape| vec![shape]));
     }
     menu

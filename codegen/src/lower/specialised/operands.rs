@@ -3,10 +3,12 @@
 //! Only the left operand can come from registers, so that is the one that may have a format. A
 //! right one that the unit cannot read as it is goes through the workspace first.
 
+use super::design::Shape;
+use super::strip::GRAIN;
 use crate::decode::{Code, Decoder};
 use crate::index::{Point, gcd};
 use crate::lower::epilogue::pack;
-use crate::lower::prepass::{self, Arrangement};
+use crate::lower::prepass::{self, Arrangement, Sums};
 use crate::lower::problem::{Problem, product};
 use crate::lower::routing::Routing;
 use crate::lower::scratch::Scratch;
@@ -18,6 +20,8 @@ use gemmc_ir::{Builder, Half, Value};
 
 /// The language's limit on the depth of a sum in the fp8 unit. It also keeps integer sums exact.
 pub const DRAIN_DEPTH: u32 = 128;
+/// The offsets of a row that one `tf32` product takes.
+pub const OFFSETS: u32 = 8;
 
 /// How a left operand's elements are put in registers.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +42,7 @@ pub enum Feed {
 pub struct Right {
     /// Dense, in the unit's type.
     pub codes: Source,
-    /// If it was quantized: each group's scale, and then its sum if a left operand has an offset.
+    /// If it was quantized: each group's scale, and then its [`Sums`] if a left operand has an offset.
     pub factors: Vec<Source>,
     /// `None` for the whole row.
     pub group: Option<u32>,
@@ -55,14 +59,17 @@ pub struct Operands {
     pub feed: Feed,
     /// The depth after which the unit's sums are scaled and added to the true ones.
     pub drain: Option<u32>,
+    /// The depth whose offsets the unit multiplies at once by their groups' sums. Without it, they
+    /// are added in with each drain.
+    pub offsets_depth: Option<u32>,
     /// With the launches that convert right operands.
     pub scratch: Scratch,
     pub routing: Option<Routing>,
 }
 
 impl Operands {
-    /// `routed` is the width of a tile, if the columns are to be grouped by the left's ids.
-    pub fn new(problem: &Problem, routed: Option<u32>) -> Option<Operands> {
+    pub fn new(problem: &Problem, shape: &Shape) -> Option<Operands> {
+        let routed = shape.routed.then_some(shape.columns);
         let mut sides = [Vec::new(), Vec::new()];
         let mut position = |side: usize, source: &Source| {
             let known = sides[side].iter().position(|known| known == source);
@@ -90,9 +97,22 @@ impl Operands {
         }
         let (mut scratch, stated) = (Scratch::new(problem), problem.transposed());
         let routing = routed.map(|width| Routing::new(&stated, &mut scratch, width));
+        let is_grouped = |depth: &u32| {
+            lefts.iter().all(|left| left.analysis.has_offset() && left.analysis.group == *depth)
+        };
+        let offsets_depth =
+            drain.filter(|depth| *depth <= GRAIN && is_grouped(depth)).map(|depth| OFFSETS * depth);
+        let pays = |&depth: &u32| {
+            !shape.is_narrow() && shape.depth.is_none_or(|step| step.is_multiple_of(depth))
+        };
+        let offsets_depth = offsets_depth.filter(pays);
         let arrangement = Arrangement {
             halves: feed == Feed::HalfCodes,
-            sums: lefts.iter().any(|left| left.analysis.has_offset()),
+            sums: match lefts.iter().any(|left| left.analysis.has_offset()) {
+                true if offsets_depth.is_some() => Sums::Split,
+                true => Sums::LikeScales,
+                false => Sums::Unwanted,
+            },
             factors_along: &problem.columns,
         };
         let mut convert = |source: &Source| match quantization(source) {
@@ -107,12 +127,17 @@ impl Operands {
             }
         };
         let rights = rights.iter().map(&mut convert).collect::<Option<_>>()?;
-        Some(Operands { lefts, rights, dots, elems, feed, drain, scratch, routing })
+        Some(Operands { lefts, rights, dots, elems, feed, drain, offsets_depth, scratch, routing })
     }
 
     /// Whether the left operands may be fetched before the previous launch has ended.
     pub fn lefts_are_ready(&self) -> bool {
         self.lefts.iter().all(|left| left.is_const && left.ids.is_none())
+    }
+
+    /// What a stage must hold a multiple of, for the sake of scales and offsets.
+    pub fn least_depth(&self) -> u32 {
+        self.offsets_depth.or(self.drain).unwrap_or(0)
     }
 
     pub fn elem_bytes(&self) -> u32 {
@@ -159,6 +184,7 @@ impl Operands {
         let rounding = each.max_by_key(|each| (each.operand_roundings, each.largest_code));
         let truncated_sum_bits = match self.elems[0] {
             Elem::E4M3 | Elem::E5M2 => Some(13),
+            _ if self.offsets_depth.is_some() => Some(22),
             elem => elem.is_float().then_some(23),
         };
         Numerics { truncated_sum_bits, drain_depth: self.drain, ..rounding.unwrap_or_default() }

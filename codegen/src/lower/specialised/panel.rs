@@ -1,10 +1,11 @@
 //! A dense operand that the matrix unit reads straight from shared memory.
 
+use super::operands::OFFSETS;
 use super::ring::{Slot, run};
 use super::view::View;
 use crate::index::Point;
 use crate::lower::launch::Launch;
-use crate::lower::prepass::group_count;
+use crate::lower::prepass::{FACTOR_ROWS, group_count};
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
 use gemmc_dsl::model::DimId;
@@ -100,27 +101,47 @@ impl Panel {
     }
 }
 
-/// The scales or sums of a quantized right operand. A stage holds a line of `f32` for each group.
+/// The scales or sums of a quantized right operand. A stage holds a line of `f32` for each group,
+/// or one slice for each column where they are an operand of the unit.
 #[derive(Clone)]
 pub struct Factors {
     pub view: View,
     group: Option<u32>,
     lines: u32,
     line_bytes: u32,
+    is_operand: bool,
 }
 
 impl Factors {
+    /// The span of their swizzle, as an operand.
+    pub const ALIGN: u32 = 8 * SLICE_BYTES;
+    pub const LAYOUT: SharedOperand = SharedOperand {
+        swizzle_bytes: SLICE_BYTES,
+        stride_bytes: Factors::ALIGN,
+        transposed: None,
+    };
+
     pub fn new(
         problem: &Problem,
         source: &Source,
         group: Option<u32>,
         [columns, depth]: [u32; 2],
+        is_operand: bool,
     ) -> Option<Factors> {
         let nests = |group: u32| group.is_multiple_of(depth) || depth.is_multiple_of(group);
         let lines = group.map_or(1, |group| depth.div_ceil(group));
-        let dims = [&problem.columns[..], &[problem.kernel.summed]];
-        let view = View::new(source, dims, [columns, lines])?.plain(group_count(problem, group));
-        group.is_none_or(nests).then_some(Factors { view, group, lines, line_bytes: 4 * columns })
+        let (side, k, groups) =
+            (&problem.columns[..], [problem.kernel.summed], group_count(problem, group));
+        let view = match is_operand {
+            true => View::new(source, [&k, side], [lines, columns])?.sized([groups, problem.n()]),
+            false => View::new(source, [side, &k], [columns, lines])?
+                .sized([problem.n().round_up(FACTOR_ROWS), groups])
+                .unswizzled(),
+        };
+        let fits = group.is_none_or(nests)
+            && columns.is_multiple_of(FACTOR_ROWS)
+            && (!is_operand || lines == OFFSETS);
+        fits.then_some(Factors { view, group, lines, line_bytes: 4 * columns, is_operand })
     }
 
     pub fn bytes(&self) -> u32 {
@@ -139,7 +160,9 @@ impl Factors {
 
     pub fn load(&self, launch: &Launch, slot: Slot, [first, k]: [Value; 2], batch: &Point) {
         let (b, map) = (&launch.b, self.view.bind(launch));
-        let coordinates = self.view.coordinates(launch, [first, self.line(b, k)], batch);
+        let corner =
+            if self.is_operand { [self.line(b, k), first] } else { [first, self.line(b, k)] };
+        let coordinates = self.view.coordinates(launch, corner, batch);
         let args = [vec![slot.data, slot.full], coordinates].concat();
         run(b, HopperOp::TensorLoad { map, multicast: false, streamed: false }, &args);
     }

@@ -1,16 +1,17 @@
 //! A consumer's loop along K.
 
 use super::design::{Design, Left, SLAB};
-use super::fragment::{Factors, Fragment, Rows, dealt_group};
-use super::operands::DRAIN_DEPTH;
-use super::panel::{LINE_BYTES, Panel, SLICE_BYTES};
+use super::drain::{Drain, Scaling, Site};
+use super::fragment::{Fragment, Rows, dealt_group};
+use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
 use super::ring::{Cursor, Slot, run};
 use super::strip::{BAND, GRAIN, Origin, Position, Strips};
 use super::work::{Place, Segment};
 use crate::decode::Matrix;
 use crate::index::Index;
 use crate::lower::launch::Launch;
-use gemmc_ir::{Access, Alu, HopperOp, Space, Special, Type, Value, Var, Wgmma};
+use gemmc_element::Elem;
+use gemmc_ir::{HopperOp, Special, Type, Value, Var, Wgmma};
 
 /// A thread's sums of each `dot`, by slab, in the instruction's order.
 pub type Sums = Vec<Vec<Vec<Var>>>;
@@ -25,6 +26,7 @@ pub struct Product<'a> {
     pub sums: Sums,
     /// The unit's own sums, if they are drained.
     partial: Vec<Var>,
+    offset_partial: Vec<Var>,
     /// Worked out after registers have been traded, or what follows from it would be spilled.
     lane: Value,
 }
@@ -44,27 +46,8 @@ struct Round {
     /// Elements from the start of the stage of panels.
     within: Value,
     /// The thread's position among the four that share its rows.
-    quad_lane: Index,
+    quad_lane: Value,
     /// The stage of panels is to be released after it.
-    ends_stage: bool,
-}
-
-/// Which product instruction of a round.
-#[derive(Clone, Copy)]
-struct Site {
-    dot: [usize; 2],
-    slab: usize,
-    slice: usize,
-    first_column: u32,
-}
-
-/// Products that have been started into the unit's own sums, and where those are to go.
-struct Pending<'a> {
-    partial: &'a [Var],
-    sums: &'a [Var],
-    of_rows: [Factors; 2],
-    /// Where the thread's first scale of a column is, and its first sum of one.
-    of_columns: Vec<Value>,
     ends_stage: bool,
 }
 
@@ -83,6 +66,7 @@ impl<'a> Product<'a> {
             strips: design.strip_ring.map(|ring| ring.cursor(b)),
             sums: operands.dots.iter().map(dot).collect(),
             partial: operands.drain.map_or(Vec::new(), |_| slab(unit)),
+            offset_partial: operands.offsets_depth.map_or(Vec::new(), |_| slab(Type::F32)),
         }
     }
 
@@ -133,14 +117,15 @@ impl<'a> Product<'a> {
         let (k, lane) = (Index::of(step) * design.depth, self.lane);
         let strips = self.strips.as_ref().map(Cursor::take_full);
         let mut rows = self.rows(decoded, place, (&k, None), strips, lane);
-        let (mut slot, mut pending, mut early) = (None, None, b.mark());
+        let (mut slot, mut drain, mut early) =
+            (None, Drain::new(b, design, &self.panels), b.mark());
         for along in (0..design.depth).step_by(design.round_depth as usize) {
             let within = along % design.panel_depth;
             let round = Round {
                 along,
                 depth: design.round_depth,
                 within: b.word(within),
-                quad_lane: Index::below(b.rem(lane, 4), 4),
+                quad_lane: b.rem(lane, 4),
                 ends_stage: within + design.round_depth == design.panel_depth,
             };
             // Loads run a round ahead, but not into registers that the unit may still be reading.
@@ -155,7 +140,10 @@ impl<'a> Product<'a> {
             let panels = slot.filter(|_| within > 0).unwrap_or_else(|| self.panels.take_full());
             (slot, early) = (Some(panels), b.mark());
             if design.operands.drain.is_some() {
-                self.drained_round(&round, &decoded, panels, &mut pending);
+                if within == 0 {
+                    self.offsets_round(&mut rows, (along, None), panels, &mut drain);
+                }
+                self.drained_round(&round, &decoded, panels, &mut drain);
                 continue;
             }
             self.round(&round, &decoded, panels);
@@ -164,7 +152,7 @@ impl<'a> Product<'a> {
                 self.panels.release(2, if along > 0 { b.bool(true) } else { later });
             }
         }
-        pending.iter().for_each(|last| self.drain(last, 0));
+        drain.finish();
     }
 
     /// The step that K ends in. What lies past K may not be a number, so it is not multiplied.
@@ -175,7 +163,14 @@ impl<'a> Product<'a> {
         let per_stage = design.panel_depth / GRAIN;
         let strips = self.strips.as_ref().map(Cursor::take_full);
         b.for_range(0, grains, per_stage, |first| {
-            let slot = self.panels.take_full();
+            let (slot, mut drain) = (self.panels.take_full(), Drain::new(b, design, &self.panels));
+            let skipped = Index::below(b.div(first, per_stage), design.depth / design.panel_depth)
+                * design.panel_depth;
+            let mut rows = self.rows(decoded, place, (&k, Some(skipped)), strips, b.pinned(lane));
+            let groups =
+                b.div(b.mul(b.sub(grains, first), GRAIN), design.operands.drain.unwrap_or(1));
+            self.offsets_round(&mut rows, (0, Some(b.sub(groups, 1))), slot, &mut drain);
+            drain.finish();
             b.for_range(first, b.min(b.add(first, per_stage), grains), 1, |grain| {
                 let skipped = Index::below(grain, design.depth / GRAIN) * GRAIN;
                 let mut rows =
@@ -186,13 +181,13 @@ impl<'a> Product<'a> {
                         along,
                         depth,
                         within: b.add(b.mul(b.sub(grain, first), GRAIN), along),
-                        quad_lane: Index::below(b.rem(lane, 4), 4),
+                        quad_lane: b.rem(lane, 4),
                         ends_stage: false,
                     };
-                    let (decoded, mut pending) = (self.decode_all(&round, &mut rows), None);
+                    let decoded = self.decode_all(&round, &mut rows);
                     if design.operands.drain.is_some() {
-                        self.drained_round(&round, &decoded, slot, &mut pending);
-                        pending.iter().for_each(|last| self.drain(last, 0));
+                        self.drained_round(&round, &decoded, slot, &mut drain);
+                        drain.finish();
                     } else {
                         self.round(&round, &decoded, slot);
                         run(b, HopperOp::WgmmaWait(0), &[]);
@@ -273,83 +268,69 @@ impl<'a> Product<'a> {
         run(b, HopperOp::WgmmaCommit, &[]);
     }
 
-    /// Multiplies a slab at a time, and adds what comes of it to the true sums, scaled. Where that
-    /// takes as long as multiplying, one half of the columns is drained while the unit has the other.
+    /// Multiplies a slab at a time, and adds what comes of it to the true sums, scaled.
     fn drained_round<'s>(
         &'s self,
         round: &Round,
         decoded: &[Vec<Fragment>],
         slot: Slot,
-        pending: &mut Option<Pending<'s>>,
+        drain: &mut Drain<'s>,
     ) {
         let (b, design) = (&self.launch.b, self.design);
-        let halved = design.round_depth < DRAIN_DEPTH && design.shape.columns.is_multiple_of(32);
-        let width = self.partial.len() / if halved { 2 } else { 1 };
-        let mut remaining = self.sums.iter().flatten().flatten().count();
-        for (&dot, slabs) in design.operands.dots.iter().zip(&self.sums) {
-            let parts = slabs.iter().enumerate().flat_map(|(slab, sums)| {
-                let parts = sums.chunks(width).zip(self.partial.chunks(width));
-                parts.zip((0..).step_by(2 * width)).map(move |part| (slab, part))
-            });
-            for (slab, ((sums, partial), first_column)) in parts {
-                let fragment = decoded[dot[0]].get(slab);
-                run(b, HopperOp::WgmmaFence, &[]);
-                for slice in 0..self.slices(round) {
-                    self.start(
-                        round,
-                        slot,
-                        Site { dot, slab, slice, first_column },
-                        fragment,
-                        partial,
-                    );
-                }
-                run(b, HopperOp::WgmmaCommit, &[]);
-                let own = b.add(slot.data, (round.quad_lane.clone() * 8).value(b));
-                let of_columns = design.factors[dot[1]].iter().map(|(factors, offset)| {
-                    b.add(b.add(own, factors.offset_of(b, round.within)), offset + 4 * first_column)
-                });
-                remaining -= width;
-                let started = Pending {
-                    partial,
-                    sums,
-                    of_rows: fragment.map_or([(b.float(1.0), None); 2], |it| it.factors),
-                    of_columns: of_columns.collect(),
-                    ends_stage: round.ends_stage && remaining == 0,
-                };
-                let ready = if halved { pending.replace(started) } else { Some(started) };
-                ready.iter().for_each(|ready| self.drain(ready, halved.into()));
+        drain.round(&self.sums, &self.partial, round.ends_stage, |site, partial| {
+            let fragment = decoded[site.dot[0]].get(site.slab);
+            for slice in 0..self.slices(round) {
+                self.start(round, slot, Site { slice, ..site }, fragment, partial);
             }
-        }
+            let own = b.add(slot.data, b.mul(round.quad_lane, 16));
+            let in_lines = if design.operands.offsets_depth.is_some() { 1 } else { 2 };
+            let of_columns =
+                design.factors[site.dot[1]].iter().take(in_lines).map(|(factors, offset)| {
+                    b.add(
+                        b.add(own, factors.offset_of(b, round.within)),
+                        offset + 4 * site.first_column,
+                    )
+                });
+            Scaling {
+                of_rows: fragment.map_or([(b.float(1.0), None); 2], |it| it.factors),
+                of_columns: of_columns.collect(),
+            }
+        });
     }
 
-    /// Waits for some products, after which `later` groups have been started, and adds them in.
-    fn drain(&self, pending: &Pending, later: u8) {
-        let (b, &Pending { partial, sums, of_rows, .. }) = (&self.launch.b, pending);
-        let of_columns = |which: usize, eighth: usize| {
-            let access = Access::aligned(Space::Shared, 8).at(32 * eighth as u32);
-            let words = b.load(access, *pending.of_columns.get(which)?);
-            Some([b.bitcast(words[0]), b.bitcast(words[1])])
+    /// Multiplies a stage's offsets by their groups' sums, if that is the unit's job. Both come in
+    /// two parts, and the product of the lesser ones is too small to count.
+    fn offsets_round<'s>(
+        &'s self,
+        rows: &mut [Vec<Rows>],
+        (along, last): (u32, Option<Value>),
+        slot: Slot,
+        drain: &mut Drain<'s>,
+    ) {
+        let (b, design) = (&self.launch.b, self.design);
+        if design.operands.offsets_depth.is_none() {
+            return;
+        }
+        let of_left = |slabs: &mut Vec<Rows>| {
+            slabs.iter_mut().map(|rows| rows.offsets(along, last)).collect()
         };
-        // The offsets' part does not wait for the unit.
-        for (eighth, four) in sums.chunks(4).enumerate() {
-            let Some(totals) = of_columns(1, eighth) else { break };
-            for (index, &sum) in four.iter().enumerate() {
-                if let Some(offset) = of_rows[index / 2].1 {
-                    b.set(sum, b.fma(totals[index % 2], offset, b.get(sum)));
-                }
+        let offsets: Vec<Vec<Fragment>> = rows.iter_mut().map(of_left).collect();
+        drain.round(&self.sums, &self.offset_partial, false, |site, partial| {
+            let fragment = &offsets[site.dot[0]][site.slab];
+            for (left, right) in [(1, 0), (0, 1), (0, 0)] {
+                let start =
+                    design.factors[site.dot[1]][1 + right].1 + site.first_column * SLICE_BYTES;
+                let rest = [b.add(slot.sixteenths, start / 16), b.bool(left == 0)];
+                let (a, b_shared) = (Elem::TF32, Factors::LAYOUT);
+                let product = Wgmma { a, b: a, a_shared: None, b_shared, sums: partial.to_vec() };
+                run(
+                    b,
+                    HopperOp::Wgmma(Box::new(product)),
+                    &[&fragment.words[left][..], &rest].concat(),
+                );
             }
-        }
-        let scales: Vec<_> = (0..sums.len() / 4).map(|eighth| of_columns(0, eighth)).collect();
-        run(b, HopperOp::WgmmaWait(later), &[]);
-        self.panels.release(1 + u32::from(later), b.bool(pending.ends_stage));
-        for (index, (&sum, &partial)) in sums.iter().zip(partial).enumerate() {
-            let mut partial = b.get(partial);
-            if b.type_of(partial) == Type::Word {
-                partial = b.alu(Alu::SignedToFloat, &[partial]);
-            }
-            let partial = scales[index / 4].map_or(partial, |pair| b.mul(partial, pair[index % 2]));
-            b.set(sum, b.fma(partial, of_rows[index / 2 % 2].0, b.get(sum)));
-        }
+            Scaling { of_rows: fragment.factors, of_columns: Vec::new() }
+        });
     }
 
     fn slices(&self, round: &Round) -> usize {

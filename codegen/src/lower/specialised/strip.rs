@@ -226,7 +226,7 @@ impl Strips {
 
     /// Starts one copier's share of the strips at `corner`, which is inside the matrix.
     pub fn load(&self, launch: &Launch, at: &Position, copier: Value, streamed: bool) {
-        let b = &launch.b;
+        let (b, streamed) = (&launch.b, streamed && self.source.is_const);
         for (strip, &origin) in self.strips.iter().zip(at.origins) {
             let [line, byte] = strip.corner(b, at.corner);
             let is_boxed = launch.holds(strip.is_boxed.clone());
@@ -238,7 +238,7 @@ impl Strips {
                     let corner = [b.mul(b.div(byte, CHUNK), 4), b.add(origin.line, line)];
                     let args =
                         [b.add(at.slot.data, strip.offset), at.slot.full, corner[0], corner[1]];
-                    let copy = HopperOp::TensorLoad { map, multicast: false, streamed: false };
+                    let copy = HopperOp::TensorLoad { map, multicast: false, streamed };
                     b.when(is_boxed, || run(b, copy, &args));
                 });
             }
@@ -256,7 +256,7 @@ impl Strips {
                     bytes: b.min(b.sub(launch.word(&strip.line_bytes), byte), strip.run_bytes),
                 };
                 match strip.is_bulk() {
-                    true => copy.in_bulk(copier, streamed && self.source.is_const),
+                    true => copy.in_bulk(copier, streamed),
                     false => copy.in_chunks(copier),
                 }
             });

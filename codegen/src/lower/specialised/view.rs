@@ -64,9 +64,14 @@ impl View {
         (map.extents.len() <= MAX_RANK).then_some(View { map, stack, needs })
     }
 
-    /// The same with only `count` lines, which are copied without a swizzle.
-    pub fn plain(mut self, count: Formula) -> View {
-        (self.map.extents[1], self.map.swizzle_bytes) = (count, 0);
+    /// The same with other extents for its matrices.
+    pub fn sized(mut self, extents: [Formula; 2]) -> View {
+        self.map.extents.splice(..2, extents);
+        self
+    }
+
+    pub fn unswizzled(mut self) -> View {
+        self.map.swizzle_bytes = 0;
         self
     }
 

@@ -8,6 +8,7 @@ use super::design::{Design, Shape};
 use super::ring::run;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
+use crate::lower::prepass::CACHED_BYTES;
 use crate::lower::problem::processors;
 use crate::lower::routing::{RoutedTile, Routing};
 use gemmc_bundle::{Check, Formula};
@@ -18,8 +19,6 @@ const MAX_PIECES: u32 = 8;
 /// A wave covers this many rows before it moves on along the columns, so that what it reads at
 /// once is roughly square and stays in L2.
 const BAND_ROWS: u32 = 2048;
-/// What stays in L2 beside a stream of other data.
-const CACHED_BYTES: u32 = 20 << 20;
 /// Nanoseconds that a worker loses by handing over in the middle of a run.
 const RUNS_DELAY: u32 = 4000;
 /// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
