@@ -141,6 +141,7 @@ impl Bundle {
     /// The contents of its file. A bundle that could not be read back is refused.
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
         let entry = |Kernel { signature, builds }: &Kernel| {
+            validate::signature(signature)?;
             let builds = builds.iter().map(|build| CompressedBuild::new(signature, build));
             Ok(Entry { signature: signature.clone(), builds: builds.collect::<Result<_, _>>()? })
         };

@@ -66,6 +66,14 @@ fn parts_that_do_not_fit_are_neither_written_nor_loaded() {
 }
 
 #[test]
+fn a_signature_is_checked_even_where_it_has_no_build() {
+    let mut bundle = bundle();
+    bundle.kernels[0].builds.clear();
+    bundle.kernels[0].signature.summed = 9;
+    refused(bundle.to_bytes(), "an unknown dimension");
+}
+
+#[test]
 fn a_formula_that_is_too_deep_is_refused_as_it_is_read() {
     let mut signature = signature();
     signature.checks[0].holds = (0..256).fold(M, |sum, _| sum + N);
