@@ -53,6 +53,9 @@ pub fn callback_of(header: &[Stmt]) -> Option<(Fragment, &Inst)> {
 
 /// `function` without tiles, which is what they mean. Their elements pass through more shared
 /// memory, and the first subgroup holds them.
+///
+/// Tiles order no access to the function's own shared memory. So that a checker can hold it to that,
+/// only a barrier that is not `global` stands for one of its own.
 pub fn emulate_tiles(function: &Function) -> Function {
     let b = rebuild::start(function);
     let size = |index| Lines::of(function, Fragment(index)).bytes();
@@ -162,7 +165,7 @@ impl Emulator<'_> {
                 b.store(access, b.add(offset, b.widen(within)), &[word]);
             });
         });
-        b.effect(Op::Barrier { global: false }, &[]);
+        b.effect(Op::Barrier { global: true }, &[]);
     }
 
     fn next(&self, lines: Lines) -> Values {
@@ -184,6 +187,9 @@ impl Emulator<'_> {
 
 impl Rewrite for Emulator<'_> {
     fn inst(&self, op: &Op, args: &[Value]) -> Option<Values> {
+        if *op == (Op::Barrier { global: true }) {
+            self.b.effect(Op::Barrier { global: false }, &[]);
+        }
         let Op::Fragment(op) = op else { return None };
         match (op, args) {
             (&FragmentOp::Tile(tile, TileOp::Next), _) => {

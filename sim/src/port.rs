@@ -97,11 +97,14 @@ pub struct Shared {
     bytes: Vec<u8>,
     poison: Vec<u8>,
     lines: Vec<Line>,
+    /// Accesses from this byte on are not checked for races.
+    unchecked: usize,
 }
 
 impl Shared {
     /// Makes it `size` unwritten bytes.
-    pub fn reset(&mut self, size: usize) {
+    pub fn reset(&mut self, size: usize, unchecked: usize) {
+        self.unchecked = unchecked;
         for (array, byte) in [(&mut self.bytes, GARBAGE), (&mut self.poison, 0xff)] {
             array.clear();
             array.resize(size + SLACK, byte);
@@ -125,7 +128,9 @@ impl Port for SharedPort<'_> {
     #[inline(always)]
     fn read(&mut self, offset: u64, bytes: usize, lane: usize) -> Outcome<Datum> {
         let (datum, at) = (self.peek(offset, bytes, lane)?, offset as usize);
-        self.visit.read(&mut self.shared.lines[at / LINE_BYTES], at, bytes, lane)?;
+        if at < self.shared.unchecked {
+            self.visit.read(&mut self.shared.lines[at / LINE_BYTES], at, bytes, lane)?;
+        }
         Ok(datum)
     }
 }
@@ -143,7 +148,9 @@ impl WritablePort for SharedPort<'_> {
         self.check_bounds(offset, bytes, lane)?;
         let (shared, at) = (&mut *self.shared, offset as usize);
         let is_repeat = || get(&shared.bytes, at, bytes) == datum.bits & low_bytes(bytes);
-        self.visit.write(&mut shared.lines[at / LINE_BYTES], (at, bytes), lane, is_repeat)?;
+        if at < shared.unchecked {
+            self.visit.write(&mut shared.lines[at / LINE_BYTES], (at, bytes), lane, is_repeat)?;
+        }
         put(&mut shared.bytes, at, bytes, datum.bits);
         put(&mut shared.poison, at, bytes, datum.poison);
         Ok(())
@@ -254,9 +261,8 @@ impl WritablePort for GlobalPort<'_, '_> {
         }
         let page = self.global.memory.page_mut(address / PAGE_BYTES as u64);
         let at = address as usize % PAGE_BYTES;
-        let is_repeat = || get(&page.bytes, at, bytes) == datum.bits & used;
         let line = line(&mut self.global.lines, address);
-        self.visit.write(line, (address as usize, bytes), lane, is_repeat)?;
+        self.visit.write(line, (address as usize, bytes), lane, || false)?;
         put(&mut page.bytes, at, bytes, datum.bits);
         put(&mut page.poison, at, bytes, datum.poison);
         Ok(())

@@ -17,6 +17,8 @@ pub struct Program {
     pub(crate) cluster: u32,
     pub(crate) resident_blocks: u32,
     pub(crate) shared_bytes: u32,
+    /// Where the shared memory of emulated tiles starts. Nothing from there on can race.
+    pub(crate) tile_scratch: Option<u32>,
     pub(crate) narrow_addresses: bool,
     pub(crate) constants: Vec<u8>,
     pub(crate) fragments: Vec<FragmentType>,
@@ -103,7 +105,8 @@ impl Program {
     pub fn new(function: &Function) -> Result<Program, Fault> {
         gemmc_ir::verify(function).map_err(|why| Fault::new(FaultKind::Invalid, why))?;
         let emulated = gemmc_ir::has_tiles(function).then(|| gemmc_ir::emulate_tiles(function));
-        Ok(crate::decode::decode(emulated.as_ref().unwrap_or(function)))
+        let program = crate::decode::decode(emulated.as_ref().unwrap_or(function));
+        Ok(Program { tile_scratch: emulated.map(|_| function.shared_bytes), ..program })
     }
 
     /// Runs every block to its end, or up to the first fault.

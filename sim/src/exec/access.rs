@@ -121,6 +121,7 @@ impl Machine<'_> {
             let amount = subgroup.regs.gather(amount, lane);
             let old = if let Space::Buffer(param) = space {
                 self.global.plain(subgroup, param)?;
+                subgroup.agent.add_atomically(1 << lane);
                 let address =
                     self.global.windows[param as usize].buffer.address.wrapping_add(offset);
                 let event = self.global.history.atomic(&mut subgroup.agent, address);

@@ -69,8 +69,9 @@ impl Machine<'_> {
         global: bool,
     ) -> Outcome<Flow> {
         if subgroup.ticket.is_none() {
-            let (gate, clocks) =
-                (&mut self.blocks[subgroup.rank].gates[0], &BOTH[..=global.into()]);
+            let is_of_tiles = global && self.program.tile_scratch.is_some();
+            let clocks = &BOTH[is_of_tiles.into()..=global.into()];
+            let gate = &mut self.blocks[subgroup.rank].gates[0];
             subgroup.ticket =
                 Some(gate.arrive(subgroup, self.program.threads, call.site, clocks)?);
             self.progressed = true;

@@ -21,7 +21,8 @@ impl SharedSpace {
     }
 
     pub fn reset(&mut self, program: &Program) {
-        self.arrays.iter_mut().for_each(|array| array.reset(program.shared_bytes as usize));
+        let (size, unchecked) = (program.shared_bytes, program.tile_scratch.unwrap_or(u32::MAX));
+        self.arrays.iter_mut().for_each(|array| array.reset(size as usize, unchecked as usize));
         self.history.clear();
     }
 

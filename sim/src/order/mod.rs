@@ -101,6 +101,12 @@ pub struct Agent {
     unordered: [Mask; 2],
     /// For shared and global memory, the event of plain accesses at the current time.
     events: [Option<EventId>; 2],
+    /// The lanes with atomic additions that the others are not ordered after.
+    adders: Mask,
+    /// A fence speaks only for its own lane until the lanes meet. This is the time of the last
+    /// that released for several, and whether one acquired for only some.
+    fenced_apart: u32,
+    has_acquired_apart: bool,
 }
 
 impl Agent {
@@ -138,6 +144,13 @@ impl Agent {
             self.knowledge.learn(self.who.agent, clock, self.time);
             self.unordered[clock as usize] = 0;
         }
+        if clocks.contains(&Clock::Global) {
+            self.knowledge.learn(self.who.agent, Clock::Fenced, self.fenced_apart);
+            self.adders = 0;
+            if std::mem::take(&mut self.has_acquired_apart) {
+                self.acquire();
+            }
+        }
         self.knowledge.previous_has_ended |= self.has_waited_for_previous;
         self.advance();
     }
@@ -160,10 +173,29 @@ impl Agent {
     }
 
     pub fn device_fence(&mut self, mask: Mask) {
+        let is_alone = mask.is_power_of_two();
+        if self.adders == 0 || is_alone {
+            self.acquire();
+        } else {
+            self.has_acquired_apart = true;
+        }
         if self.speaks_for_all(mask, Clock::Global) {
-            self.converge(&[Clock::Global]);
+            if is_alone || self.unordered[Clock::Global as usize] == 0 {
+                self.converge(&[Clock::Global]);
+            } else {
+                self.fenced_apart = self.time;
+                self.advance();
+            }
         }
         self.promote(Clock::Global, Clock::Fenced);
+    }
+
+    /// Notes that the lanes of `mask` have added to a word of global memory.
+    pub fn add_atomically(&mut self, mask: Mask) {
+        self.adders |= mask;
+    }
+
+    fn acquire(&mut self) {
         self.knowledge.atomics.values_mut().for_each(|turns| turns.acquired = turns.observed);
     }
 

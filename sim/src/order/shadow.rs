@@ -127,7 +127,7 @@ impl<'a> Visit<'a> {
         Ok(())
     }
 
-    /// Plain writes that race with each other are harmless if they agree: `is_repeat`.
+    /// Plain writes that race with each other pass if they agree and may: `is_repeat`.
     #[inline(always)]
     pub fn write(
         &mut self,

@@ -3,7 +3,7 @@ use gemmc_element::Elem;
 use gemmc_ir::MatrixUnit::*;
 use gemmc_ir::Space::Shared;
 use gemmc_ir::{
-    FragmentOp, FragmentRole, FragmentType, HopperOp, Mma, Op, SharedMatrix, Type, Value,
+    FragmentOp, FragmentRole, FragmentType, HopperOp, Mma, Op, SharedMatrix, TileOp, Type, Value,
 };
 use gemmc_sim::FaultKind::*;
 
@@ -164,4 +164,31 @@ fn fragments_multiply_matrices_of_either_order() {
     };
     let faults = [("not zeroed", Undefined), ("lanes disagree", Divergence), ("no barrier", Race)];
     check(program, words(Elem::F32, 128, |at| product(at % 16, at / 16, 8)), &faults);
+}
+
+#[test]
+fn a_blocks_tiles_do_not_order_its_shared_memory() {
+    let program = |planted: &str| {
+        let k = Kernel::new(64, Some(32));
+        let (role, elem) = (FragmentRole::Sum, Elem::F32);
+        let tile = k.add_fragment(FragmentType { role, elem, rows: 16, columns: 16 });
+        let on_tile = |op| Op::Fragment(FragmentOp::Tile(tile, op));
+        k.write(Shared, k.thread(), k.thread());
+        if planted != "no barrier" {
+            k.barrier();
+        }
+        k.effect(Op::Fragment(FragmentOp::Zero(tile)), &[]);
+        let next = || {
+            let types = [Type::Bool, Type::Word, Type::Word, Type::F32];
+            let given = k.inst(on_tile(TileOp::Next), &[], &types);
+            (given[0], given[1])
+        };
+        k.repeat_while(next, |line| {
+            k.effect(on_tile(TileOp::Put), &[k.bitcast(k.read(Shared, line))])
+        });
+        let whole = [k.wide(0), k.word(64), k.word(0), k.word(0)];
+        k.effect(on_tile(TileOp::Write { buffer: 2, elem }), &whole);
+        k.run(1, &[], 256)
+    };
+    check(program, (0..256).map(|at| at / 16).collect(), &[("no barrier", Race)]);
 }

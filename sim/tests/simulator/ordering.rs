@@ -27,7 +27,7 @@ fn shared_memory_needs_a_barrier_before_reading_and_before_reuse() {
 }
 
 #[test]
-fn threads_may_write_neighbouring_bytes_or_the_same_value() {
+fn threads_may_write_neighbouring_bytes_or_the_same_shared_value() {
     let program = |planted: &str| {
         let k = Kernel::new(64, None);
         let thread = k.thread();
@@ -35,9 +35,13 @@ fn threads_may_write_neighbouring_bytes_or_the_same_value() {
         k.write(Shared, k.word(16), if planted == "they disagree" { thread } else { k.word(7) });
         k.barrier();
         k.write(OUTPUT, thread, k.load(access(Shared, 1), k.add(thread, 1))[0]);
+        if planted == "in global memory" {
+            k.write(COUNTERS, k.word(0), k.word(7));
+        }
         k.run(1, &[], 64)
     };
-    check(program, (1..64).chain([7]).collect(), &[("they disagree", Race)]);
+    let faults = [("they disagree", Race), ("in global memory", Race)];
+    check(program, (1..64).chain([7]).collect(), &faults);
 }
 
 #[test]
@@ -88,6 +92,33 @@ fn the_last_block_to_arrive_sees_what_the_others_fenced() {
         ("cached", MissingFence),
     ];
     check(program, (0..64).map(|thread| 3 * thread + 3).collect(), &faults);
+}
+
+#[test]
+fn a_fence_speaks_for_other_lanes_only_once_they_have_met() {
+    let program = |planted: &str| {
+        let k = Kernel::new(32, Some(32));
+        let (thread, zero) = (k.thread(), k.word(0));
+        let meet = |name: &str| k.effect(Op::Barrier { global: planted != name }, &[]);
+        let partial = |block| k.add(k.mul(block, 32), k.add(thread, 1));
+        k.write(COUNTERS, partial(k.block()), thread);
+        k.effect(Op::DeviceFence, &[]);
+        meet("apart before the count");
+        k.when(k.eq(thread, 0), || {
+            let turn = k.inst(Op::AtomicAdd(COUNTERS), &[k.wide(0), k.word(1)], &[Type::Word]);
+            k.write(Shared, zero, turn[0]);
+        });
+        meet("apart after the count");
+        k.effect(Op::DeviceFence, &[]);
+        k.when(k.eq(k.read(Shared, zero), 1), || {
+            let other = k.offset(COUNTERS, partial(k.xor(k.block(), 1)), 4);
+            let coherent = Access { caching: Caching::Coherent, ..access(COUNTERS, 4) };
+            k.write(OUTPUT, thread, k.load(coherent, other)[0]);
+        });
+        k.run(2, &[], 32)
+    };
+    let faults = [("apart before the count", Race), ("apart after the count", Race)];
+    check(program, (0..32).collect(), &faults);
 }
 
 #[test]
