@@ -217,3 +217,19 @@ impl Judge<'_> {
         })
     }
 }
+
+#[test]
+fn a_variant_that_computes_something_else_cannot_win() -> Result<()> {
+    let kernel = |name, sign| {
+        format!("kernel {name}(a: f32[M, K], b: f32[K, N]) -> f32[M, N] {{ {sign}dot(a, b) }}")
+    };
+    let program = Program::from_text(&(kernel("built", "") + &kernel("other", "-"))).unwrap();
+    let [built, other] = ["built", "other"].map(|name| Arc::new(program.instance(name).unwrap()));
+    let (devices, first) = ([NamedDevice::open("sim:sm_75")?], |_: &_, _: &Chooser| Ok(vec![0]));
+    let right =
+        Subject::compile(&Compiler::default(), &program, &[built], &devices, &first)?.remove(0);
+    let wrong = Subject { model: other, ..right.clone() };
+    let passes = |subject| Judge { subject, observer: &(), verdicts: HashMap::new() }.passes(0);
+    assert_eq!([&right, &wrong].map(passes), [true, false]);
+    Ok(())
+}

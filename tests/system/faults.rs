@@ -174,6 +174,7 @@ fn an_id_out_of_range_selects_zeros() {
 #[test]
 fn empty_products_and_experts_have_defined_results() {
     Case::of("biased<f16>").set("bias", 3.0).gives("M=0,4,N=0,4,K=0", |_| 3.0);
+    Case::of("batched<f16>").gives("B=0,2,M=2,N=3,K=8", |_| 8.0);
     Case::of("routed<f16>").gives("T=0,2,S=1,E=3,N=4,K=32", |_| 32.0);
 }
 

@@ -88,6 +88,21 @@ fn one_workspace_serves_launches_of_any_size_in_turn() {
 }
 
 #[test]
+fn callers_with_separate_workspaces_do_not_interfere() {
+    for Subject { kernel, .. } in &compile(SPLIT, &devices(SPLIT)) {
+        let call = |value: f64| {
+            let ones = Ones::new(kernel, 1);
+            ones.buffers[0].write(0, &repeated(Elem::F16, value, 512)).unwrap();
+            for _ in 0..20 {
+                ones.launch(kernel, &kernel.device().stream()).unwrap();
+                require_all(&ones.buffers[2], 512.0 * value);
+            }
+        };
+        std::thread::scope(|scope| _ = [1.0, 2.0].map(|value| scope.spawn(move || call(value))));
+    }
+}
+
+#[test]
 fn a_wrong_shape_is_a_typed_error_that_leaves_the_result_alone() {
     for Subject { kernel, .. } in compile(SPLIT, &devices(SPLIT)) {
         let dims = kernel.dims(&[("M", 1), ("N", 16), ("K", 1024)]).unwrap();
@@ -96,6 +111,34 @@ fn a_wrong_shape_is_a_typed_error_that_leaves_the_result_alone() {
         assert!(matches!(&refused, Err(Error::Length { name, .. }) if name == "w"), "{refused:?}");
         require_all(&ones.buffers[2], f64::NAN);
     }
+}
+
+/// Launches a variant with a workspace of its own.
+fn launch(subject: &Subject, variant: usize, args: Args) -> Result<(), Error> {
+    let (kernel, stream) = (&subject.kernel, subject.kernel.device().stream());
+    let bytes = kernel.chooser().workspace_bytes(subject.variant(variant), &args)?;
+    let workspace = kernel.device().alloc(bytes)?;
+    kernel.launch_variant(variant, &stream, &Args { workspace: Some(workspace.view()), ..args })?;
+    stream.synchronize()
+}
+
+/// Only a device with narrow addresses may refuse every variant.
+#[track_caller]
+fn require_right_or_refused(
+    subject: &Subject,
+    expected: &[f64],
+    result_of: impl Fn(usize) -> Result<Vec<f64>, Error>,
+) {
+    let is_narrow = subject.kernel.device().info().limits.narrow_addresses;
+    let ran = subject.variants.iter().filter_map(|&variant| match result_of(variant) {
+        Ok(found) => Some(found),
+        Err(Error::Unsuitable { .. }) => None,
+        Err(Error::Limit { .. }) if is_narrow => None,
+        Err(error) => panic!("{}: {error}", subject.device_name),
+    });
+    let ran = Vec::from_iter(ran);
+    assert!(ran.iter().all(|found| found == expected), "{ran:?}");
+    assert!(is_narrow || !ran.is_empty());
 }
 
 /// Three batches whose rows of `x`, `w` or the result lie 2^30 elements apart.
@@ -122,11 +165,8 @@ impl FarApart {
         }
         let dims = &kernel.dims(&[("B", 3), ("M", 1), ("N", 1), ("K", 32)])?;
         let [x, w, result] = [0, 1, 2].map(|at| buffers[at].view().with_strides(&strides[at]));
-        let mut args = Args { dims, params: &[x, w].map(Operand::Dense), result, workspace: None };
-        let bytes = kernel.chooser().workspace_bytes(subject.variant(variant), &args)?;
-        let workspace = kernel.device().alloc(bytes)?;
-        args.workspace = Some(workspace.view());
-        kernel.launch_variant(variant, &kernel.device().stream(), &args)?;
+        let params = &[x, w].map(Operand::Dense);
+        launch(subject, variant, Args { dims, params, result, workspace: None })?;
         let mut found = [[0; 2]; 3];
         (0..).zip(&mut found).try_for_each(|(batch, to)| buffers[2].read(place(2, batch), to))?;
         Ok(floats(Elem::F16, found.as_flattened()))
@@ -143,17 +183,35 @@ fn offsets_past_32_bits_are_right_or_refused() {
                 Err(Error::Limit { .. }) if is_narrow => continue,
                 tensors => tensors.unwrap(),
             };
-            let ran =
-                subject.variants.iter().filter_map(|&at| match tensors.launch(&subject, at) {
-                    Ok(found) => Some(found),
-                    Err(Error::Unsuitable { .. }) => None,
-                    Err(Error::Limit { .. }) if is_narrow => None,
-                    Err(error) => panic!("{}: {error}", subject.device_name),
-                });
-            let ran = Vec::from_iter(ran);
-            assert!(ran.iter().all(|found| *found == [64.0, 192.0, 384.0]), "{ran:?}");
-            assert!(is_narrow || !ran.is_empty());
+            require_right_or_refused(&subject, &[64.0, 192.0, 384.0], |at| {
+                tensors.launch(&subject, at)
+            });
         }
+    }
+}
+
+#[test]
+fn experts_past_32_bits_are_right_or_refused() {
+    for subject in compile("routed<f16>", &devices("routed<f16>")) {
+        let (kernel, strides) = (&subject.kernel, [1 << 30, 32]);
+        let (device, is_narrow) = (kernel.device(), kernel.device().info().limits.narrow_addresses);
+        let w = match device.alloc(2 * (2 * strides[0] + 32)) {
+            Err(Error::Limit { .. }) if is_narrow => continue,
+            w => w.unwrap(),
+        };
+        for expert in 0..3 {
+            let row = repeated(Elem::F16, expert as f64 + 1.0, 32);
+            w.write(2 * expert * strides[0], &row).unwrap();
+        }
+        let x = device.upload(&repeated(Elem::F16, 1.0, 3 * 32)).unwrap();
+        let ids = device.upload(&[2, 0, 1].map(i32::to_le_bytes).concat()).unwrap();
+        let dims = &kernel.dims(&[("T", 3), ("S", 1), ("E", 3), ("N", 1), ("K", 32)]).unwrap();
+        let params = &[x.view(), w.view().with_strides(&strides), ids.view()].map(Operand::Dense);
+        require_right_or_refused(&subject, &[96.0, 32.0, 64.0], |variant| {
+            let out = device.upload(&repeated(Elem::F32, f64::NAN, 3))?;
+            launch(&subject, variant, Args { dims, params, result: out.view(), workspace: None })?;
+            Ok(floats(Elem::F32, &out.to_vec()?))
+        });
     }
 }
 
