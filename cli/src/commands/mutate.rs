@@ -18,6 +18,9 @@ pub struct Args {
     /// How many faults to plant in each variant, one at a time
     #[arg(long, value_name = "COUNT", default_value_t = 18)]
     mutants: usize,
+    /// Only this many variants of each family, drawn by the seed
+    #[arg(long, value_name = "COUNT")]
+    sample: Option<usize>,
     /// Only faults of this kind: barrier, wait, bound, shift, mask, lane, index, lost or narrowed
     #[arg(long = "kind", value_name = "KIND", value_delimiter = ',', value_parser = kind)]
     kinds: Vec<Kind>,
@@ -37,9 +40,10 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     session.require_kernels()?;
     let devices = args.devices.iter().map(|name| NamedDevice::open_each_arch(name));
     let devices = devices.collect::<Result<Vec<_>>>()?.concat();
-    let all = |_: &_, chooser: &Chooser| Ok((0..chooser.build.variants.len()).collect());
-    let options = Options { seed: args.seed, mutants: args.mutants, kinds: args.kinds.clone() };
-    let mutants = mutation::mutate(&session.subjects(&devices, &all)?, &options, console)?;
+    let none = |_: &_, _: &Chooser| Ok(Vec::new());
+    let Args { seed, mutants, sample, .. } = *args;
+    let options = Options { seed, mutants, sample, kinds: args.kinds.clone() };
+    let mutants = mutation::mutate(&session.subjects(&devices, &none)?, &options, console)?;
     if args.json {
         mutants.iter().for_each(|mutant| console.print_json(mutant));
     } else {
@@ -49,15 +53,16 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 }
 
 fn print_table(mutants: &[Mutant], console: &Console) {
-    let mut rows: BTreeMap<(u8, String), [usize; 3]> = BTreeMap::new();
+    let mut rows: BTreeMap<(u8, String), [usize; 4]> = BTreeMap::new();
     for Mutant { kernel, device, variant, family, step, kind, change, fate } in mutants {
         let column = match fate {
             Fate::Caught { quick, .. } => usize::from(!quick),
+            Fate::Equivalent { .. } => 2,
             Fate::Survived => {
                 console.note(format!(
                     "SURVIVED {kernel} on {device}, {variant} step {step}: {change}"
                 ));
-                2
+                3
             }
         };
         for row in [(0, family.clone()), (1, format!("{kind:?}").to_lowercase()), (2, "all".into())]
@@ -65,8 +70,8 @@ fn print_table(mutants: &[Mutant], console: &Console) {
             rows.entry(row).or_default()[column] += 1;
         }
     }
-    console.print("                 quick  thorough  survived");
-    for ((_, name), [quick, thorough, survived]) in rows {
-        console.print(format!("{name:14}{quick:8}{thorough:10}{survived:10}"));
+    console.print("                 quick  thorough  equivalent  survived");
+    for ((_, name), [quick, thorough, equivalent, survived]) in rows {
+        console.print(format!("{name:14}{quick:8}{thorough:10}{equivalent:12}{survived:10}"));
     }
 }

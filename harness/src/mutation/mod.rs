@@ -1,15 +1,17 @@
 //! Tests the tester: plants one fault at a time in a variant's IR, and sees whether a case shows it.
 
+mod proof;
 mod site;
 
+pub use proof::Reason;
 pub use site::Kind;
 
 use crate::data::{Generator, seeded};
 use crate::subject::is_simulator;
-use crate::tester::{Case, Coverage, Trial};
+use crate::tester::{Case, Coverage, Trial, conjuncts};
 use crate::{Error, Result, Subject};
 use gemmc_build::{Observer, Stage};
-use gemmc_bundle::{self as bundle, Build};
+use gemmc_bundle::{self as bundle, Build, Formula, Input};
 use gemmc_ir::Function;
 use gemmc_runtime::{Device, Kernel};
 use rayon::prelude::*;
@@ -25,6 +27,8 @@ pub struct Options {
     pub seed: u64,
     /// How many mutants each variant gets.
     pub mutants: usize,
+    /// How many variants of each family to draw by the seed; `None` for all.
+    pub sample: Option<usize>,
     /// The kinds of fault to plant; all if it is empty.
     pub kinds: Vec<Kind>,
 }
@@ -34,6 +38,8 @@ pub struct Options {
 pub enum Fate {
     /// `quick` says that `gemmc test` has the case without `--thorough`.
     Caught { case: String, quick: bool, by: String },
+    /// It is proved to change nothing.
+    Equivalent { reason: Reason },
     /// Either the fault changes nothing, or the tester lacks a case.
     Survived,
 }
@@ -51,7 +57,8 @@ pub struct Mutant {
     pub fate: Fate,
 }
 
-/// Plants faults in every loaded variant of every subject, whose devices must be simulators.
+/// Plants faults in the variants of the subjects, whose devices must be simulators. None need be
+/// loaded.
 pub fn mutate(
     subjects: &[Subject],
     options: &Options,
@@ -61,13 +68,37 @@ pub fn mutate(
         let name = &subject.device_name;
         return Err(Error::Input(format!("mutants run only in the simulator, not on {name}")));
     }
-    let variants = subjects.iter().flat_map(|it| it.variants.iter().map(move |&index| (it, index)));
-    let variants: Vec<_> = variants.collect();
+    let variants = sample(subjects, options);
     let stage = Stage::start(observer, "mutating", variants.len());
     let each = |&(subject, index): &(&Subject, usize)| {
-        stage.finished(Original::new(subject, index)?.mutants(options))
+        stage.finished(
+            Original::new(subject, index)?.mutants(options, &mut lot(subject, index, options)),
+        )
     };
     Ok(variants.par_iter().map(each).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// A variant's lot depends on no other, so a change to the compiler disturbs a sample little.
+fn sample<'s>(subjects: &'s [Subject], options: &Options) -> Vec<(&'s Subject, usize)> {
+    let mut families: BTreeMap<&str, Vec<(&Subject, usize)>> = BTreeMap::new();
+    for subject in subjects {
+        for (index, variant) in subject.kernel.build().variants.iter().enumerate() {
+            families.entry(&variant.geometry.family).or_default().push((subject, index));
+        }
+    }
+    let draw = |mut variants: Vec<(&'s Subject, usize)>| {
+        if let Some(count) = options.sample {
+            variants.sort_by_cached_key(|&(subject, index)| lot(subject, index, options).u64(..));
+            variants.truncate(count);
+        }
+        variants
+    };
+    families.into_values().flat_map(draw).collect()
+}
+
+fn lot(subject: &Subject, index: usize, options: &Options) -> fastrand::Rng {
+    let Subject { model, device_name, .. } = subject;
+    seeded((options.seed, &model.name, device_name, &subject.variant(index).name))
 }
 
 /// A variant as the compiler made it.
@@ -87,7 +118,7 @@ impl<'s> Original<'s> {
     }
 
     /// Sites of each kind in turn, so that rare kinds are not drowned by common ones.
-    fn choose(&self, options: &Options) -> Vec<(usize, Site)> {
+    fn choose(&self, options: &Options, rng: &mut fastrand::Rng) -> Vec<(usize, Site)> {
         let mut by_kind: BTreeMap<Kind, Vec<(usize, Site)>> = BTreeMap::new();
         for (step, function) in self.functions.iter().enumerate() {
             let wanted = |it: &Site| options.kinds.is_empty() || options.kinds.contains(&it.kind);
@@ -95,8 +126,6 @@ impl<'s> Original<'s> {
                 by_kind.entry(site.kind).or_default().push((step, site));
             }
         }
-        let Subject { model, device_name, .. } = self.subject;
-        let mut rng = seeded((options.seed, &model.name, device_name, &self.variant.name));
         let mut turns = Vec::new();
         for mut sites in by_kind.into_values() {
             rng.shuffle(&mut sites);
@@ -125,15 +154,17 @@ impl<'s> Original<'s> {
         Case::list(model, kernel.signature(), self.variant, &coverage)
     }
 
-    fn mutants(&self, options: &Options) -> Result<Vec<Mutant>> {
+    fn mutants(&self, options: &Options, rng: &mut fastrand::Rng) -> Result<Vec<Mutant>> {
         let plant = |(step, site): (usize, Site)| {
             let kernel = self.load(Some((step, &site.plant(&self.functions[step]))))?;
             Ok(Planted { step, site, kernel, fate: Fate::Survived })
         };
-        let mut all = self.choose(options).into_iter().map(plant).collect::<Result<Vec<_>>>()?;
+        let mut all =
+            self.choose(options, rng).into_iter().map(plant).collect::<Result<Vec<_>>>()?;
         let (quick, mut rest) = (self.cases(Coverage::Quick), self.cases(Coverage::Thorough));
         rest.retain(|case| quick.iter().all(|other| other.name != case.name));
         self.try_cases(&mut all, quick, true, options.seed)?;
+        self.set_aside_equivalents(&mut all);
         self.try_cases(&mut all, rest, false, options.seed)?;
         let mutant = |Planted { step, site, fate, .. }| Mutant {
             kernel: self.subject.model.name.clone(),
@@ -146,6 +177,20 @@ impl<'s> Original<'s> {
             fate,
         };
         Ok(all.into_iter().map(mutant).collect())
+    }
+
+    fn set_aside_equivalents(&self, all: &mut [Planted]) {
+        let signature = self.subject.kernel.signature();
+        let checks = self.variant.needs.iter().chain(&signature.checks);
+        let mut needs: Vec<_> = checks.flat_map(|check| conjuncts(&check.holds)).collect();
+        // Nothing is launched for an empty result.
+        needs.extend(signature.result_dims.iter().map(|&dim| Formula::from(Input::Dim(dim))));
+        alive(all).for_each(|Planted { step, site, fate, .. }| {
+            let args = &self.variant.steps[*step].args;
+            if let Some(reason) = proof::prove(&self.functions[*step], site, args, &needs) {
+                *fate = Fate::Equivalent { reason };
+            }
+        });
     }
 
     fn try_cases(

@@ -48,6 +48,8 @@ enum Edit {
     Narrow,
 }
 
+const NEIGHBOUR: Edit = Edit::Bend { argument: 1, by: Alu::Xor, constant: 1 };
+
 /// One fault, at one instruction.
 #[derive(Clone, Debug)]
 pub struct Site {
@@ -142,7 +144,7 @@ fn effects(inst: &Inst) -> Vec<(Kind, Edit)> {
         | Op::Hopper(BarrierArrive | BarrierArriveRemote | AsyncCopyArrive) => {
             (Kind::Barrier, Edit::Drop)
         }
-        Op::Shuffle(_) => (Kind::Lane, Edit::Bend { argument: 1, by: Alu::Xor, constant: 1 }),
+        Op::Shuffle(_) => (Kind::Lane, NEIGHBOUR),
         Op::LoadMatrix { transposed } => {
             (Kind::Lane, Edit::Become(Op::LoadMatrix { transposed: !transposed }))
         }
@@ -245,11 +247,21 @@ impl Site {
         mutant
     }
 
-    /// The instruction as the IR prints it, and what was done to it.
-    pub fn describe(&self, function: &Function) -> String {
+    fn inst<'f>(&self, function: &'f Function) -> &'f Inst {
         let mut all = Vec::new();
         function.for_each_inst(|inst| all.push(inst));
-        format!("instruction {}, `{}`, {}", self.position, all[self.position], self.edit)
+        all[self.position]
+    }
+
+    /// The value, if the fault is that a shuffle reads it from the other lane of a pair.
+    pub fn read_from_neighbour(&self, function: &Function) -> Option<Value> {
+        let inst = self.inst(function);
+        (matches!(inst.op, Op::Shuffle(_)) && self.edit == NEIGHBOUR).then(|| inst.args[0])
+    }
+
+    /// The instruction as the IR prints it, and what was done to it.
+    pub fn describe(&self, function: &Function) -> String {
+        format!("instruction {}, `{}`, {}", self.position, self.inst(function), self.edit)
     }
 }
 

@@ -9,6 +9,7 @@ mod trial;
 pub use cases::{Case, Coverage};
 pub use huge::test_huge;
 pub use placement::Placement;
+pub(crate) use solve::conjuncts;
 pub use trial::{Fault, Trial};
 
 use crate::data::{Data, Generator};

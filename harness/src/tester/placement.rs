@@ -112,11 +112,16 @@ impl Placement {
     }
 
     pub(super) fn eval(&self, kernel: &Kernel, formula: &Formula) -> i64 {
+        formula.eval(&self.input(kernel))
+    }
+
+    /// What formulas are told of a launch with this placement.
+    pub(super) fn input(&self, kernel: &Kernel) -> impl Fn(Input) -> i64 {
         let index = |tensor| match tensor {
             Tensor::Param(param) => param as usize,
             Tensor::Result => kernel.params.len(),
         };
-        let input = |input| match input {
+        move |input| match input {
             Input::Dim(dim) => self.dims[dim as usize] as i64,
             Input::Processors => self.processors.unwrap_or(64).into(),
             Input::Stride { tensor, axis } => {
@@ -137,8 +142,7 @@ impl Placement {
                     .filter(|_| !is_repacked)
                     .map_or(256, |offset| 1 << offset.trailing_zeros().min(8))
             }
-        };
-        formula.eval(&input)
+        }
     }
 
     /// Moves each tensor as near to `style` as `conditions` allow. A loose buffer lies an odd

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 const LARGEST_SIZE: i64 = 1 << 17;
 
 /// The parts of a condition that must each hold.
-pub(super) fn conjuncts(formula: &Formula) -> Vec<Formula> {
+pub(crate) fn conjuncts(formula: &Formula) -> Vec<Formula> {
     match formula {
         Formula::Apply(Operator::And | Operator::Mul, both) if both.iter().all(is_condition) => {
             both.iter().flat_map(conjuncts).collect()

@@ -29,7 +29,7 @@ pub(super) fn tensor(
     }
     let values: Vec<f64> = match (data, operands().find(|operand| operand.param == param)) {
         (Data::Timing, _) => return pattern(elem, count, rng),
-        (Data::Random, _) => (0..count).map(|_| random(elem, rng)).collect(),
+        (Data::Random, _) | (Data::Ties, None) => (0..count).map(|_| random(elem, rng)).collect(),
         (_, None) => (0..count).map(|_| factor(elem, rng)).collect(),
         (_, Some(operand)) => operand_values(kernel, operand, elem, &shape, data, rng),
     };
@@ -56,6 +56,25 @@ fn factor(elem: Elem, rng: &mut Rng) -> f64 {
     }
 }
 
+/// An integer of four significant bits, below 128.
+fn four_bits(elem: Elem, rng: &mut Rng) -> f64 {
+    let value = f64::from(rng.u32(1..16) << rng.u32(..4));
+    if matches!(elem, Elem::UInt(_)) { value } else { value * random_sign(rng) }
+}
+
+/// A power of two that keeps such integers within `elem`. Half of the activations' rows give
+/// sums near 1, and large rows on both sides give sums past the range of `f16`.
+fn row_size(elem: Elem, is_activation: bool, rng: &mut Rng) -> f64 {
+    let Some(layout) = elem.float_layout() else { return 1.0 };
+    let (exponent, bits) = match (is_activation, rng.bool()) {
+        (true, true) => (rng.i32(-12..=-7), 7),
+        (true, false) => (rng.i32(-6..=7), 7),
+        (false, true) => (0, 2),
+        (false, false) => (rng.i32(0..=7), 2),
+    };
+    2f64.powi(exponent.clamp(1 - layout.bias(), layout.bias() + 1 - bits))
+}
+
 fn operand_values(
     kernel: &Kernel,
     operand: &Operand,
@@ -64,34 +83,53 @@ fn operand_values(
     data: Data,
     rng: &mut Rng,
 ) -> Vec<f64> {
-    let count = elements(shape) as usize;
     let own_dims = &kernel.params[operand.param].dims;
     let axis = own_dims.iter().position(|&dim| dim == kernel.summed).unwrap_or(0);
     let (depth, stride) = (shape[axis] as usize, elements(&shape[axis + 1..]) as usize);
-    let row_starts = (0..count).filter(|index| index / stride % depth == 0);
-    let mut values = vec![0.0; count];
-    if data == Data::Exact {
-        values.fill_with(|| factor(elem, rng));
-        // A run whose greatest value is the greatest code has a scale of 1.
+    let is_activation = is_activation(kernel, operand.param);
+    let is_quantized = matches!(operand.conversion, Some(Conversion::Quantize { .. }));
+    let mut values = vec![0.0; elements(shape) as usize];
+    for start in (0..values.len()).filter(|index| index / stride % depth == 0) {
+        let mut row = vec![0.0; depth];
+        match data {
+            Data::ReadOut if is_activation => {
+                row[if start == 0 { depth - 1 } else { rng.usize(..depth) }] = 1.0
+            }
+            Data::ReadOut if elem.is_float() => row.fill_with(|| wild(0, rng)),
+            Data::Ranged if is_activation => row.fill_with(|| four_bits(elem, rng)),
+            Data::Exact | Data::Ranged => row.fill_with(|| factor(elem, rng)),
+            _ => row.fill_with(|| elem.round(random(elem, rng))),
+        }
         if let Some(Conversion::Quantize { elem: code, group }) = operand.conversion {
-            let run = group.map_or(depth, |group| group as usize).max(1);
             let greatest = code.round(1e9);
-            for start in row_starts {
-                for first in (0..depth).step_by(run) {
-                    let k = rng.usize(first..depth.min(first + run));
-                    values[start + k * stride] = greatest.copysign(factor(elem, rng));
+            for run in row.chunks_mut(group.map_or(depth, |group| group as usize).max(1)) {
+                match data {
+                    // A run whose greatest value is the greatest code has a scale of 1.
+                    Data::Exact | Data::Ranged => {
+                        run[rng.usize(..run.len())] = greatest.copysign(factor(elem, rng))
+                    }
+                    Data::Ties => move_to_ties(run, code),
+                    _ => {}
                 }
             }
         }
-    } else if is_activation(kernel, operand.param) {
-        for (row, start) in row_starts.enumerate() {
-            let k = if row == 0 { depth - 1 } else { rng.usize(..depth) };
-            values[start + k * stride] = 1.0;
+        if data == Data::Ties && is_quantized && elem.bits() >= 16 && rng.u32(..8) == 0 {
+            row[rng.usize(..depth)] = f64::INFINITY;
         }
-    } else {
-        values.fill_with(|| if elem.is_float() { wild(0, rng) } else { random(elem, rng) });
+        let size = if data == Data::Ranged { row_size(elem, is_activation, rng) } else { 1.0 };
+        row.iter().enumerate().for_each(|(k, value)| values[start + k * stride] = size * value);
     }
     values
+}
+
+/// Moves all but the greatest values to halfway between their code and the next.
+fn move_to_ties(run: &mut [f64], code: Elem) {
+    let largest = run.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
+    let step = largest / code.round(1e9);
+    for value in run.iter_mut().filter(|value| value.abs() < 0.8 * largest) {
+        let bits = code.encode(value.abs() / step);
+        *value = (step * (code.decode(bits) + code.decode(bits + 1)) / 2.0).copysign(*value);
+    }
 }
 
 /// Whether `param` is the first dense operand of some product.

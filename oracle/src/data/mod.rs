@@ -21,6 +21,12 @@ pub enum Data {
     Random,
     /// Like `Random`, but a large tensor repeats a short pattern and every id is in range.
     Timing,
+    /// Like `Exact`, but activations have more bits, and each row has a size of its own. Sums
+    /// then fit no 16-bit type, and reach the whole of an activation function.
+    Ranged,
+    /// Like `Random`, but what is quantized lies within a rounding of halfway between two codes.
+    /// The last bit of a run's scale then decides them. A few rows hold an infinity.
+    Ties,
 }
 
 /// The contents of one buffer: a pattern, repeated up to a length.
@@ -142,6 +148,8 @@ impl<'k> Generator<'k> {
         let shape = shape_of(&self.kernel.params[param].dims, dims);
         let mut rng = seeded((seed, param, data, &shape));
         match &self.fillers[param] {
+            Some(filler) if data == Data::Ranged => filler.tensor(&shape, Data::Exact, &mut rng),
+            Some(filler) if data == Data::Ties => filler.tensor(&shape, Data::Random, &mut rng),
             Some(filler) => filler.tensor(&shape, data, &mut rng),
             None => vec![dense::tensor(self.kernel, param, dims, data, &mut rng)],
         }

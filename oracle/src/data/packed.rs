@@ -120,7 +120,7 @@ impl<'f> Filler<'f> {
             Data::Exact => f64::from(rng.u32(1..=2)),
             Data::ReadOut if elem != Elem::E8M0 => return wild(exponent, rng),
             Data::ReadOut => 2f64.powi(rng.i32(-12..=2)),
-            Data::Random | Data::Timing => 0.5 + 1.5 * rng.f64(),
+            _ => 0.5 + 1.5 * rng.f64(),
         };
         factor * 2f64.powi(exponent) * random_sign(rng)
     }
@@ -191,8 +191,8 @@ fn code(elem: Elem, data: Data, rng: &mut Rng) -> f64 {
             Some(elem.decode(rng.u32(..))).filter(|value| value.is_finite()).unwrap_or(0.0)
         }
         Data::ReadOut => wild(0, rng),
-        Data::Random | Data::Timing if elem == Elem::E4M3 => 64.0 * bell(rng),
-        Data::Random | Data::Timing => bell(rng),
+        _ if elem == Elem::E4M3 => 64.0 * bell(rng),
+        _ => bell(rng),
     }
 }
 

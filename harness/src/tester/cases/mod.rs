@@ -1,12 +1,15 @@
 //! The cases for one variant, aimed at its own tiles, stages, splits and thresholds.
 
+mod edges;
+mod regimes;
+
 use super::placement::{Placement, Style};
 use super::solve;
 use crate::data::{Data, seeded};
 use crate::format::Anatomy;
 use crate::roles::{Roles, elements, shape_of};
 use crate::{DimList, Error, Result, Sizes};
-use gemmc_bundle::{Formula, Signature, Step, Variant};
+use gemmc_bundle::{Formula, Signature, Variant};
 use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Conversion, DimId, Kernel, Storage};
 
 /// A case leaves the sizes that a variant is meant for when they take more multiplications.
@@ -17,8 +20,6 @@ const LONG: u64 = 4096;
 const DRAWN_WORK: u64 = 1 << 21;
 /// Far more than a case has tiles.
 const MANY_PROCESSORS: u32 = 64;
-/// Enough for a sum over the parts that is unrolled by four to go round twice.
-const MOST_GRIDS: usize = 9;
 const LARGEST_TENSOR: u64 = 1 << 25;
 
 /// How hard to look.
@@ -103,7 +104,8 @@ impl Case {
         let mut cases: Vec<Case> = match coverage {
             Coverage::Quick => planner.quick(),
             Coverage::Thorough => {
-                [planner.quick(), planner.edges(), planner.thresholds(), planner.splits()].concat()
+                let edges = [planner.edges(), planner.thresholds(), planner.splits()];
+                [planner.quick(), edges.concat(), planner.regimes()].concat()
             }
             &Coverage::Drawn { count, seed } => {
                 (0..count).filter_map(|number| planner.drawn(number, seed)).collect()
@@ -172,140 +174,6 @@ impl Planner<'_> {
         let affordable = (AFFORDABLE / 2 / (rows * columns)).min(LONG + LONG / 4);
         let sizes = [rows, columns, turns.min(affordable / depth).max(2) * depth];
         Aim { processors: Some(processors), ..aim(name, sizes, Data::Exact, Style::Tight) }
-    }
-
-    /// Unrolled code has a bound for each position, which only one remainder meets.
-    fn remainders(&self) -> impl Iterator<Item = Aim> {
-        let [rows, columns, depth] = self.tile;
-        (1..=16).map(move |count: u64| {
-            let spread = |tile: u64, turn: u64| turn % 16 * (tile / 16) + turn % 16 + 1;
-            let sizes =
-                [count.min(2 * rows), spread(columns, 3 * count), count * (depth / 8).max(1)];
-            let sizes = match count % 2 {
-                0 => [sizes[0], sizes[1].next_multiple_of(4), sizes[2]],
-                _ => [sizes[0] + rows / 32 * 16, sizes[1], sizes[2] + count / 2],
-            };
-            aim(format!("remainder{count}"), sizes, Data::Exact, Style::Tight)
-        })
-    }
-
-    fn edges(&self) -> Vec<Case> {
-        let [rows, columns, depth] = self.tile;
-        let small = [rows.min(8) / 2 + 1, 7, depth.min(64) + 1];
-        let mut aims = Vec::new();
-        for (side, letter) in ["m", "n", "k"].into_iter().enumerate() {
-            let tile = self.tile[side];
-            for size in [0, 1, tile - 1, tile, tile + 1, 2 * tile + 1] {
-                let mut sizes = small;
-                sizes[side] = size;
-                aims.push(aim(format!("{letter}{size}"), sizes, Data::Exact, Style::Tight));
-            }
-        }
-        let stages = u64::from(self.variant.geometry.stages);
-        for steps in
-            3..=(2 * stages + 1).max(self.variant.geometry.split_k.into()).min(2 * LONG / depth)
-        {
-            aims.push(aim(
-                format!("steps{steps}"),
-                [small[0], 7, steps * depth],
-                Data::Exact,
-                Style::Tight,
-            ));
-        }
-        for shift in 2..16 {
-            aims.push(Aim {
-                shift,
-                ..aim(format!("offset{shift}"), small, Data::Exact, Style::Loose)
-            });
-        }
-        let large = [2 * rows + 1, 3 * columns + 1, (2 * depth).max(self.period(AXIS_K)) + 1];
-        for (name, data) in
-            [("exact", Data::Exact), ("read-out", Data::ReadOut), ("random", Data::Random)]
-        {
-            aims.push(Aim {
-                batch: 2,
-                processors: Some(3),
-                ..aim(format!("large-{name}"), large, data, Style::Loose)
-            });
-        }
-        aims.extend(self.remainders());
-        aims.push(self.long("long-unsplit", 1));
-        aims.push(Aim { data: Data::Random, ..self.long("long-random", MANY_PROCESSORS) });
-        // One processor takes very many tiles in turn.
-        let many = [rows.min(16), (9 * columns).max(1200) + 3, depth.min(256)];
-        aims.push(Aim { processors: Some(1), ..aim("many", many, Data::Exact, Style::Tight) });
-        // Blocks take their tiles in bands of rows, of which this has more than one.
-        let tall = [33 * rows + 1, columns + 1, depth.min(16)];
-        aims.extend(
-            (rows * columns <= 1 << 13).then(|| aim("tall", tall, Data::Exact, Style::Tight)),
-        );
-        aims.push(Aim { batch: 2, ..aim("broadcast", small, Data::Exact, Style::Broadcast) });
-        aims.iter().filter_map(|aim| self.solve(aim, &self.needs)).collect()
-    }
-
-    /// A variant that splits K to fill the device launches more blocks as K grows. This has a
-    /// case for each of its first few grids, and one whose parts are rows of many tiles.
-    fn splits(&self) -> Vec<Case> {
-        let [rows, columns, depth] = self.tile;
-        let (mut cases, mut grids) = (Vec::new(), Vec::new());
-        for steps in 1..=(LONG / depth).min(64) {
-            let (data, style) =
-                [(Data::Random, Style::Tight), (Data::Exact, Style::Loose)][cases.len() % 2];
-            let sizes = [rows.min(3), 13, steps * depth];
-            let aim = aim(format!("split{steps}"), sizes, data, style);
-            let aim = Aim { processors: Some(MANY_PROCESSORS), ..aim };
-            let Some(case) = self.solve(&aim, &self.needs) else { continue };
-            let blocks = |step: &Step| case.placement.eval(self.kernel, &step.blocks);
-            let grid: Vec<i64> = self.variant.steps.iter().map(blocks).collect();
-            if grids.contains(&grid) {
-                continue;
-            }
-            grids.push(grid);
-            match grids.len() {
-                1 => {}
-                2 => {
-                    let sizes = [rows.min(2), (2 * columns).max(1100) + 6, sizes[2]];
-                    let wide = Aim { name: "split-wide".into(), sizes, ..aim };
-                    let wide = Aim { processors: Some(16 * MANY_PROCESSORS), ..wide };
-                    cases
-                        .extend([Some(case), self.solve(&wide, &self.needs)].into_iter().flatten());
-                }
-                ..=MOST_GRIDS => cases.push(case),
-                _ => break,
-            }
-        }
-        // Every sum of a whole tile passes through the last of those splits.
-        let depth = cases.last().map(|case| case.placement.dims[self.kernel.summed]);
-        for (name, data) in [("split-exact", Data::Exact), ("split-random", Data::Random)] {
-            let whole = depth.map(|depth| aim(name, [rows, columns, depth], data, Style::Tight));
-            let whole = whole.map(|aim| Aim { processors: Some(MANY_PROCESSORS), ..aim });
-            cases.extend(whole.and_then(|aim| self.solve(&aim, &self.needs)));
-        }
-        cases
-    }
-
-    /// Both sides of each size at which the variant starts or stops being a candidate.
-    fn thresholds(&self) -> Vec<Case> {
-        let small =
-            self.dims(&aim("", [3, 7, self.tile[2].min(64) + 1], Data::Exact, Style::Tight));
-        let conditions = self.meant_for();
-        let mut cases = Vec::new();
-        for (dim, name) in self.kernel.dims.iter().enumerate() {
-            let limits = solve::constants_near(&conditions, dim);
-            for size in limits.into_iter().flat_map(|limit| [limit, limit + 1]) {
-                let mut dims = small.clone();
-                dims[dim] = size;
-                let placement =
-                    solve::nearest(self.kernel, &dims, &self.needs).filter(is_affordable);
-                let name = format!("{name}-at-{size}");
-                cases.extend(placement.map(|placement| Case {
-                    name,
-                    data: Data::Exact,
-                    placement,
-                }));
-            }
-        }
-        cases
     }
 
     fn drawn(&self, number: u32, seed: u64) -> Option<Case> {
