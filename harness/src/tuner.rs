@@ -53,7 +53,7 @@ pub fn tune(
     require_memory(&device.device, bench::peak_memory(&jobs, &workloads, &method))?;
 
     let stage = Stage::start(compiler.observer, "tuning", left);
-    let mut is_first = true;
+    let (clock, mut is_first) = (&bench::Clock::new(device)?, true);
     for (subject, workloads) in subjects.iter().zip(&workloads) {
         let (mut earlier, mut judge) =
             (None, Judge { subject, observer: compiler.observer, verdicts: HashMap::new() });
@@ -63,8 +63,14 @@ pub fn tune(
                 return Ok(left);
             }
             let staged = workload.stage(subject, workload.copies(&method), earlier.take())?;
-            let timer =
-                Timer { subject, workload, staged: &staged, method, observer: compiler.observer };
+            let timer = Timer {
+                subject,
+                workload,
+                staged: &staged,
+                method,
+                clock,
+                observer: compiler.observer,
+            };
             let mut candidates = search.candidates(&subject.kernel.chooser(), &staged.dims)?;
             candidates.truncate(affordable(time_left, left));
             keep(stage.finished(judge.best(&timer, &candidates))?)?;

@@ -1,5 +1,7 @@
 //! All the weight products of one step of a model, chained in one recording.
 
+use super::clock::Clock;
+use super::method::Launch;
 use super::method::Method;
 use super::probe::Probe;
 use super::{Job, prepare, require_memory};
@@ -84,9 +86,11 @@ pub fn time_chain(
     let chain = |stream: &Stream, turn| some(stream, turn, &|_| true);
     let estimate =
         crate::watchdog::watch(device, observer, "the chain", || method.estimate(device, &chain))?;
-    let us = method.time(device, chains, estimate, &chain)?;
-    let isolated_us =
-        method.time(device, chains, us, &|stream, turn| chain(&stream.without_overlap(), turn))?;
+    let clock = Clock::new(named)?;
+    let time =
+        |estimate, launch: &Launch| clock.at_full(|| method.time(device, chains, estimate, launch));
+    let us = time(estimate, &chain)?;
+    let isolated_us = time(us, &|stream, turn| chain(&stream.without_overlap(), turn))?;
     let mut parts = Vec::new();
     for (job, ((subject, workload, _), staged)) in each().zip(&staged).enumerate() {
         let variant = subject.kernel.chooser().choose(&staged.dims[..])?;
@@ -98,7 +102,7 @@ pub fn time_chain(
         }
         let time = |is_alone| {
             let takes = |other| (other == job) == is_alone;
-            method.time(device, chains, us, &|stream, turn| some(stream, turn, &takes))
+            time(us, &|stream, turn| some(stream, turn, &takes))
         };
         let without = if jobs.len() > 1 { time(false)? } else { 0.0 };
         parts.push(Part {
@@ -111,7 +115,8 @@ pub fn time_chain(
         });
     }
     drop(staged);
-    let probe = (!is_emulated(device)).then(|| Probe::new(named, &method)?.time(&method, bytes));
+    let probe =
+        (!is_emulated(device)).then(|| Probe::new(named, &method)?.time(&method, &clock, bytes));
     let (device, launches, gbps) =
         (device.info().name.clone(), links.len(), bytes as f64 / us / 1e3);
     let probe_us = probe.transpose()?;

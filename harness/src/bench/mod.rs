@@ -1,6 +1,7 @@
 //! The benchmark: kernels, the probe and cuBLASLt, timed in one process by one method.
 
 mod chain;
+mod clock;
 mod cublas;
 mod method;
 mod probe;
@@ -9,6 +10,7 @@ mod summary;
 mod workload;
 
 pub use chain::{ChainTime, Link, Part, time_chain};
+pub(crate) use clock::Clock;
 pub use method::Method;
 pub use suite::{Product, Suite, cases_for};
 pub use summary::{Measurement, geometric_mean, summarise};
@@ -95,12 +97,13 @@ pub fn bench(
     let workloads = prepare(jobs)?;
     require_memory(&device.device, peak_memory(jobs, &workloads, &method))?;
     let mut baselines = Baselines::new(device, method, options, observer)?;
+    let clock = &Clock::new(device)?;
     let stage = Stage::start(observer, "timing", workloads.iter().map(Vec::len).sum());
     for (Job { subject, .. }, workloads) in jobs.iter().zip(&workloads) {
         let mut earlier = None;
         for workload in workloads {
             let staged = workload.stage(subject, workload.copies(&method), earlier.take())?;
-            let timer = Timer { subject, workload, staged: &staged, method, observer };
+            let timer = Timer { subject, workload, staged: &staged, method, clock, observer };
             let variants =
                 options.contenders.of(&subject.kernel.chooser(), &workload.inputs.dims)?;
             let mut measurements = timer.side_by_side(&variants)?;
@@ -138,6 +141,7 @@ pub(crate) struct Timer<'t> {
     pub workload: &'t Workload,
     pub staged: &'t Staged,
     pub method: Method,
+    pub clock: &'t Clock,
     pub observer: &'t dyn Observer,
 }
 
@@ -146,7 +150,9 @@ impl Timer<'_> {
     pub fn side_by_side(&self, variants: &[usize]) -> Result<Vec<Measurement>> {
         let loaded = variants.iter().filter(|variant| self.subject.variants.contains(variant));
         let estimates = loaded.map(|&variant| {
-            self.checked(variant, |launch| self.method.estimate(self.device(), launch))
+            self.checked(variant, |launch| {
+                self.clock.at_full(|| self.method.estimate(self.device(), launch))
+            })
         });
         let mut measurements = estimates.collect::<Result<Vec<_>>>()?;
         let best = measurements
@@ -175,8 +181,9 @@ impl Timer<'_> {
     }
 
     fn time(&self, estimate: f64, launch: &method::Launch) -> gemmc_runtime::Result<f64> {
-        self.rested(estimate, || {
-            self.method.time(self.device(), self.workload.copies(&self.method), estimate, launch)
+        let copies = self.workload.copies(&self.method);
+        self.clock.at_full(|| {
+            self.rested(estimate, || self.method.time(self.device(), copies, estimate, launch))
         })
     }
 
@@ -236,7 +243,7 @@ impl<'b> Baselines<'b> {
             (is_gpu && options.baselines).then(|| Probe::new(device, &method)).transpose()?;
         if let Some(probe) = &mut probe {
             // This raises the clocks of a card that was idle.
-            probe.time(&Method::QUICK, 256 << 20)?;
+            probe.time(&Method::QUICK, &Clock::NONE, 256 << 20)?;
         }
         Ok(Baselines { options, observer, probe, cublas: None })
     }
@@ -255,7 +262,7 @@ impl<'b> Baselines<'b> {
         fastest.isolated_us =
             Some(if overlaps { timer.time(fastest.us, &isolated)? } else { fastest.us });
         let estimate = fastest.us;
-        let probe_us = probe.time(&timer.method, timer.workload.bytes)?;
+        let probe_us = probe.time(&timer.method, timer.clock, timer.workload.bytes)?;
         let cublas = timer.rested(estimate, || self.cublas(timer));
         for measurement in measurements {
             measurement.probe_us = Some(probe_us);

@@ -1,6 +1,7 @@
 //! The probe: a kernel that only reads. Its time for a case's bytes is the least that the case
 //! could take.
 
+use super::clock::Clock;
 use super::method::Method;
 use crate::Result;
 use crate::data::Bytes;
@@ -10,7 +11,7 @@ use gemmc_bundle::{self as bundle, Arg, Formula, Input, Step, Tensor, Variant};
 use gemmc_codegen::Arch;
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Builder, Caching, Function, Op, Param, Space, Special, Type};
-use gemmc_runtime::Kernel;
+use gemmc_runtime::{Kernel, Recording};
 use std::collections::HashMap;
 
 const THREADS: u32 = 256;
@@ -32,10 +33,13 @@ pub(super) struct Probe {
 
 impl Probe {
     pub fn new(named: &NamedDevice, method: &Method) -> Result<Probe> {
+        Probe::over(named, method.rotation_bytes + LARGEST)
+    }
+
+    fn over(named: &NamedDevice, bytes: u64) -> Result<Probe> {
         let device = &named.device;
         let kernel = Kernel::load(device, compile(named.arch()?)?)?;
-        let words = (method.rotation_bytes + LARGEST) / 4;
-        let memory = Slot::upload(device, &Bytes::random(Elem::F32, words))?;
+        let memory = Slot::upload(device, &Bytes::random(Elem::F32, bytes / 4))?;
         Ok(Probe {
             kernel,
             memory,
@@ -44,22 +48,36 @@ impl Probe {
         })
     }
 
+    /// About a millisecond of launches that read too little for memory to matter.
+    pub fn small_launches(named: &NamedDevice) -> Result<Recording> {
+        let (bytes, count) = (64 << 10, 256);
+        let probe = Probe::over(named, bytes)?;
+        let staged = probe.staged(bytes);
+        Ok(named.device.record(|stream| {
+            let launch =
+                |_| staged.with_args(0, |args| probe.kernel.launch_variant(0, stream, args));
+            (0..count).try_for_each(launch)
+        })?)
+    }
+
+    fn staged(&self, bytes: u64) -> Staged {
+        let data = Slot { bytes, pitch: bytes, ..self.memory.clone() };
+        Staged {
+            dims: vec![bytes / 4, 1],
+            params: vec![Argument::Dense(data, Vec::new())],
+            result: self.sink.clone(),
+            result_strides: Vec::new(),
+            workspace: None,
+        }
+    }
+
     /// Microseconds to read `bytes`, with launches overlapping.
-    pub fn time(&mut self, method: &Method, bytes: u64) -> Result<f64> {
+    pub fn time(&mut self, method: &Method, clock: &Clock, bytes: u64) -> Result<f64> {
         let read = bytes.min(LARGEST).next_multiple_of(1024);
         let step = ((read as f64).log2() * STEPS_PER_OCTAVE) as i32;
         if !self.microseconds_per_byte.contains_key(&step) {
             let copies = method.copies(read);
-            let staged = Staged {
-                dims: vec![read / 4, 1],
-                params: vec![Argument::Dense(
-                    Slot { bytes: read, pitch: read, ..self.memory.clone() },
-                    Vec::new(),
-                )],
-                result: self.sink.clone(),
-                result_strides: Vec::new(),
-                workspace: None,
-            };
+            let staged = self.staged(read);
             let (device, mut fastest) = (self.kernel.device(), f64::INFINITY);
             for variant in 0..self.kernel.build().variants.len() {
                 let launch = |stream: &_, turn| {
@@ -67,12 +85,9 @@ impl Probe {
                         self.kernel.launch_variant(variant, stream, args)
                     })
                 };
-                fastest = fastest.min(method.time(
-                    device,
-                    copies,
-                    method.estimate(device, &launch)?,
-                    &launch,
-                )?);
+                let time =
+                    || method.time(device, copies, method.estimate(device, &launch)?, &launch);
+                fastest = fastest.min(clock.at_full(time)?);
             }
             self.microseconds_per_byte.insert(step, fastest / read as f64);
         }
