@@ -56,6 +56,9 @@ pub enum Feature {
     },
     /// Workgroup-wide cooperative matrices with tensor addressing and decode callbacks.
     CooperativeMatrix2,
+    /// The lanes of `f16` cooperative matrices of 16 x 8 x 16 hold the elements that they do in
+    /// NVIDIA's `mma.sync`, numbered by rows.
+    NvidiaLanes,
 }
 
 /// One launch of one program over a one-dimensional grid.

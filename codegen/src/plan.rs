@@ -64,6 +64,7 @@ const FAMILIES: &[&dyn Family] = &[
     &crate::lower::streaming::Streaming,
     &crate::lower::gemv::Gemv,
     &crate::lower::specialised::Specialised,
+    &crate::lower::arranged::Arranged,
     &crate::lower::workgroup::Workgroup,
     &crate::lower::tiled::Tiled,
 ];

@@ -99,10 +99,16 @@ impl Expander<'_> {
             let index = (selector >> (4 * lane) & 7) as i32;
             *masks.entry((index / 4, lane - index % 4)).or_insert(0) |= 0xff_u32 << (8 * lane);
         }
-        masks.into_iter().fold(b.word(0), |word, ((source, distance), mask)| {
+        let parts = masks.into_iter().map(|((source, distance), mask)| {
             let (source, bits) = ([low, high][source as usize], 8 * distance.unsigned_abs());
-            let moved = if distance < 0 { b.shr(source, bits) } else { b.shl(source, bits) };
-            b.or(word, b.and(moved, mask))
+            (if distance < 0 { b.shr(source, bits) } else { b.shl(source, bits) }, mask)
+        });
+        // Constant bytes come first, so that they join the first mask in one operation.
+        let mut parts: Vec<(Value, u32)> = parts.collect();
+        parts.sort_by_key(|&(moved, _)| b.constant_of(moved).is_none());
+        parts.into_iter().fold(b.word(0), |word, (moved, mask)| match b.constant_of(word) {
+            Some(1..) => self.alu(Alu::AndOr, &[moved, b.word(mask), word]),
+            _ => b.or(word, b.and(moved, mask)),
         })
     }
 

@@ -154,6 +154,16 @@ fn gather_whole_bytes(b: &Builder, placed: &[Bits], fill: u32) -> Option<Value> 
             bytes[(slice.to / 8 + byte) as usize] = Some((slice.word, slice.from / 8 + byte));
         }
     }
+    // Two bytes of different words first meet by halves, which their neighbours then share.
+    if let [Some((low, i)), Some((one, _)), Some((high, j)), Some((other, _))] = bytes
+        && [one, other] == [b.word(fill); 2]
+        && low != high
+        && ![low, high].contains(&one)
+    {
+        let halves = [(low, i & 2), (low, i | 1), (high, j & 2), (high, j | 1)];
+        let word = arrange(b, halves.map(Some));
+        (bytes[0], bytes[2]) = (Some((word, i % 2)), Some((word, 2 + j % 2)));
+    }
     Some(arrange(b, bytes))
 }
 

@@ -1,5 +1,6 @@
 //! Builds the IR of a variant. The families share operand loading, epilogues and launches.
 
+pub(crate) mod arranged;
 pub mod epilogue;
 pub(crate) mod gemv;
 pub mod launch;

@@ -1,13 +1,28 @@
 //! The arithmetic of `quantize`, each step correctly rounded as the language requires.
 
+use crate::Target;
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Op, Shuffle, Type, Value};
+use gemmc_ir::{Alu, Builder, Comparison, Op, Shuffle, Type, Value};
 
 const INFINITY_BITS: u32 = 0x7f80_0000;
+const HIDDEN_BIT: u32 = 0x0080_0000;
 
 /// `|x|` as a `Word`. Their unsigned maximum is the greatest magnitude, and keeps a NaN.
 pub fn magnitude_bits(b: &Builder, x: Value) -> Value {
     b.and(b.bitcast(x), 0x7fff_ffff)
+}
+
+/// Combines a `Word` over each `lanes` neighbouring lanes, a power of two.
+pub fn across_lanes(
+    b: &Builder,
+    word: Value,
+    lanes: u32,
+    combine: impl Fn(Value, Value) -> Value,
+) -> Value {
+    (0..lanes.ilog2()).fold(word, |word, bit| {
+        let args = [word, b.word(1 << bit)];
+        combine(word, b.inst(Op::Shuffle(Shuffle::Xor), &args, &[Type::Word])[0])
+    })
 }
 
 /// What one run is quantized with.
@@ -23,12 +38,26 @@ pub struct Quantizer {
 impl Quantizer {
     /// `largest` is the maximum of the run's [`magnitude_bits`]; `elem` is `i8` or `e4m3`.
     pub fn new(b: &Builder, elem: Elem, largest: Value) -> Quantizer {
-        let limit = b.float(if elem == Elem::E4M3 { 448.0 } else { 127.0 });
+        let limit = b.float(largest_code(elem) as f32);
         let scale = b.alu(Alu::DivExact, &[b.bitcast(largest), limit]);
         let finite = b.lt(largest, INFINITY_BITS);
         let usable = b.and(finite, b.le(b.float(f32::MIN_POSITIVE), scale));
         let reciprocal = b.alu(Alu::DivExact, &[b.float(1.0), b.select(usable, scale, 1.0)]);
         let scale = b.select(usable, scale, b.select(finite, b.float(0.0), f32::NAN));
+        Quantizer { elem, scale, reciprocal, usable }
+    }
+
+    /// The same, in far fewer instructions on a target that cannot divide exactly.
+    pub fn for_target(b: &Builder, target: Target, elem: Elem, largest: Value) -> Quantizer {
+        if target != Target::Spirv {
+            return Quantizer::new(b, elem, largest);
+        }
+        let least = (largest_code(elem) as f32 * f32::MIN_POSITIVE).to_bits();
+        let usable = b.lt(b.sub(largest, least), INFINITY_BITS - least);
+        let scale = normal_quotient(b, largest, largest_code(elem));
+        let reciprocal = b.select(usable, b.bitcast(normal_reciprocal(b, scale)), 1.0);
+        let otherwise = b.select(b.lt(largest, INFINITY_BITS), b.float(0.0), f32::NAN);
+        let scale = b.select(usable, b.bitcast(scale), otherwise);
         Quantizer { elem, scale, reciprocal, usable }
     }
 
@@ -56,8 +85,82 @@ impl Quantizer {
     }
 }
 
+/// Quantizes to `i8` a run of which each of a `team` of lanes has some `values`. Gives the lane's
+/// codes as `F32`s, and the run's scale and sum of codes.
+pub fn quantize_in_team(
+    b: &Builder,
+    target: Target,
+    values: &[Value],
+    team: u32,
+) -> (Vec<Value>, [Value; 2]) {
+    let largest = values.iter().fold(b.word(0), |most, &x| b.max(most, magnitude_bits(b, x)));
+    let largest = across_lanes(b, largest, team, |x, y| b.max(x, y));
+    let quantizer = Quantizer::for_target(b, target, Elem::Int(8), largest);
+    let codes: Vec<Value> = values.iter().map(|&value| quantizer.integer(b, value)).collect();
+    let sum = across_lanes(b, b.sum(b.word(0), codes.iter().copied()), team, |x, y| b.add(x, y));
+    let float = |word| b.alu(Alu::SignedToFloat, &[word]);
+    (codes.into_iter().map(float).collect(), [quantizer.scale, float(sum)])
+}
+
+fn largest_code(elem: Elem) -> u32 {
+    if elem == Elem::E4M3 { 448 } else { 127 }
+}
+
+fn significand(b: &Builder, bits: Value) -> Value {
+    b.or(b.and(bits, HIDDEN_BIT - 1), HIDDEN_BIT)
+}
+
+/// The bits of a positive float over `divisor`, where both it and the quotient are normal. The
+/// divisor's odd part is below 128.
+fn normal_quotient(b: &Builder, bits: Value, divisor: u32) -> Value {
+    let (odd, significand) = (divisor >> divisor.trailing_zeros(), significand(b, bits));
+    let doubling = b.select(b.lt(significand, odd << (23 - odd.ilog2())), b.word(1), 0);
+    // An odd divisor leaves no ties.
+    let rounded = b.div(b.add(b.shl(significand, b.add(doubling, odd.ilog2())), odd / 2), odd);
+    b.add(b.shl(b.sub(b.shr(bits, 23), b.add(doubling, divisor.ilog2() + 1)), 23), rounded)
+}
+
+/// The bits of one over a positive float, where both are normal.
+fn normal_reciprocal(b: &Builder, bits: Value) -> Value {
+    let significand = significand(b, bits);
+    let float = |word| b.alu(Alu::SignedToFloat, &[word]);
+    let rough = b.div(b.float(1.0), float(significand));
+    let times_rough = |x: Value| b.alu(Alu::FloatToSigned, &[b.mul(x, rough)]);
+    // The hardware is off by at most 6 units, so the remainder of 2^47 is positive and fits a word.
+    let first = b.sub(times_rough(b.float(2f32.powi(47))), 8);
+    let remainder = |quotient| b.sub(b.word(0), b.mul(quotient, significand));
+    // This is the floor, unless the quotient is nearly whole. The last step rounds either way.
+    let second = b.add(first, times_rough(float(remainder(first))));
+    let is_short =
+        b.alu(Alu::CompareSigned(Comparison::Lt), &[significand, b.shl(remainder(second), 1)]);
+    let rounded = b.add(second, b.select(is_short, b.word(1), 0));
+    b.add(b.sub(b.word(252 << 23), b.and(bits, INFINITY_BITS)), rounded)
+}
+
 /// Adding the float just below one half carries a tie over, and nothing short of one.
 fn round_half_away(b: &Builder, x: Value) -> Value {
     let nudge = b.alu(Alu::AndOr, &[b.bitcast(x), b.word(1 << 31), b.word(0x3eff_ffff)]);
     b.alu(Alu::FloatToSigned, &[b.add(x, b.bitcast(nudge))])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn division_in_integers_gives_the_same_bits() {
+        for elem in [Elem::Int(8), Elem::E4M3] {
+            let limit = largest_code(elem) as f32;
+            let edges = [0.0, f32::MIN_POSITIVE, limit * f32::MIN_POSITIVE, 1.0, limit, f32::MAX];
+            let near = edges.map(f32::to_bits).map(|bits| bits.saturating_sub(3)..bits + 4);
+            for largest in near.into_iter().flatten().chain((0..1 << 31).step_by(400_009)) {
+                let b = Builder::new(1);
+                let [exact, fast] = [Target::Ptx, Target::Spirv].map(|target| {
+                    let it = Quantizer::for_target(&b, target, elem, b.word(largest));
+                    [it.scale, it.reciprocal, it.usable].map(|it| b.constant_of(it).unwrap())
+                });
+                assert_eq!(exact, fast, "{elem} at {largest:#x}");
+            }
+        }
+    }
 }

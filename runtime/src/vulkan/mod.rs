@@ -5,6 +5,7 @@
 
 mod commands;
 mod context;
+mod lanes;
 mod memory;
 mod nv2;
 mod open;
@@ -20,7 +21,7 @@ use crate::{Device, DeviceInfo, Error, Result, Stream, View};
 use ash::prelude::VkResult;
 use ash::vk::{self, Handle};
 use context::Context;
-use gemmc_bundle::Step;
+use gemmc_bundle::{Feature, Step};
 use std::sync::Arc;
 
 /// A caller's device.
@@ -111,8 +112,14 @@ impl Vulkan {
     /// As for [`adopt`].
     unsafe fn open(adopted: Adopted, owned: Option<open::Owned>) -> Result<Device> {
         // SAFETY: the caller vouches for the handles.
-        let context = unsafe { Context::new(adopted, owned)? };
-        Ok(Device::from_backend(Vulkan(Arc::new(context))))
+        let mut context = Arc::new(unsafe { Context::new(adopted, owned)? });
+        if context.support.features().contains(&Feature::NvidiaLanes)
+            && !lanes::are_nvidias(&context)?
+        {
+            let context = Arc::get_mut(&mut context).expect("the check keeps nothing");
+            context.support.retain(|feature| *feature != Feature::NvidiaLanes);
+        }
+        Ok(Device::from_backend(Vulkan(context)))
     }
 }
 
@@ -135,7 +142,7 @@ impl Backend for Vulkan {
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn Module>> {
-        Ok(Box::new(pipeline::Pipeline::new(self.0.clone(), step)?))
+        Ok(Box::new(pipeline::Pipeline::new(self.0.clone(), &step.program.code, &step.args)?))
     }
 
     fn queue(&self) -> Arc<dyn Queue> {

@@ -182,10 +182,12 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
     // SAFETY: the physical device is one of the instance's.
     let families =
         unsafe { instance.get_physical_device_queue_family_properties(support.physical) };
-    let computes =
-        |it: &vk::QueueFamilyProperties| it.queue_flags.contains(vk::QueueFlags::COMPUTE);
+    // On a queue that also draws, NVIDIA's driver gives a processor half as much shared memory.
+    let computing =
+        families.iter().zip(0..).filter(|(it, _)| it.queue_flags.contains(vk::QueueFlags::COMPUTE));
+    let best = computing.min_by_key(|(it, _)| it.queue_flags.contains(vk::QueueFlags::GRAPHICS));
     let no_queue = || unavailable(format!("{} has no compute queue", support.info.name));
-    let queue_family = families.iter().position(computes).ok_or_else(no_queue)? as u32;
+    let queue_family = best.ok_or_else(no_queue)?.1;
     let queue = vk::DeviceQueueCreateInfo::default().queue_family_index(queue_family);
     let (queues, mut enabler) = ([queue.queue_priorities(&[1.0])], support.enabler());
     let info = enabler.create_info().queue_create_infos(&queues);

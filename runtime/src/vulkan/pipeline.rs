@@ -11,7 +11,7 @@ use super::support::FloatControls;
 use crate::backend::{Launch, Module, Region, Value, downcast};
 use crate::{Error, Result};
 use ash::vk::{self, Handle};
-use gemmc_bundle::{Arg, ENTRY_POINT, Step};
+use gemmc_bundle::{Arg, ENTRY_POINT};
 use smallvec::SmallVec;
 use std::ffi::CString;
 use std::sync::{Arc, PoisonError};
@@ -79,20 +79,20 @@ fn at_most(what: &str, found: u32, limit: u32) -> Result<()> {
 }
 
 impl Pipeline {
-    pub fn new(context: Arc<Context>, step: &Step) -> Result<Pipeline> {
+    pub fn new(context: Arc<Context>, code: &[u8], args: &[Arg]) -> Result<Pipeline> {
         let (set_layout, layout, pipeline) = Default::default();
         let mut new = Pipeline { context, set_layout, layout, pipeline };
-        new.create_layouts(step)?;
-        new.compile(&step.program.code)?;
+        new.create_layouts(args)?;
+        new.compile(code)?;
         new.context.check_validation()?;
         Ok(new)
     }
 
-    fn create_layouts(&mut self, step: &Step) -> Result<()> {
+    fn create_layouts(&mut self, args: &[Arg]) -> Result<()> {
         let Context { device, support, .. } = &*self.context;
         let is_scalar = |arg: &&Arg| matches!(arg, Arg::U32(_) | Arg::Wide(_) | Arg::Scalar(_));
-        let scalars = step.args.iter().filter(is_scalar).count() as u32;
-        let buffers = step.args.len() as u32 - scalars;
+        let scalars = args.iter().filter(is_scalar).count() as u32;
+        let buffers = args.len() as u32 - scalars;
         let push_bytes = 4 * scalars + buffers.next_multiple_of(4);
         at_most(
             "a program's push constant size",
@@ -181,13 +181,32 @@ impl Pipeline {
         sets: &mut DescriptorSets,
         launch: &Launch<'_>,
     ) -> Result<()> {
-        let this = downcast::<Pipeline>(launch.module)?;
-        let (context, point) = (&*this.context, vk::PipelineBindPoint::COMPUTE);
+        // SAFETY: the caller vouches for all of them.
+        unsafe {
+            downcast::<Pipeline>(launch.module)?.record(
+                commands,
+                sets,
+                launch.values,
+                launch.blocks,
+            )
+        }
+    }
+
+    /// # Safety
+    /// As for [`Pipeline::dispatch`].
+    pub unsafe fn record(
+        &self,
+        commands: vk::CommandBuffer,
+        sets: &mut DescriptorSets,
+        values: &[Value<'_>],
+        blocks: u32,
+    ) -> Result<()> {
+        let (context, point) = (&*self.context, vk::PipelineBindPoint::COMPUTE);
         let mut push = SmallVec::<[u8; 256]>::new();
         let mut bindings = SmallVec::<[_; MOST_BUFFERS as usize]>::new();
-        for value in launch.values {
+        for value in values {
             match *value {
-                Value::Buffer(region) => bindings.push(this.binding(region)),
+                Value::Buffer(region) => bindings.push(self.binding(region)),
                 Value::U32(word) => push.extend(word.to_le_bytes()),
                 Value::Wide(offset) => push.extend((offset as u32).to_le_bytes()),
                 Value::F32(float) => push.extend(float.to_le_bytes()),
@@ -201,30 +220,30 @@ impl Pipeline {
 
         let set = match context.push_descriptors {
             Some(_) => vk::DescriptorSet::null(),
-            None => sets.take(context, this.set_layout)?,
+            None => sets.take(context, self.set_layout)?,
         };
         let mut writes = SmallVec::<[_; MOST_BUFFERS as usize]>::new();
         for ((info, _), index) in bindings.iter().zip(0..) {
             let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(index);
             writes.push(write.descriptor_type(STORAGE).buffer_info(std::slice::from_ref(info)));
         }
-        let rows = launch.blocks.div_ceil(context.support.limits.max_compute_work_group_count[0]);
+        let rows = blocks.div_ceil(context.support.limits.max_compute_work_group_count[0]);
         let device = &context.device;
         // SAFETY: the caller vouches for the handles, and the arguments match the layout.
         unsafe {
             barrier(context, commands, vk::PipelineStageFlags::COMPUTE_SHADER);
-            device.cmd_bind_pipeline(commands, point, this.pipeline);
+            device.cmd_bind_pipeline(commands, point, self.pipeline);
             match &context.push_descriptors {
                 Some(pusher) => {
-                    pusher.cmd_push_descriptor_set(commands, point, this.layout, 0, &writes)
+                    pusher.cmd_push_descriptor_set(commands, point, self.layout, 0, &writes)
                 }
                 None => {
                     device.update_descriptor_sets(&writes, &[]);
-                    device.cmd_bind_descriptor_sets(commands, point, this.layout, 0, &[set], &[]);
+                    device.cmd_bind_descriptor_sets(commands, point, self.layout, 0, &[set], &[]);
                 }
             }
-            device.cmd_push_constants(commands, this.layout, COMPUTE, 0, &push);
-            device.cmd_dispatch(commands, launch.blocks.div_ceil(rows), rows, 1);
+            device.cmd_push_constants(commands, self.layout, COMPUTE, 0, &push);
+            device.cmd_dispatch(commands, blocks.div_ceil(rows), rows, 1);
         }
         Ok(())
     }

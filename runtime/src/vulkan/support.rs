@@ -174,7 +174,11 @@ impl Support {
 
     /// Gives up the features for which `keep` is false, so that they need not be enabled.
     pub fn retain(&mut self, keep: impl FnMut(&Feature) -> bool) {
-        self.info.features.get_or_insert_default().retain(keep);
+        let features = self.info.features.get_or_insert_default();
+        features.retain(keep);
+        if !may_have_nvidia_lanes(features) {
+            features.retain(|feature| *feature != Feature::NvidiaLanes);
+        }
     }
 
     /// Gives up all that a Vulkan 1.2 device may lack, and keeps to 16 KB of shared memory.
@@ -242,6 +246,14 @@ impl Support {
         on.nv2 = nv2::Features::new(self.has(Feature::CooperativeMatrix2));
         on
     }
+}
+
+/// Whether the device can run the check that decides, once it is open.
+fn may_have_nvidia_lanes(features: &[Feature]) -> bool {
+    let matrices = Feature::CooperativeMatrix { shape: [16, 8, 16], input: Elem::F16 };
+    [matrices, Feature::HalfArithmetic, Feature::SubgroupArithmetic, Feature::SubgroupSize(32)]
+        .iter()
+        .all(|needed| features.contains(needed))
 }
 
 /// The subgroup-wide products that sum into 32 bits.
@@ -346,6 +358,9 @@ impl Report {
                 takes_halves || v12.shader_int8 == vk::TRUE
             });
             features.extend(shapes);
+            if may_have_nvidia_lanes(&features) {
+                features.push(Feature::NvidiaLanes);
+            }
             if has_nv2 && v12.buffer_device_address == vk::TRUE {
                 features.push(Feature::CooperativeMatrix2);
             }

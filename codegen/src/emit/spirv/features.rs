@@ -14,7 +14,8 @@ pub fn features(function: &Function) -> Vec<Feature> {
             features.push(feature);
         }
     };
-    let (mut uses_subgroups, has_tiles) = (false, gemmc_ir::has_tiles(function));
+    let (mut uses_subgroups, has_tiles) =
+        (function.subgroup_size.is_some(), gemmc_ir::has_tiles(function));
     function.for_each_inst(|inst| match inst.op {
         Op::Alu(Alu::PairAdd(Half::F16) | Alu::PairMul(Half::F16) | Alu::PairFma(Half::F16)) => {
             need(Feature::HalfArithmetic);
@@ -34,6 +35,11 @@ pub fn features(function: &Function) -> Vec<Feature> {
                 shape: [a.rows, b.columns, a.columns],
                 input: a.elem,
             });
+            uses_subgroups = true;
+        }
+        Op::Mma(mma) => {
+            need(Feature::CooperativeMatrix { shape: mma.shape.map(u32::from), input: mma.a });
+            need(Feature::NvidiaLanes);
             uses_subgroups = true;
         }
         _ => {}

@@ -4,7 +4,9 @@ use super::Emitter;
 use super::module::{Id, operands};
 use crate::Error;
 use gemmc_element::Elem;
-use gemmc_ir::{Fragment, FragmentOp, FragmentRole, FragmentType, SharedMatrix, Space, Type};
+use gemmc_ir::{
+    Fragment, FragmentOp, FragmentRole, FragmentType, MatrixUnit, Mma, SharedMatrix, Space, Type,
+};
 use rspirv::dr::Operand;
 use rspirv::spirv::{
     Capability, CooperativeMatrixLayout, CooperativeMatrixOperands, CooperativeMatrixUse,
@@ -83,6 +85,41 @@ impl Emitter<'_> {
         let mut operands = operands![pointer, m.word(layout as u32), m.word(matrix.pitch / 16)];
         operands.extend(self.memory_operands(Space::Shared, MemoryAccess::NONE));
         operands
+    }
+
+    /// A product of `f16` matrices that are made of a lane's registers, on a device that has
+    /// [`gemmc_bundle::Feature::NvidiaLanes`].
+    pub(super) fn mma(&self, mma: Mma, args: &[Id]) -> Result<Vec<Id>, Error> {
+        let m = self.m;
+        let Mma { unit, shape, a, .. } = mma;
+        let (MatrixUnit::Nvidia, [16, 8, 16], Elem::F16, &[a0, a1, a2, a3, b0, b1, ref sums @ ..]) =
+            (unit, shape, a, args)
+        else {
+            return Err(Error::Internal(format!("SPIR-V has no {mma:?}")));
+        };
+        let halves = |words: &[Id]| {
+            let pairs =
+                words.iter().map(|&word| m.apply(Op::Bitcast, m.vector(m.half(), 2), &[word]));
+            let half =
+                |pair: Id, i: u32| m.inst(Op::CompositeExtract, m.half(), operands![pair, i]);
+            pairs.flat_map(|pair| [half(pair, 0), half(pair, 1)]).collect::<Vec<_>>()
+        };
+        let matrix = |role, elem, columns, elements: &[Id]| -> Result<[Id; 2], Error> {
+            let ty = self.matrix_type(FragmentType { role, elem, rows: 16, columns })?;
+            let insert = |matrix: Id, (&element, index): (&Id, u32)| {
+                m.inst(Op::CompositeInsert, ty, operands![element, matrix, index])
+            };
+            Ok([
+                ty,
+                elements.iter().zip(0..).fold(m.declare(Op::Undef, Some(ty), Vec::new()), insert),
+            ])
+        };
+        let [_, a] = matrix(FragmentRole::A, Elem::F16, 16, &halves(&[a0, a2, a1, a3]))?;
+        let [_, b] = matrix(FragmentRole::B, Elem::F16, 8, &halves(&[b0, b1]))?;
+        let [ty, sums] = matrix(FragmentRole::Sum, Elem::F32, 8, sums)?;
+        let sums = m.apply(Op::CooperativeMatrixMulAddKHR, ty, &[a, b, sums]);
+        let sum = |i: u32| m.inst(Op::CompositeExtract, m.scalar(Type::F32), operands![sums, i]);
+        Ok((0..4).map(sum).collect())
     }
 
     pub(super) fn fragment_op(&mut self, op: &FragmentOp, args: &[Id]) -> Result<(), Error> {

@@ -2,10 +2,11 @@
 //!
 //! A buffer is declared once for each width at which it is accessed. Shared memory cannot be, so
 //! it is an array of the widest vector that is accessed, and narrower accesses pick components.
+//! Where a load would pick them at run time, it is an array of words.
 
 use super::Emitter;
 use super::module::{Id, Module, ids, operands};
-use gemmc_ir::{Access, Caching, Function, Op as IrOp, Param, Space};
+use gemmc_ir::{Access, Caching, FragmentOp, Function, Op as IrOp, Space, TileOp};
 use rspirv::dr::Operand;
 use rspirv::spirv::{Decoration, GlslStd450Op, MemoryAccess, Op, Scope, StorageClass};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,21 +16,38 @@ pub struct Arrays {
     variables: FxHashMap<(Space, u32), Id>,
     shared_element: u32,
     coherent: FxHashSet<Space>,
+    /// Loads of the others are cheaper.
+    written: FxHashSet<Space>,
 }
 
 impl Arrays {
     pub fn new(m: &Module, function: &Function) -> Arrays {
-        let (mut shared_element, mut coherent) = (4, FxHashSet::default());
-        function.for_each_inst(|inst| match inst.op {
-            IrOp::Load(access) | IrOp::Store(access) if access.space == Space::Shared => {
-                shared_element = shared_element.max(access.bytes.into());
+        let (mut shared_element, mut is_loose) = (4, false);
+        let (mut coherent, mut written) = (FxHashSet::default(), FxHashSet::default());
+        function.for_each_inst(|inst| {
+            match inst.op {
+                IrOp::Load(access) | IrOp::Store(access) if access.space == Space::Shared => {
+                    shared_element = shared_element.max(access.bytes.into());
+                    is_loose |= matches!(inst.op, IrOp::Load(_)) && access.base_align < 16;
+                }
+                IrOp::Load(access) | IrOp::Store(access) if access.caching == Caching::Coherent => {
+                    coherent.insert(access.space);
+                }
+                _ => {}
             }
-            IrOp::Load(access) | IrOp::Store(access) if access.caching == Caching::Coherent => {
-                coherent.insert(access.space);
-            }
-            IrOp::Fragment(_) => shared_element = 16,
-            _ => {}
+            written.extend(match inst.op {
+                IrOp::Store(Access { space, .. }) | IrOp::AtomicAdd(space) => Some(space),
+                IrOp::Fragment(FragmentOp::Tile(_, TileOp::Write { buffer, .. })) => {
+                    Some(Space::Buffer(buffer))
+                }
+                _ => None,
+            });
         });
+        if !function.fragments.is_empty() {
+            shared_element = 16;
+        } else if is_loose {
+            shared_element = 4;
+        }
 
         let mut variables = FxHashMap::default();
         if function.shared_bytes > 0 {
@@ -38,7 +56,7 @@ impl Arrays {
             let variable = m.global(StorageClass::Workgroup, array, None);
             variables.insert((Space::Shared, shared_element), variable);
         }
-        Arrays { variables, shared_element, coherent }
+        Arrays { variables, shared_element, coherent, written }
     }
 }
 
@@ -65,11 +83,14 @@ impl Address {
     /// `address / unit`.
     fn index(self, m: &Module, unit: u32) -> Id {
         let Address { base, displacement, .. } = self.aligned(m, unit);
-        let mut index = m.offset(Op::ShiftRightLogical, base, unit.ilog2());
+        // A driver joins accesses to shared memory where it can see how they are aligned.
+        let coarse = if self.space == Space::Shared { self.base_align.max(unit) } else { unit };
+        let mut index = m.offset(Op::ShiftRightLogical, base, coarse.ilog2());
         if self.space == Space::Shared {
             // This changes no index in range. It keeps a driver from moving the displacement in
             // before the shift, where it costs two instructions.
             index = m.glsl(GlslStd450Op::UMin, m.uint(), &[index, m.word(0xffff)]);
+            index = m.offset(Op::ShiftLeftLogical, index, (coarse / unit).ilog2());
         }
         m.offset(Op::IAdd, index, displacement / unit)
     }
@@ -151,13 +172,9 @@ impl Emitter<'_> {
     }
 
     fn is_written(&self, space: Space) -> bool {
-        match space {
-            Space::Buffer(buffer) => {
-                self.function.params[buffer as usize] == Param::Buffer { writable: true }
-            }
-            Space::Shared => true,
-            Space::Constant => false,
-        }
+        space == Space::Shared
+            || self.memory.written.contains(&space)
+            || self.memory.coherent.contains(&space)
     }
 
     /// A pointer to the `bytes` that hold `at`: one word, or a whole element of its array.

@@ -99,7 +99,8 @@ impl<'a> Emitter<'a> {
         let buffers = function.params.iter().filter(|param| is_buffer(param)).count();
         let words = function.params.len() - buffers + buffers.div_ceil(4);
         let block = m.block(&vec![m.uint(); words], 4);
-        let vulkan_model = !function.fragments.is_empty();
+        let vulkan_model =
+            !function.fragments.is_empty() || features.contains(&Feature::NvidiaLanes);
         if vulkan_model {
             m.require(Capability::VulkanMemoryModel);
         }
@@ -319,6 +320,7 @@ impl<'a> Emitter<'a> {
             }
             Op::Get(var) => m.apply(spirv::Op::Load, m.scalar(ty), &[self.var(var.0)]),
             Op::Load(access) => return Ok(self.load(access, args[0])),
+            Op::Mma(mma) => return self.mma(mma, &args),
             Op::AtomicAdd(space) => self.atomic_add(space, args[0], args[1]),
             Op::Shuffle(how) => {
                 m.require(Capability::GroupNonUniformShuffle);

@@ -3,6 +3,7 @@
 use super::Place;
 use super::lanes::Lanes;
 use super::matrix::Matrices;
+use super::registers::Registers;
 use super::shape::{Plan, Tier};
 use super::stream::{Chunk, Stream, Taken, Weights};
 use crate::decode::Matrix;
@@ -29,8 +30,11 @@ pub trait Sums {
     /// Starts the first operand's loads for the first step.
     fn fetch_first(&mut self, step: Value);
 
-    /// Brings in the first operand for `step` of `steps`, and starts its later loads. Where the
-    /// second is staged, this runs between two barriers.
+    /// Brings in the first operand for `step`. Where the second is staged, this runs between two
+    /// barriers.
+    fn fill(&self, step: Value);
+
+    /// Starts the first operand's loads for after `step` of `steps`.
     fn advance(&mut self, step: Value, steps: Value);
 
     fn multiply(&mut self, step: Value, chunks: &mut [Chunk]);
@@ -76,6 +80,7 @@ impl<'p> Block<'p> {
         }
         let mut multiplier: Box<dyn Multiplier> = match plan.shape.tier {
             Tier::Matrix => Box::new(Matrices::new(plan)),
+            Tier::Registers => Box::new(Registers::new(plan)),
             _ => Box::new(Lanes::new(plan)),
         };
         let arena_bytes = multiplier.lay_out(used, limit, &mut all)?;
@@ -174,6 +179,9 @@ impl<'p> Block<'p> {
         let (b, shape, steps) = (&launch.b, self.plan.shape, self.steps(launch));
         let barrier_if_staged = || b.when(b.bool(shape.staged), || barrier(b));
         barrier_if_staged();
+        // NVIDIA's compilers wait for all the loads that cross a branch at once, so every use of
+        // the last step's comes before the first new one.
+        sums.fill(step);
         let taken: Vec<Taken> = streams.iter().map(Stream::land).collect();
         let next = b.add(step, 1);
         b.when(b.lt(next, steps), || fetch(streams, sums, b.pinned(next)));

@@ -2,7 +2,8 @@
 
 use super::block::Block;
 use super::matrix::{self, Matrices};
-use super::shape::{Layout, Plan, Shape, Tier, code_buffers};
+use super::registers::QUADS;
+use super::shape::{Layout, Plan, Shape, Tier, code_buffers, quantizes_in_teams};
 use super::{MOST_TOKENS, Oriented};
 use crate::Target;
 use crate::decode::Lines;
@@ -15,8 +16,8 @@ const BASELINE_SHARED_BYTES: u32 = 16 * 1024;
 /// What most devices allow a block.
 const COMMON_SHARED_BYTES: u32 = 32 * 1024;
 
-/// What NVIDIA's Vulkan driver gives all the blocks of a processor together.
-pub const VULKAN_SHARED_BYTES: u32 = 48 * 1024;
+/// What lets two blocks share a processor on any queue of NVIDIA's Vulkan driver.
+const PAIRED_SHARED_BYTES: u32 = 24 * 1024;
 
 /// The most `f32`s of the first operand that a thread reads in a step. Compilers load them early,
 /// and spill beyond this.
@@ -34,6 +35,7 @@ impl Oriented<'_> {
             offers.extend([(Tier::Baseline, 1), (Tier::Baseline, 4)]);
             if self.traits.layout != Layout::Columns && Matrices::suit(&self.problem) {
                 offers.extend([(Tier::Matrix, 8), (Tier::Matrix, 16)]);
+                offers.extend([1, 4, MOST_TOKENS].map(|tokens| (Tier::Registers, tokens)));
             }
         }
         offers.retain(|&(_, tokens)| tokens == 1 || !self.problem.rows.is_empty());
@@ -46,9 +48,18 @@ impl Oriented<'_> {
                 return self
                     .on_matrices(tokens)
                     .into_iter()
-                    .filter(|it| self.fits(it, VULKAN_SHARED_BYTES / 2))
+                    .filter(|it| self.fits(it, PAIRED_SHARED_BYTES))
                     .take(2)
                     .collect();
+            }
+            if tier == Tier::Registers {
+                // A long step keeps more bytes in flight, and a short one more blocks resident.
+                let lanes: &[u32] = match tokens {
+                    1 => &[16, 32],
+                    MOST_TOKENS => &[16, 8],
+                    _ => &[16],
+                };
+                return self.in_registers(tokens, lanes);
             }
             let preferred = self.preferred(tier, tokens);
             let long = preferred.filter(|_| tier > Tier::Baseline && tokens < MOST_TOKENS);
@@ -62,7 +73,7 @@ impl Oriented<'_> {
     pub fn wide_shapes(&self) -> Vec<Shape> {
         let offers = self.offers().into_iter().filter(|&(tier, _)| tier != Tier::Baseline);
         let shapes = offers.flat_map(|(tier, tokens)| self.worth_measuring(tier, tokens));
-        shapes.filter(|shape| self.fits(shape, VULKAN_SHARED_BYTES / 2)).collect()
+        shapes.filter(|shape| self.fits(shape, PAIRED_SHARED_BYTES)).collect()
     }
 
     /// What lets a few blocks share a processor.
@@ -77,7 +88,7 @@ impl Oriented<'_> {
     fn fits(&self, shape: &Shape, shared_limit: u32) -> bool {
         let arch = self.problem.arch;
         shape.threads() <= arch.max_threads
-            && (shape.tier == Tier::Matrix
+            && (shape.tier >= Tier::Matrix
                 || shape.threads().is_multiple_of(arch.subgroup_size.unwrap_or(BASELINE_THREADS)))
             && shape.lanes.is_multiple_of(4)
             && shape.lanes.is_power_of_two()
@@ -113,8 +124,9 @@ impl Oriented<'_> {
         // Apple's GPUs gain nothing from staging.
         let staged = has_records && self.problem.arch.target != Target::Msl;
         // Each block quantizes all the tokens, which costs more than a launch if they are many.
+        let is_many = tokens > if quantizes_in_teams(&self.problem, tier) { 4 } else { 1 };
         let prepared =
-            self.traits.prepared[if tokens > 1 { self.traits.prepared.len() - 1 } else { 0 }];
+            self.traits.prepared[if is_many { self.traits.prepared.len() - 1 } else { 0 }];
         let depth = depth.min(words / per_element).max(4);
         Shape { tier, tokens, rows: 1, depth, lanes: 1, groups: 1, staged, prepared }
     }
@@ -159,7 +171,10 @@ impl Oriented<'_> {
             [deepest, short.depth].map(|depth| Shape { depth, lanes: 2 * short.lanes, ..short });
         let narrow = Shape { lanes: 4 * short.lanes, groups: short.groups.div_ceil(2), ..short };
         let narrow = Some(narrow).filter(|_| deepest > short.depth);
-        let mut shapes = [deep].into_iter().chain(narrow).chain([plain]);
+        // SPIR-V has no funnel shift, so deep chunks, which are whole words, cost far less.
+        let whole = Some(Shape { groups: short.groups.div_ceil(2), ..deep })
+            .filter(|_| deepest > short.depth && self.problem.arch.target == Target::Spirv);
+        let mut shapes = [deep].into_iter().chain(whole).chain(narrow).chain([plain]);
         shapes.find(|shape| self.fits(shape, COMMON_SHARED_BYTES))
     }
 
@@ -182,7 +197,24 @@ impl Oriented<'_> {
         shapes
     }
 
+    /// Those with so many `lanes` that fit. A lane takes about 64 bytes of a row at most.
+    fn in_registers(&self, tokens: u32, lanes: &[u32]) -> Vec<Shape> {
+        let is_wide = self.problem.dots[0][1].dense_elem().is_some_and(|elem| elem.bits() > 8);
+        let (depth, natural) =
+            (if is_wide { 32 } else { 64 }, self.natural(Tier::Registers, tokens));
+        let shape =
+            |&lanes| Shape { rows: 2, depth, lanes, groups: QUADS, staged: true, ..natural };
+        lanes
+            .iter()
+            .map(shape)
+            .filter(|it| self.fits(it, self.problem.arch.max_shared_bytes))
+            .collect()
+    }
+
     fn worth_measuring(&self, tier: Tier, tokens: u32) -> Vec<Shape> {
+        if tier == Tier::Registers {
+            return self.in_registers(tokens, &[8, 16, 32]);
+        }
         if tier == Tier::Matrix {
             return self.on_matrices(tokens);
         }

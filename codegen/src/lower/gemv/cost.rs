@@ -1,14 +1,19 @@
-//! A variant's time in nanoseconds, fitted on an H100.
+//! A variant's time in nanoseconds, fitted on an H100 under CUDA and Vulkan together.
 
 use super::block::Block;
-use super::choice::VULKAN_SHARED_BYTES;
-use super::shape::{Plan, Tier};
+use super::shape::{Plan, Tier, quantizes_in_teams};
 use crate::Target;
 use crate::lower::problem::{dim, processors};
 use gemmc_bundle::Formula;
 
 const LAUNCH: u32 = 2000;
-const QUANTIZING_LAUNCH: u32 = 3500;
+const QUANTIZING_LAUNCH: u32 = 2000;
+/// What a wave of blocks waits for in each step, and takes to start and end.
+const STEP_LATENCY: u32 = 400;
+const WAVE: u32 = 500;
+
+/// What NVIDIA's Vulkan driver gives all the blocks of a processor together.
+const VULKAN_SHARED_BYTES: u32 = 96 * 1024;
 
 /// Blocks run in waves, and each step waits for memory and then for its processor's instructions.
 /// That overlaps with the transfer of the weights, but not wholly.
@@ -19,16 +24,15 @@ pub fn estimate(plan: &Plan, block: &Block) -> Formula {
             Some(_) => sum + weights.bytes() / dim(weights.dims[0]) * problem.batch(),
             None => sum + weights.bytes(),
         });
-    let memory = bytes * problem.m().ceil_div(shape.tokens) / rates.memory_bytes;
+    // Further tiles of tokens find the weights in a cache.
+    let memory = bytes * (problem.m().ceil_div(shape.tokens) + 3) / (4 * rates.memory_bytes);
 
-    let (resident, share) = (resident_blocks(plan, block), block.blocks().ceil_div(processors()));
-    let latency = share.ceil_div(resident) * (500 + 600 / resident);
-    let step = latency + share * step_instructions(plan) / rates.lane_instructions;
-    let steps = problem.k().ceil_div(shape.step_depth()) * step;
+    let share = block.blocks().ceil_div(processors());
+    let waves = share.ceil_div(resident_blocks(plan, block));
+    let step = &waves * STEP_LATENCY + share * step_instructions(plan) / rates.lane_instructions;
+    let steps = problem.k().ceil_div(shape.step_depth()) * step + waves * WAVE;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
-    // On an H100 under CUDA, decoding a format took up to twice as long as these counts say.
-    let decodes = problem.arch.has_async_copy && problem.dots[0][1].dense_elem().is_none();
-    (memory.max(&steps) + memory.min(steps) / 4) * (1 + u32::from(decodes)) + launches
+    memory.max(&steps) + memory.min(steps) / 16 + launches
 }
 
 fn resident_blocks(plan: &Plan, block: &Block) -> u32 {
@@ -46,10 +50,15 @@ fn resident_blocks(plan: &Plan, block: &Block) -> u32 {
 
 fn step_instructions(plan: &Plan) -> u32 {
     let (dots, shape) = (&plan.problem.dots, plan.shape);
-    // For four weights: those that unpack them, and those for each token.
-    let (unpack, multiply) = [(24, 7), (12, 6), (8, 3), (30, 0)][shape.tier as usize];
-    let weights = shape.block_rows() * dots.len() as u32 * (unpack + multiply * shape.tokens) / 4;
-    let quantizes = !shape.prepared && dots.iter().any(|[x, _]| x.is_quantized());
-    let per_token = if quantizes { 30 } else { 4 };
+    // For four weights: those that unpack a format, and those for each token.
+    let (unpack, multiply) = [(28, 9), (16, 5), (8, 3), (80, 0), (20, 0)][shape.tier as usize];
+    let unpacked = dots.iter().filter(|[_, w]| w.dense_elem().is_none_or(|elem| elem.bits() < 16));
+    let of_four = unpacked.count() as u32 * unpack + dots.len() as u32 * multiply * shape.tokens;
+    let weights = shape.block_rows() * of_four / 4;
+    let per_token = match !shape.prepared && dots.iter().any(|[x, _]| x.is_quantized()) {
+        true if quantizes_in_teams(plan.problem, shape.tier) => 18,
+        true => 40,
+        false => 4,
+    };
     shape.step_depth() * (weights + shape.tokens * per_token)
 }

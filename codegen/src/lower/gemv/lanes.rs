@@ -1,8 +1,9 @@
 //! Products in each thread's own registers, against panels of the first operand.
 
 use super::Place;
-use super::block::{Multiplier, Sums, barrier};
-use super::panel::{Filler, Panel};
+use super::block::{Multiplier, Sums};
+use super::filler::Fillers;
+use super::panel::Panel;
 use super::product::Product;
 use super::shape::Plan;
 use super::stream::Chunk;
@@ -36,15 +37,8 @@ impl<'p> Lanes<'p> {
 }
 
 impl Multiplier for Lanes<'_> {
-    fn lay_out(&mut self, mut used: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32> {
-        let step_bytes: u32 = self.panels.iter().map(Panel::bytes).sum();
-        let room = limit.checked_sub(used)? / step_bytes;
-        let steps = self.panels.iter().map(Panel::ideal_steps).fold(room, u32::min);
-        for panel in &mut self.panels {
-            panel.steps = 1 << steps.checked_ilog2().filter(|_| panel.fits_a_step())?;
-            (panel.offset, used) = (used, used + panel.bytes());
-            needs.extend(panel.needs());
-        }
+    fn lay_out(&mut self, start: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32> {
+        let used = Panel::lay_out_all(&mut self.panels, start, limit, needs)?;
         let partials = self.plan.shape.outputs() * self.panel_of_dot.len() as u32;
         Some(used.max(partials * self.partial_pitch())).filter(|&end| end <= limit)
     }
@@ -56,7 +50,7 @@ impl Multiplier for Lanes<'_> {
             lanes: self,
             launch,
             place,
-            fillers: self.panels.iter().map(|panel| Filler::new(panel, launch, place)).collect(),
+            fillers: Fillers::new(&self.panels, launch, place),
             sums: self.panel_of_dot.iter().map(zeros).collect(),
         })
     }
@@ -66,7 +60,7 @@ struct LaneSums<'l> {
     lanes: &'l Lanes<'l>,
     launch: &'l Launch<'l>,
     place: &'l Place,
-    fillers: Vec<Filler<'l>>,
+    fillers: Fillers<'l>,
     /// By `dot`, and then by row and by token.
     sums: Vec<Vec<Var>>,
 }
@@ -75,9 +69,8 @@ impl LaneSums<'_> {
     /// A `dot`'s sums after one more chunk.
     fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
         let (b, plan) = (&self.launch.b, self.lanes.plan);
-        let (shape, panel) = (plan.shape, &self.lanes.panels[self.lanes.panel_of_dot[dot]]);
-        let in_panel = Index::below(b.rem(step, panel.steps), panel.steps) * shape.step_depth()
-            + Index::below(self.place.lane, shape.lanes) * shape.depth;
+        let panel = &self.lanes.panels[self.lanes.panel_of_dot[dot]];
+        let in_panel = panel.chunk_start(b, step, self.place.lane);
         let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
         Product { b, plan, dot, panel, chunk }.accumulate(&mut sums, &in_panel);
         sums
@@ -101,20 +94,15 @@ impl Sums for LaneSums<'_> {
     }
 
     fn fetch_first(&mut self, step: Value) {
-        self.fillers.iter_mut().for_each(|filler| filler.fetch(step));
+        self.fillers.fetch(step);
+    }
+
+    fn fill(&self, step: Value) {
+        self.fillers.fill(step);
     }
 
     fn advance(&mut self, step: Value, steps: Value) {
-        let (b, held) = (&self.launch.b, self.lanes.panels[0].steps);
-        let is_staged = self.lanes.plan.shape.staged;
-        let barrier_unless_staged = || b.when(b.bool(!is_staged), || barrier(b));
-        b.when(b.eq(b.rem(step, held), 0), || {
-            barrier_unless_staged();
-            self.fillers.iter().for_each(|filler| filler.fill(b.pinned(step)));
-            let next = b.add(step, held);
-            b.when(b.lt(next, steps), || self.fetch_first(b.pinned(next)));
-            barrier_unless_staged();
-        });
+        self.fillers.advance(step, steps);
     }
 
     fn multiply(&mut self, step: Value, chunks: &mut [Chunk]) {

@@ -17,7 +17,7 @@ use crate::lower::source::Source;
 use gemmc_bundle::{Check, Numerics};
 use gemmc_element::Elem;
 use gemmc_ir::{
-    Alu, Builder, Fragment, FragmentOp, FragmentRole, FragmentType, Half, Op, SharedMatrix, Value,
+    Alu, Fragment, FragmentOp, FragmentRole, FragmentType, Half, Op, SharedMatrix, Value,
 };
 
 pub const SUBGROUP: u32 = 32;
@@ -27,7 +27,7 @@ pub const THREADS_IN_LINE: u32 = SUBGROUP / LINES;
 /// Elements that a thread writes to the tile at a time.
 const PASS: u32 = 32;
 /// Elements within which both operands are reordered.
-const RUN: u32 = 16;
+pub const RUN: u32 = 16;
 /// An odd multiple of 16 bytes, so that lines start in different banks.
 const TILE: SharedMatrix =
     SharedMatrix { pitch: 2 * PASS * THREADS_IN_LINE + 16, column_major: false };
@@ -80,15 +80,15 @@ impl<'p> Matrices<'p> {
     fn partial_bytes(&self) -> u32 {
         4 * self.plan.shape.outputs() * self.plan.problem.dots.len() as u32
     }
+}
 
-    /// Four elements in `f16`.
-    fn halves(&self, b: &Builder, decoder: &mut Decoder, points: &[Point; 4]) -> [Value; 2] {
-        if self.plan.problem.cast(0).is_none() {
-            return decoder.halves(points, Half::F16);
-        }
-        let values = points.each_ref().map(|point| decoder.value(point));
-        [0, 2].map(|i| b.alu(Alu::PackHalves(Half::F16), &values[i..i + 2]))
+/// Four elements in `f16`.
+pub fn halves(launch: &Launch, decoder: &mut Decoder, points: &[Point; 4]) -> [Value; 2] {
+    if launch.problem.cast(0).is_none() {
+        return decoder.halves(points, Half::F16);
     }
+    let values = points.each_ref().map(|point| decoder.value(point));
+    [0, 2].map(|i| launch.b.alu(Alu::PackHalves(Half::F16), &values[i..i + 2]))
 }
 
 impl Multiplier for Matrices<'_> {
@@ -166,7 +166,7 @@ impl MatrixSums<'_> {
         let fours = runs.flat_map(|run| self.order(pass).iter().map(move |&four| (run, four)));
         let words = fours.flat_map(|(run, four)| {
             let points = chunk.four(row, run, four);
-            self.matrices.halves(&self.launch.b, &mut chunk.decoder, &points)
+            halves(self.launch, &mut chunk.decoder, &points)
         });
         words.collect()
     }
@@ -189,7 +189,7 @@ impl MatrixSums<'_> {
             let token = first_token.clone() + round;
             let row = self.place.batch.and(&self.place.token(launch, token.value(b)));
             let point = |i: usize| row.with(problem.kernel.summed, k.clone() + i as u32);
-            let four = |four: &[usize; 4]| self.matrices.halves(b, decoder, &four.map(point));
+            let four = |four: &[usize; 4]| halves(launch, decoder, &four.map(point));
             let at = self.line(token + LINES) + (self.side() * PASS + run.clone() * RUN) * 2;
             (at, self.order(pass).iter().flat_map(four).collect())
         };
@@ -241,6 +241,8 @@ impl Sums for MatrixSums<'_> {
     fn fetch_first(&mut self, step: Value) {
         self.passes().for_each(|pass| self.fetch_tokens(step, pass));
     }
+
+    fn fill(&self, _: Value) {}
 
     fn advance(&mut self, _: Value, _: Value) {}
 

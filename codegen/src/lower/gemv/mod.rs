@@ -7,11 +7,13 @@
 mod block;
 mod choice;
 mod cost;
+mod filler;
 mod lanes;
 mod matrix;
 mod panel;
 mod place;
 mod product;
+mod registers;
 mod shape;
 mod stage;
 mod stream;
@@ -28,6 +30,7 @@ use matrix::Matrices;
 use place::Place;
 use shape::{Plan, Shape, Tier, Traits};
 
+pub(super) use registers::multiply_halves;
 pub(super) use shape::has_offset;
 
 const MOST_TOKENS: u32 = 8;
@@ -95,7 +98,7 @@ impl<'p> Oriented<'p> {
         let fewest_tokens: u32 = if shape.tier == Tier::Matrix { 2 } else { 0 };
         let geometry = Geometry {
             stages: shape.staged.into(),
-            unit: ["fma", "fma", "dot4", "matrix"][shape.tier as usize].into(),
+            unit: ["fma", "fma", "dot4", "matrix", "matrix"][shape.tier as usize].into(),
             ..problem.geometry("gemv", tile, shape.threads() / self.lanes_in_a_warp())
         };
         Some(Variant {
@@ -109,7 +112,7 @@ impl<'p> Oriented<'p> {
             needs: block.needs,
             geometry,
             numerics: match shape.tier {
-                Tier::Matrix => Matrices::numerics(problem),
+                Tier::Matrix | Tier::Registers => Matrices::numerics(problem),
                 _ => Numerics::default(),
             },
         })

@@ -22,7 +22,7 @@ impl Place {
         let (b, problem, shape) = (&launch.b, launch.problem, plan.shape);
         let thread = b.special(Special::ThreadIndex);
         // Neighbouring threads read neighbouring bytes, but lanes that fold stay together.
-        let adjacent = if plan.layout == Layout::Lines && shape.tier != Tier::Matrix {
+        let adjacent = if plan.layout == Layout::Lines && shape.tier < Tier::Matrix {
             shape.lanes
         } else {
             plan.fold
@@ -33,7 +33,13 @@ impl Place {
         // Blocks that share weights run together.
         let block = b.special(Special::BlockIndex);
         let token_tiles = launch.word(problem.m().ceil_div(shape.tokens));
-        let (token_tile, block) = (b.rem(block, token_tiles), b.div(block, token_tiles));
+        let [token_tile, others] = [b.word(0), block].map(|value| b.var(value));
+        // A division would delay the first loads.
+        b.when(b.ne(token_tiles, 1), || {
+            b.set(token_tile, b.rem(b.pinned(block), token_tiles));
+            b.set(others, b.div(b.pinned(block), token_tiles));
+        });
+        let (token_tile, block) = (b.get(token_tile), b.get(others));
         let (batch, column_tile) = match problem.batches.is_empty() {
             true => (b.word(0), block),
             false => {
@@ -72,15 +78,20 @@ impl Place {
     pub fn own_column(&self, launch: &Launch, own: u32) -> (Point, Value) {
         let (b, problem, rows) = (&launch.b, launch.problem, self.shape.rows);
         let first = b.mul(self.group, rows);
+        // Quads that read together then take neighbouring rows, which start in different banks.
+        let in_block = match self.shape.tier {
+            Tier::Registers => b.add(self.group, own * self.shape.groups),
+            _ => b.add(first, own),
+        };
         let point = match problem.columns.last() {
             Some(&last) if self.layout == Layout::Columns => {
                 let start = self.column(launch, first);
                 let run = b.div(start.at(last).value(b), rows);
                 start.with(last, Index::of(run) * rows + own)
             }
-            _ => self.column(launch, b.add(first, own)),
+            _ => self.column(launch, in_block),
         };
-        (self.batch.and(&point), b.add(first, own))
+        (self.batch.and(&point), in_block)
     }
 
     /// The block's `output`-th element, counted along rows, and whether the result has it.

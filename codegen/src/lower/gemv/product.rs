@@ -30,7 +30,9 @@ impl Product<'_, '_> {
             match self.plan.methods[self.dot] {
                 Method::Bytes => self.byte_segment(sums, &fours, start, &in_panel),
                 Method::Factored => self.factored_segment(sums, &fours, start, &in_panel),
-                Method::Values => self.multiply_floats(sums, &fours, start, &in_panel),
+                Method::Values | Method::Halves => {
+                    self.multiply_floats(sums, &fours, start, &in_panel)
+                }
             }
         }
     }
@@ -47,10 +49,11 @@ impl Product<'_, '_> {
         };
         let rows: Vec<(Vec<Value>, _)> = (0..sums.len() / tokens as usize).map(unpack).collect();
         for token in 0..tokens {
-            let x = self.panel.words(b, token, in_panel, fours.len() as u32);
+            let x = self.panel.words(b, Index::constant(token), in_panel, fours.len() as u32);
             let [x_scale, x_sum] = self.panel.segment_factors(b, token, in_panel);
             for ((w, factors), sums) in rows.iter().zip(sums.chunks_mut(tokens as usize)) {
-                let product = b.mul(dot_bytes(b, w, &x), x_scale.unwrap_or(b.float(1.0)));
+                let product = b.alu(Alu::SignedToFloat, &[dot_bytes(b, w, &x)]);
+                let product = b.mul(product, x_scale.unwrap_or(b.float(1.0)));
                 add_scaled(b, &mut sums[token as usize], product, x_sum, *factors);
             }
         }
@@ -91,7 +94,11 @@ impl Product<'_, '_> {
         for &four in fours {
             let x = four.map(|i| {
                 let at = in_panel.clone() + (i as u32 & !3);
-                let load = || (0..tokens).map(|token| self.panel.words(b, token, &at, 4)).collect();
+                let load = || {
+                    (0..tokens)
+                        .map(|token| self.panel.words(b, Index::constant(token), &at, 4))
+                        .collect()
+                };
                 let words = runs[i / 4].get_or_insert_with(load).iter();
                 words.map(|words| b.bitcast(words[i % 4])).collect::<Vec<_>>()
             });

@@ -1,6 +1,7 @@
 //! How a block shares out its work, and what follows from that and the operands' formats.
 
 use super::matrix::THREADS_IN_LINE;
+use super::registers::QUAD;
 use crate::Target;
 use crate::decode::{Code, Lines, Matrix, Packing};
 use crate::index::{Index, Point, gcd};
@@ -28,6 +29,8 @@ pub enum Tier {
     Dot4,
     /// Cooperative matrices of `f16`, in subgroups of 32.
     Matrix,
+    /// Those, filled in registers in NVIDIA's lane layout.
+    Registers,
 }
 
 /// Each thread multiplies `tokens` rows of the first operand by `rows` of the second, over `depth`
@@ -64,7 +67,7 @@ impl Shape {
     }
 
     pub fn name(&self) -> String {
-        let tier = ["base", "sub", "dot4", "khr"][self.tier as usize];
+        let tier = ["base", "sub", "dot4", "khr", "mma"][self.tier as usize];
         let Shape { tokens, rows, depth, .. } = *self;
         let (block_rows, step_depth) = (self.block_rows(), self.step_depth());
         let staged = if self.staged { "-staged" } else { "" };
@@ -83,6 +86,8 @@ pub enum Method {
     Factored,
     /// Values by values.
     Values,
+    /// Values by values in `f16`, on the matrix unit.
+    Halves,
 }
 
 /// How the rows of the second operand lie in memory. Of several, the last listed counts.
@@ -156,6 +161,12 @@ pub fn permutes(problem: &Problem) -> bool {
     matches!(problem.arch.target, Target::Ptx | Target::Amdgpu)
 }
 
+/// Whether neighbouring lanes share the runs that a block quantizes. That shortens a launch, and
+/// pays where none overlaps the one before.
+pub fn quantizes_in_teams(problem: &Problem, tier: Tier) -> bool {
+    problem.arch.target == Target::Spirv && tier == Tier::Dot4
+}
+
 impl Traits {
     /// `None` if the family cannot serve the problem.
     pub fn of(problem: &Problem) -> Option<Traits> {
@@ -225,6 +236,7 @@ impl<'p> Plan<'p> {
             let pays = w.analysis.has_scale() && 4 * shape.tokens < segment;
             match in_bytes {
                 true => Method::Bytes,
+                false if shape.tier >= Tier::Matrix => Method::Halves,
                 false if pays && problem.cast(dot).is_none() => Method::Factored,
                 false => Method::Values,
             }
@@ -244,6 +256,7 @@ impl<'p> Plan<'p> {
             fold: match shape.tier {
                 Tier::Baseline => 1,
                 Tier::Matrix => THREADS_IN_LINE,
+                Tier::Registers => QUAD,
                 _ => whole_subgroups.unwrap_or(4),
             },
         }
@@ -262,7 +275,7 @@ impl<'p> Plan<'p> {
 
     /// What K must be a multiple of. A subgroup uses the matrix unit as a whole.
     pub fn depth_unit(&self) -> u32 {
-        self.shape.depth * if self.shape.tier == Tier::Matrix { self.fold } else { 1 }
+        self.shape.depth * if self.shape.tier >= Tier::Matrix { self.fold } else { 1 }
     }
 
     /// What the address of a row's line, and of each step in it, is a multiple of, given that K is

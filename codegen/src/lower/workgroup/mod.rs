@@ -104,6 +104,17 @@ fn promise_stretches(problem: &Problem, source: &mut Source) -> Vec<Check> {
     buffers.filter_map(promise).collect()
 }
 
+/// Whether the first `dot` is of groups of bytes by codes that `f16` holds, under one scale.
+pub(super) fn multiplies_codes(problem: &Problem) -> bool {
+    let [x, w] = &problem.dots[0];
+    x.conversion == Some(Conversion::Quantize { elem: Elem::Int(8), group: Some(GROUP) })
+        && problem.cast(0).is_none()
+        && !w.is_quantized()
+        && w.analysis.byte_codes().is_some()
+        && w.analysis.has_exact_codes(Half::F16)
+        && w.analysis.group.is_multiple_of(GROUP)
+}
+
 /// The family takes one product of two matrices, with a result that tensor addressing can store.
 fn method_for(problem: &Problem) -> Option<Method> {
     let (kernel, [[x, w]]) = (problem.kernel, &problem.dots[..]) else { return None };
@@ -113,12 +124,7 @@ fn method_for(problem: &Problem) -> Option<Method> {
         && problem.rows.len() == 1
         && kernel.result_dims.last().is_some_and(|&last| problem.columns == [last])
         && matches!(kernel.result_elem, Elem::F16 | Elem::F32);
-    let has_codes = x.conversion
-        == Some(Conversion::Quantize { elem: Elem::Int(8), group: Some(GROUP) })
-        && problem.cast(0).is_none()
-        && w.analysis.byte_codes().is_some()
-        && w.analysis.has_exact_codes(Half::F16)
-        && w.analysis.group.is_multiple_of(GROUP);
+    let has_codes = multiplies_codes(problem);
     let has_values = !x.is_quantized() && problem.half_precision() == Some(Half::F16);
     (suits && (has_codes || has_values)).then_some(if has_codes {
         Method::Codes

@@ -1,19 +1,25 @@
 //! Launches that rewrite a whole operand into the workspace, a run along K to each thread.
 
 use super::GROUP;
+use crate::Target;
 use crate::decode::{Decoder, Matrix};
 use crate::index::{Index, Point};
 use crate::lower::epilogue::pack;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim, product};
-use crate::lower::quantize::{Quantizer, magnitude_bits};
+use crate::lower::quantize::quantize_in_team;
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Special, Value};
+use gemmc_ir::{Special, Value};
 
 const THREADS: u32 = 128;
+const SUBGROUP: u32 = 32;
+
+/// The lanes that share a group of codes, so that each stores 16 bytes. K is a multiple of 256, so
+/// the runs of a row fill whole subgroups.
+const TEAM: u32 = 4;
 
 /// An operand as dense `f16`.
 #[derive(Clone)]
@@ -39,28 +45,22 @@ pub fn values(problem: &Problem, scratch: &mut Scratch, source: &Source) -> Unpa
 pub fn codes(problem: &Problem, scratch: &mut Scratch, source: &Source) -> Unpacked {
     let elements = reserve(problem, scratch, source, Elem::F16, 1);
     let factors = reserve(problem, scratch, source, Elem::F32, GROUP / 2);
-    for_each_run(problem, scratch, source, GROUP, |launch, decoder, group, points| {
+    for_each_run(problem, scratch, source, GROUP / TEAM, |launch, decoder, number, points| {
         let (b, first) = (&launch.b, &points[0]);
         let (codes, pair) = if source.is_quantized() {
-            quantized(b, points.iter().map(|point| decoder.value(point)).collect())
+            let values: Vec<Value> = points.iter().map(|point| decoder.value(point)).collect();
+            quantize_in_team(b, Target::Spirv, &values, TEAM)
         } else {
             let pair = [decoder.scale(first), decoder.offset(first).unwrap_or(b.float(0.0))];
             (points.iter().map(|point| decoder.code(point)).collect(), pair)
         };
         store(launch, &elements, first, &codes);
-        store(launch, &factors, &first.with(problem.kernel.summed, group * 2), &pair);
+        let (group, member) = number.div_rem(b, TEAM);
+        b.when(b.eq(member.value(b), 0), || {
+            store(launch, &factors, &first.with(problem.kernel.summed, group * 2), &pair);
+        });
     });
     Unpacked { elements, factors: Some(factors) }
-}
-
-/// A group's codes, and its scale and their sum.
-fn quantized(b: &Builder, values: Vec<Value>) -> (Vec<Value>, [Value; 2]) {
-    let largest = values.iter().fold(b.word(0), |most, &x| b.max(most, magnitude_bits(b, x)));
-    let quantizer = Quantizer::new(b, Elem::Int(8), largest);
-    let code = |&value: &Value| b.alu(Alu::SignedToFloat, &[quantizer.integer(b, value)]);
-    let codes: Vec<Value> = values.iter().map(code).collect();
-    let sum = codes.iter().fold(b.float(0.0), |sum, &code| b.add(sum, code));
-    (codes, [quantizer.scale, sum])
 }
 
 fn outer_dims(problem: &Problem, source: &Source) -> Vec<DimId> {
@@ -96,6 +96,8 @@ fn for_each_run(
 ) {
     let (launch, outer) = (Launch::new(problem, THREADS), outer_dims(problem, source));
     let (b, in_row) = (&launch.b, problem.k() / run);
+    // Besides whole teams, this brings the device's own conversions to `f16`.
+    b.configure(|function| function.subgroup_size = Some(SUBGROUP));
     let all = product(&outer) * &in_row;
     let first = b.mul(b.special(Special::BlockIndex), THREADS);
     let task = b.add(first, b.special(Special::ThreadIndex));
