@@ -21,6 +21,8 @@ const SHARED_RATE: f32 = 200.0;
 /// From the end of the launch before to the first product, and what strips add to that.
 const START: u32 = 1900;
 const STRIPS_START: u32 = 1600;
+/// What is gained at least by fetching panels before that end.
+const HEAD_START: u32 = 600;
 
 #[derive(Clone, Copy)]
 pub struct Times {
@@ -80,6 +82,7 @@ impl Times {
         let before = (rights * 2 / rate + START) * launches_before;
         let waits_for_strips = design.strip_ring.is_some() && shape.resident == 1;
         let start = START + if waits_for_strips { STRIPS_START } else { 0 };
+        let start = start - if design.fetches_lefts_early() { HEAD_START } else { 0 };
         busy.max(&memory) + busy.min(memory) / 32 + before + start
     }
 }
