@@ -94,7 +94,6 @@ impl Inputs {
         let (b, Shape { groups, slabs, .. }) = (&launch.b, self.shape);
         for chunks in self.stages() {
             let (slot, bytes) = (cursor.take_empty(), chunks.len() as u32 * self.row_of_chunks());
-            run(b, HopperOp::BarrierArriveExpect, &[slot.full, b.word(bytes)]);
             b.for_range(0, 4 * groups, 1, |warp| {
                 let down = [b.mul(b.div(warp, 4), slabs * SLAB), b.mul(b.rem(warp, 4), BAND)];
                 let row = b.sum(place.row.value(b), down);
@@ -114,6 +113,8 @@ impl Inputs {
                     run(b, HopperOp::TensorLoad { map, multicast: false, streamed: false }, &args);
                 }
             });
+            // Coming last, it also orders these reads before the stores of a result in their place.
+            run(b, HopperOp::BarrierArriveExpect, &[slot.full, b.word(bytes)]);
         }
     }
 
