@@ -56,7 +56,9 @@ impl Layout {
         let fixed = (Ring::BARRIER_BYTES + tables).next_multiple_of(BANKS_BYTES) + row.pitch;
         // On Hopper the other block is the next launch's, whose copies start while this one runs.
         let resident = shape.resident_blocks(it);
-        let own_bytes = (problem.arch.max_shared_bytes + BLOCK_BYTES) / resident - BLOCK_BYTES;
+        // A launch that prepares the activations comes between the two, and needs a place as well.
+        let taken = BLOCK_BYTES * if problem.reserved.is_some() { 2 } else { 1 };
+        let own_bytes = (problem.arch.max_shared_bytes + BLOCK_BYTES) / resident - taken;
         let limit = (own_bytes / BANKS_BYTES * BANKS_BYTES).checked_sub(fixed)?;
         let slabs = (shape.tokens * row.pitch).next_multiple_of(BANKS_BYTES) * shape.warps;
         let for_sums = limit.checked_sub(slabs + 2 * stage.bytes)?;
