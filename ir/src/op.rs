@@ -97,7 +97,7 @@ pub struct Access {
 
 impl Access {
     /// `bytes` at an offset that is a multiple of them.
-    pub fn aligned(space: Space, bytes: u8) -> Access {
+    pub const fn aligned(space: Space, bytes: u8) -> Access {
         Access { space, displacement: 0, bytes, base_align: bytes, caching: Caching::Normal }
     }
 

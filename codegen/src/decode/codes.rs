@@ -187,11 +187,11 @@ impl Decoder<'_> {
         (0..elem.bytes()).flat_map(|byte| [0, 4, 8, 12].map(|first| word(byte, first))).collect()
     }
 
-    /// NVIDIA's permute takes only one constant, and `ptxas` would make the other afresh for each.
-    /// Adding a zero that it cannot see through keeps that in a register.
+    /// NVIDIA's permute takes only one constant or uniform word, and `ptxas` would copy the other
+    /// afresh for each. Adding a zero that it cannot see through keeps that in a register.
     fn held(&self, word: Value) -> Value {
         let b = self.b;
-        if self.arch().target != Target::Ptx || b.constant_of(word).is_none() {
+        if self.arch().target != Target::Ptx {
             return word;
         }
         let zero = b.shr(self.matrix.launch.blocks(), 31);

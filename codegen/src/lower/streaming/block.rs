@@ -9,7 +9,7 @@ use super::operands::{Operands, TILE_ROWS};
 use super::product::{Prepared, Product, Site, quad_and_lane};
 use super::ring::Ring;
 use super::shape::Shape;
-use super::share::{Panel, Share, Turn};
+use super::share::{Panel, Share, Tokens, Turn};
 use super::slab::Slab;
 use super::sums::Sums;
 use super::warm::warm;
@@ -23,8 +23,8 @@ struct Block<'a> {
     b: &'a Builder,
     share: &'a Share<'a>,
     product: Product<'a>,
-    weights: Vec<Matrix<'a>>,
-    ring: Option<Ring<'a>>,
+    weights: &'a [Matrix<'a>],
+    ring: Option<&'a Ring<'a>>,
     slab: Slab<'a>,
     sums: Sums<'a>,
 }
@@ -53,6 +53,7 @@ pub fn lower(it: &Operands, shape: &Shape, layout: &Layout) -> Step {
     b.configure(|function| function.resident_blocks = shape.resident_blocks(it));
     launch.release_next();
     let arena = b.allocate_shared(layout.arena_bytes, BANKS_BYTES);
+    let zeros = Slab::zeros(&launch, layout);
     let barriers = has_ring.then(|| Ring::initialise(&launch, shape, layout));
     let share = Share::new(&launch, it, shape, layout);
     let ring = barriers.map(|barriers| Ring::new(&share, arena, barriers));
@@ -64,21 +65,29 @@ pub fn lower(it: &Operands, shape: &Shape, layout: &Layout) -> Step {
         matrix.stage_codebooks();
         matrix
     };
-    let block = Block {
-        b,
-        share: &share,
-        product: Product { launch: &launch, operands: it, deal: &layout.deal },
-        weights: it.weights.iter().map(bind).collect(),
-        ring,
-        slab: Slab::new(&share, arena),
-        sums: Sums { share: &share, start: launch.word(&layout.slab_bytes * shape.warps + arena) },
-    };
+    let weights: Vec<Matrix> = it.weights.iter().map(bind).collect();
     b.effect(Op::Barrier { global: false }, &[]);
-    match &block.ring {
-        None => block.consume(),
+    let consume = || {
+        if let Tokens::Chosen(group) = &share.which_tokens {
+            group.list_rows(&launch);
+        }
+        let sums_start = launch.word(&layout.slab_bytes * shape.warps + arena);
+        let block = Block {
+            b,
+            share: &share,
+            product: Product { launch: &launch, operands: it, deal: &layout.deal },
+            weights: &weights,
+            ring: ring.as_ref(),
+            slab: Slab::new(&share, arena, zeros),
+            sums: Sums { share: &share, start: sums_start },
+        };
+        block.consume();
+    };
+    match &ring {
+        None => consume(),
         Some(ring) => {
             let consumes = b.lt(b.special(Special::SubgroupIndex), shape.warps);
-            b.branch(consumes, || block.consume(), || ring.produce(&block.weights));
+            b.branch(consumes, consume, || ring.produce(&weights));
         }
     }
     launch.finish(layout.blocks(it))

@@ -2,7 +2,8 @@
 //! blocks among the groups. With so few rows, each block works that out for itself in less time
 //! than a launch that sorted them would take. Ids out of range count as one more matrix.
 
-use super::shape::Shape;
+use super::MOST_WARPS;
+use super::shape::{Shape, TILE_TOKENS};
 use crate::decode::Matrix;
 use crate::index::{Index, MAX_EXTENT};
 use crate::lower::launch::Launch;
@@ -13,9 +14,9 @@ use gemmc_ir::{Access, Builder, Op, Shuffle, Space, Special, Type, Value};
 
 const MOST_MATRICES: u32 = 1024;
 const TALLY_BYTES: u32 = 4 * (MOST_MATRICES + 4);
-/// What a block finds out: four words, and then the row of each of its tokens.
-const FINDING_BYTES: u32 = 64;
-pub const SHARED_BYTES: u32 = TALLY_BYTES + FINDING_BYTES;
+/// For each warp, the row of each token.
+const LIST_BYTES: u32 = 4 * TILE_TOKENS;
+pub const SHARED_BYTES: u32 = TALLY_BYTES + MOST_WARPS * LIST_BYTES;
 
 /// The dimension that the ids choose along.
 pub fn experts(problem: &Problem) -> DimId {
@@ -34,73 +35,55 @@ pub fn most(problem: &Problem, shape: &Shape) -> Formula {
 
 /// A block's work.
 pub struct Assignment {
-    /// It is in range even where the ids were not.
-    pub expert: Value,
+    /// The id that its tokens have, or the number of matrices for those out of range.
+    choice: Value,
+    /// Earlier rows with that id, which other groups take.
+    skipped: Value,
+    lists: u32,
     pub tokens: Value,
     /// Which of the blocks that share the group it is, and how many do.
     pub part: Value,
     pub parts: Value,
-    /// Where in shared memory the tokens' rows are listed.
-    pub rows: u32,
 }
 
-struct Grouping<'a> {
-    launch: &'a Launch<'a>,
-    b: &'a Builder,
-    group_tokens: u32,
-    /// Where the rows of each matrix are counted.
-    tallies: u32,
-    finding: u32,
+const WORD: Access = Access::aligned(Space::Shared, 4);
+
+fn matrices(launch: &Launch) -> Value {
+    launch.dim(experts(launch.problem))
 }
 
-/// All threads run this. `block` is one of `blocks`, which are no fewer than [`most`].
-pub fn assign(launch: &Launch, shape: &Shape, block: Value, blocks: Value) -> Assignment {
-    let b = &launch.b;
-    let [tallies, finding] = [TALLY_BYTES, FINDING_BYTES].map(|bytes| b.allocate_shared(bytes, 16));
-    let grouping = Grouping { launch, b, group_tokens: shape.tokens, tallies, finding };
-    grouping.tally();
-    b.when(b.eq(b.special(Special::SubgroupIndex), 0), || grouping.find(block, blocks));
+fn choice(launch: &Launch, row: Value) -> Value {
+    let (problem, beyond) = (launch.problem, matrices(launch));
+    let point = launch.unflatten(&problem.rows, &Index::of(row));
+    let route = Matrix::route(launch, &problem.dots[0][1], &point);
+    route.map_or(beyond, |it| launch.b.select(it.in_range, it.index, beyond))
+}
+
+/// Has all threads count the rows of each choice, and gives where the counts are.
+fn tally(launch: &Launch) -> u32 {
+    let (b, counts) = (&launch.b, launch.b.allocate_shared(TALLY_BYTES, 16));
+    let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
+    let place = |choice: Value| b.add(b.shl(choice, 2), counts);
+    b.for_range(thread, b.add(matrices(launch), 1), threads, |choice| {
+        b.store(WORD, place(choice), &[b.word(0)]);
+    });
     b.effect(Op::Barrier { global: false }, &[]);
-    let words = b.load(Access::aligned(Space::Shared, 16), b.word(finding));
-    let [expert, tokens, part, parts] = [0, 1, 2, 3].map(|i| words[i]);
-    Assignment { expert, tokens, part, parts, rows: finding + 16 }
+    launch.wait_for_previous();
+    b.for_range(thread, launch.word(launch.problem.m()), threads, |row| {
+        let args = [place(choice(launch, row)), b.word(1)];
+        b.inst(Op::AtomicAdd(Space::Shared), &args, &[Type::Word]);
+    });
+    b.effect(Op::Barrier { global: false }, &[]);
+    counts
 }
 
-impl Grouping<'_> {
-    fn experts(&self) -> Value {
-        self.launch.dim(experts(self.launch.problem))
-    }
-
-    fn choice(&self, row: Value) -> Value {
-        let problem = self.launch.problem;
-        let point = self.launch.unflatten(&problem.rows, &Index::of(row));
-        let route = Matrix::route(self.launch, &problem.dots[0][1], &point);
-        route.map_or(self.experts(), |it| self.b.select(it.in_range, it.index, self.experts()))
-    }
-
-    fn tally(&self) {
-        let (launch, b) = (self.launch, self.b);
-        let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
-        let place = |matrix: Value| b.add(b.shl(matrix, 2), self.tallies);
-        b.for_range(thread, b.add(self.experts(), 1), threads, |matrix| {
-            b.store(Access::aligned(Space::Shared, 4), place(matrix), &[b.word(0)]);
-        });
-        b.effect(Op::Barrier { global: false }, &[]);
-        launch.wait_for_previous();
-        b.for_range(thread, launch.word(launch.problem.m()), threads, |row| {
-            let args = [place(self.choice(row)), b.word(1)];
-            b.inst(Op::AtomicAdd(Space::Shared), &args, &[Type::Word]);
-        });
-        b.effect(Op::Barrier { global: false }, &[]);
-    }
-
-    /// One warp finds the block's group, and lists its rows.
-    fn find(&self, block: Value, blocks: Value) {
-        let (b, size) = (self.b, self.group_tokens);
-        let word = Access::aligned(Space::Shared, 4);
-        let tally = |matrix: Value| b.load(word.at(self.tallies), b.shl(matrix, 2))[0];
-        let groups_of = |matrix: Value| b.div(b.add(tally(matrix), size - 1), size);
-        let groups = RunningSum::new(b, b.add(self.experts(), 1), &groups_of);
+impl Assignment {
+    /// All threads run this. `block` is one of `blocks`, which are no fewer than [`most`].
+    pub fn new(launch: &Launch, shape: &Shape, block: Value, blocks: Value) -> Assignment {
+        let (b, size, counts) = (&launch.b, shape.tokens, tally(launch));
+        let rows_of = |choice: Value| b.load(WORD.at(counts), b.shl(choice, 2))[0];
+        let groups_of = |choice: Value| b.div(b.add(rows_of(choice), size - 1), size);
+        let groups = RunningSum::new(b, b.add(matrices(launch), 1), &groups_of);
 
         // The first groups take one each of the blocks that are left over.
         let each = b.div(blocks, b.max(groups.total, 1));
@@ -111,27 +94,49 @@ impl Grouping<'_> {
         let group = b.div(place, parts);
 
         let found = [b.var(b.word(0)), b.var(b.word(0))];
-        groups.for_each(|matrix, before, count| {
+        groups.for_each(|choice, before, count| {
             let within = b.sub(group, before);
-            for (var, value) in found.into_iter().zip([matrix, b.mul(within, size)]) {
+            for (var, value) in found.into_iter().zip([choice, b.mul(within, size)]) {
                 b.set(var, b.select(b.lt(within, count), value, b.get(var)));
             }
         });
-        let [matrix, skipped] = found.map(|var| prefix_and_total(b, b.get(var)).1);
+        let [choice, skipped] = found.map(|var| prefix_and_total(b, b.get(var)).1);
+        Assignment {
+            choice,
+            skipped,
+            lists: b.allocate_shared(shape.warps * LIST_BYTES, 16),
+            tokens: b.min(b.sub(rows_of(choice), skipped), size),
+            part: b.sub(place, b.mul(group, parts)),
+            parts,
+        }
+    }
 
-        let is_member = |row: Value| b.select(b.eq(self.choice(row), matrix), b.word(1), 0);
-        let members = RunningSum::new(b, self.launch.word(self.launch.problem.m()), &is_member);
+    /// The matrix to read, which is in range even where the ids were not.
+    pub fn matrix(&self, launch: &Launch) -> Value {
+        launch.b.min(self.choice, launch.b.sub(matrices(launch), 1))
+    }
+
+    fn entry(&self, b: &Builder, token: Value) -> Value {
+        let own = b.add(b.mul(b.special(Special::SubgroupIndex), LIST_BYTES), self.lists);
+        b.add(own, b.shl(token, 2))
+    }
+
+    /// Each warp that multiplies runs this, while the first weights are on their way.
+    pub fn list_rows(&self, launch: &Launch) {
+        let b = &launch.b;
+        let is_member = |row: Value| b.select(b.eq(choice(launch, row), self.choice), b.word(1), 0);
+        let members = RunningSum::new(b, launch.word(launch.problem.m()), &is_member);
         members.for_each(|row, before, count| {
-            let token = b.sub(before, skipped);
-            let list = || b.store(word.at(self.finding + 16), b.shl(token, 2), &[row]);
-            b.when(b.and(b.ne(count, 0), b.lt(token, size)), list);
+            let token = b.sub(before, self.skipped);
+            let list = || b.store(WORD, self.entry(b, token), &[row]);
+            b.when(b.and(b.ne(count, 0), b.lt(token, self.tokens)), list);
         });
-        let expert = b.min(matrix, b.sub(self.experts(), 1));
-        let tokens = b.min(b.sub(members.total, skipped), size);
-        let words = [expert, tokens, b.sub(place, b.mul(group, parts)), parts];
-        b.when(b.eq(b.special(Special::LaneIndex), 0), || {
-            b.store(Access::aligned(Space::Shared, 16), b.word(self.finding), &words);
-        });
+        b.effect(Op::SubgroupBarrier, &[]);
+    }
+
+    /// The row of one of its tokens, or of the last.
+    pub fn row(&self, b: &Builder, token: Value) -> Value {
+        b.load(WORD, self.entry(b, b.min(token, b.sub(self.tokens, 1))))[0]
     }
 }
 

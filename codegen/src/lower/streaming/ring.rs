@@ -1,7 +1,7 @@
 //! The ring of stages through which one warp copies the weights ahead of those that multiply.
 
 use super::across::Across;
-use super::banks::{BANKS_BYTES, pitch_for};
+use super::banks::{BANKS_BYTES, SECTOR_BYTES, pitch_for};
 use super::layout::Layout;
 use super::operands::{COPY_GRAIN, Operands, TILE_ROWS};
 use super::product::quad_and_lane;
@@ -39,6 +39,8 @@ struct Part {
     chunk_bytes: u32,
     /// A line may start anywhere in a grain, and lies at the same place in one here.
     has_phase: bool,
+    /// The bits of a line's offset, above its phase, that its place here has too.
+    skew_mask: u32,
 }
 
 /// How a stage holds 16 rows of one chunk: a span for each warp.
@@ -56,9 +58,12 @@ impl Stage {
         for (buffer, lines) in it.staged_lines() {
             let chunk_bytes = lines.bytes(shape.span)?.checked_mul(shape.warps)?;
             let has_phase = alignment(it, shape, lines) < COPY_GRAIN;
+            let keeps_sector =
+                has_phase && lines.rows == 1 && pitch_residue.is_multiple_of(SECTOR_BYTES);
+            let skew_mask = if keeps_sector { SECTOR_BYTES - COPY_GRAIN } else { 0 };
             // Room for the phase, and for what the decoder reads past a misaligned run.
-            let pitch =
-                pitch_for(chunk_bytes + if has_phase { 2 * COPY_GRAIN } else { 0 }, pitch_residue);
+            let room = skew_mask + if has_phase { 2 * COPY_GRAIN } else { 0 };
+            let pitch = pitch_for(chunk_bytes + room, pitch_residue);
             stage.parts.push(Part {
                 buffer,
                 lines,
@@ -66,6 +71,7 @@ impl Stage {
                 pitch,
                 chunk_bytes,
                 has_phase,
+                skew_mask,
             });
             stage.bytes += (TILE_ROWS / lines.rows * pitch).next_multiple_of(BANKS_BYTES);
         }
@@ -199,7 +205,10 @@ impl<'a> Ring<'a> {
         let slack = if part.has_phase { COPY_GRAIN - 1 } else { 0 };
         let narrow = |wide: Value| b.alu(Alu::Narrow, &[wide]);
         let first = b.add(first, b.widen(passed));
-        let phase = b.and(narrow(first), slack);
+        // The skews are those of the first tile's rows, so that all tiles are read alike.
+        let model = Index::of(share.first_row(b.word(0)));
+        let model = narrow(matrix.line_offset(part.buffer, &share.row_point(&model)));
+        let phase = b.or(b.and(narrow(first), slack), b.and(b.add(model, passed), part.skew_mask));
         let origin = b.sub(first, b.widen(phase));
         let (from, stride) = if part.has_phase { (phase, narrow(stride)) } else { (first, stride) };
         let (from, to) = (b.var(from), b.var(b.add(stage, part.start)));
@@ -211,7 +220,8 @@ impl<'a> Ring<'a> {
             for _ in 0..count {
                 let rounded = || b.add(origin, b.widen(b.and(line, !slack)));
                 let start = if part.has_phase { rounded() } else { line };
-                hopper(b, copy.clone(), &[place, start, length, full]);
+                let skew = if part.has_phase { b.and(line, part.skew_mask) } else { b.word(0) };
+                hopper(b, copy.clone(), &[b.add(place, skew), start, length, full]);
                 (line, place) = (b.add(line, stride), b.add(place, part.pitch));
             }
             b.set(from, line);
@@ -262,7 +272,7 @@ impl<'a> Ring<'a> {
             let passed = b.mul(chunk, part.chunk_bytes);
             let phase = |row: Value| {
                 let line = matrix.line_offset(part.buffer, &share.row_point(&Index::of(row)));
-                let mask = if part.has_phase { COPY_GRAIN - 1 } else { 0 };
+                let mask = part.skew_mask | if part.has_phase { COPY_GRAIN - 1 } else { 0 };
                 b.and(b.add(b.alu(Alu::Narrow, &[line]), passed), mask)
             };
             let line = if part.lines.rows == 1 {
@@ -275,10 +285,11 @@ impl<'a> Ring<'a> {
                 let is_last = b.eq(tile, b.div(last, TILE_ROWS));
                 let limit = b.select(is_last, start(b.rem(last, TILE_ROWS)), u32::MAX);
                 let (quad, below) = (quad_and_lane(b).0, 8 * row as u32);
-                // Eight rows apart, only an odd stride changes the phase.
-                let own = match alignment(share.operands, share.shape, part.lines) {
-                    1 => start(b.add(quad, below)),
-                    _ => b.add(b.pinned(start(quad)), below * part.pitch),
+                // Rows eight apart often lie alike too, and then one register serves both.
+                let step = 8 * alignment(share.operands, share.shape, part.lines);
+                let own = match step.is_multiple_of(part.skew_mask + COPY_GRAIN) {
+                    true => b.add(b.pinned(start(quad)), below * part.pitch),
+                    false => start(b.add(quad, below)),
                 };
                 b.min(own, limit)
             } else {

@@ -12,6 +12,8 @@ use gemmc_ir::{Access, Alu, Function, Inst, Op, Space, Special, Stmt, Type, Valu
 
 /// Registers that sums, operands and addresses take, beside what is held or loaded.
 const WORKING_REGISTERS: u32 = 24;
+/// What conflicts may add to a turn that waits for memory anyway, as those of few tokens do.
+const IDLE_WAVEFRONTS: u32 = 32;
 
 #[derive(Clone)]
 pub struct Ranked {
@@ -88,12 +90,12 @@ fn rehearse(it: &Operands, shape: &Shape, mut deal: Deal) -> Ranked {
         }
     });
     let function = launch.b.clone().finish();
-    let (pitch_residue, cycles) = estimate(&function, it.line_rows, shape.registers(it));
+    let (pitch_residue, cycles) = estimate(&function, it, shape);
     Ranked { deal, pitch_residue, cycles }
 }
 
 /// The best pitch for the last loop of `function`, and the cycles of one turn at that pitch.
-fn estimate(function: &Function, line_rows: u32, registers: u32) -> (u32, u32) {
+fn estimate(function: &Function, it: &Operands, shape: &Shape) -> (u32, u32) {
     let Some(Stmt::Loop { body, .. }) = function.body.last() else { return (0, 0) };
     let mut insts: Vec<&Inst> = Vec::new();
     gemmc_ir::for_each_inst(body, &mut |inst| insts.push(inst));
@@ -106,8 +108,9 @@ fn estimate(function: &Function, line_rows: u32, registers: u32) -> (u32, u32) {
         }
         _ => None,
     });
-    let (pitch_residue, wavefronts) = match line_rows {
-        1 => cheapest_pitch(&patterns.map(|(pattern, _)| pattern).collect::<Vec<_>>()),
+    let allowance = if shape.tokens <= 4 { IDLE_WAVEFRONTS } else { 0 };
+    let (pitch_residue, wavefronts) = match it.line_rows {
+        1 => cheapest_pitch(&patterns.map(|(pattern, _)| pattern).collect::<Vec<_>>(), allowance),
         _ => (0, patterns.map(|(pattern, pitch)| pattern.wavefronts(pitch % BANKS_BYTES)).sum()),
     };
 
@@ -124,7 +127,7 @@ fn estimate(function: &Function, line_rows: u32, registers: u32) -> (u32, u32) {
     held.dedup();
     let loads = insts.iter().filter(|inst| matches!(inst.op, Op::Load(Access { bytes: 8.., .. })));
     let live = held.len() + loads.map(|inst| inst.results.len()).sum::<usize>();
-    let spilled = (live as u32 + WORKING_REGISTERS).saturating_sub(registers);
+    let spilled = (live as u32 + WORKING_REGISTERS).saturating_sub(shape.registers(it));
     let half_cycles: u32 = insts.iter().map(|inst| half_cycles(function, inst)).sum();
     (pitch_residue, half_cycles / 2 + wavefronts + 12 * spilled)
 }

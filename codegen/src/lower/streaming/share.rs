@@ -3,14 +3,14 @@
 //! Its rows are cut into panels of tiles, and K into chunks of one span for each warp. Where the
 //! last chunk has too few spans to go round, the warps form teams that take its tiles in turn.
 
-use super::groups;
+use super::groups::{self, Assignment};
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
 use super::shape::Shape;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use gemmc_bundle::Formula;
-use gemmc_ir::{Access, Shuffle, Space, Special, Value};
+use gemmc_ir::{Shuffle, Special, Value};
 
 pub struct Share<'a> {
     pub launch: &'a Launch<'a>,
@@ -20,11 +20,16 @@ pub struct Share<'a> {
     pub batch: Point,
     pub first_line: Value,
     pub rows: Value,
-    /// Its first token's row, or where in shared memory the rows of a group's tokens are listed.
-    first_token: Value,
+    pub which_tokens: Tokens,
     pub tokens: Value,
     chunks: Value,
     last_turn: Turn,
+}
+
+pub enum Tokens {
+    /// Neighbours, starting at this row.
+    From(Value),
+    Chosen(Assignment),
 }
 
 /// Some of a block's tiles.
@@ -66,7 +71,7 @@ impl<'a> Share<'a> {
         };
         let mut batch = launch.unflatten(&problem.batches, &Index::of(batch));
         let lines = problem.n().ceil_div(line_rows);
-        let (part, [each, extra], first_token, tokens) = match operands.is_grouped {
+        let (part, [each, extra], which_tokens, tokens) = match operands.is_grouped {
             false => {
                 let ((group, part), each) = (split(block, &layout.parts), &lines / &layout.parts);
                 let first = b.mul(group, shape.tokens);
@@ -75,14 +80,16 @@ impl<'a> Share<'a> {
                     most => b.min(b.sub(launch.word(problem.m()), first), most),
                 };
                 let extra = lines - &each * &layout.parts;
-                (part, [each, extra].map(|count| launch.word(count)), first, tokens)
+                (part, [each, extra].map(|count| launch.word(count)), Tokens::From(first), tokens)
             }
             true => {
-                let work = groups::assign(launch, shape, block, launch.word(&layout.batch_blocks));
-                batch = batch.with(groups::experts(problem), Index::of(uniform(work.expert)));
+                let work = Assignment::new(launch, shape, block, launch.word(&layout.batch_blocks));
+                batch =
+                    batch.with(groups::experts(problem), Index::of(uniform(work.matrix(launch))));
                 let lines = launch.word(lines);
-                let counts = [b.div(lines, work.parts), b.rem(lines, work.parts)];
-                (uniform(work.part), counts.map(uniform), b.word(work.rows), uniform(work.tokens))
+                let counts = [b.div(lines, work.parts), b.rem(lines, work.parts)].map(uniform);
+                let (part, tokens) = (uniform(work.part), uniform(work.tokens));
+                (part, counts, Tokens::Chosen(work), tokens)
             }
         };
         let first_line = b.add(b.mul(part, each), b.min(part, extra));
@@ -105,7 +112,7 @@ impl<'a> Share<'a> {
             batch,
             first_line,
             rows,
-            first_token,
+            which_tokens,
             tokens,
             chunks: launch.word(chunks),
             last_turn: Turn { span: b.add(launch.word(passed), member), team, teams },
@@ -160,12 +167,9 @@ impl<'a> Share<'a> {
     /// The coordinates of one of its tokens.
     pub fn token_point(&self, token: Value) -> Point {
         let b = &self.launch.b;
-        let flat = Index::of(match self.operands.is_grouped {
-            false => b.add(self.first_token, token),
-            true => {
-                let place = b.shl(b.min(token, b.sub(self.tokens, 1)), 2);
-                b.load(Access::aligned(Space::Shared, 4), b.add(self.first_token, place))[0]
-            }
+        let flat = Index::of(match &self.which_tokens {
+            Tokens::From(first) => b.add(*first, token),
+            Tokens::Chosen(group) => group.row(b, token),
         });
         self.batch.and(&self.launch.unflatten(&self.operands.problem.rows, &flat))
     }

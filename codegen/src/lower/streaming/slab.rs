@@ -2,6 +2,7 @@
 //! They are fetched in memory order, and leave it in the order that the weights want.
 
 use super::banks::BANKS_BYTES;
+use super::layout::Layout;
 use super::operands::{Operands, PIECE};
 use super::product::{Fragments, Scaling, quad_and_lane};
 use super::quantize::quantize;
@@ -71,17 +72,22 @@ struct Piece {
 }
 
 impl<'a> Slab<'a> {
-    /// A barrier of the block must follow.
-    pub fn new(share: &'a Share<'a>, arena: u32) -> Slab<'a> {
-        let &Share { launch, operands, shape, layout, .. } = share;
-        let (b, row) = (&launch.b, layout.row);
-        let zeros = b.allocate_shared(row.pitch, BANKS_BYTES);
+    /// Has all threads make the row of zeros, and gives its place. A barrier must follow.
+    pub fn zeros(launch: &Launch, layout: &Layout) -> u32 {
+        let (b, pitch) = (&launch.b, layout.row.pitch);
+        let zeros = b.allocate_shared(pitch, BANKS_BYTES);
         if layout.deal.scaling.groups() > 1 {
             let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
-            b.for_range(b.shl(thread, 4), row.pitch, 16 * threads, |at| {
+            b.for_range(b.shl(thread, 4), pitch, 16 * threads, |at| {
                 b.store(Access::aligned(Space::Shared, 16).at(zeros), at, &[b.word(0); 4]);
             });
         }
+        zeros
+    }
+
+    pub fn new(share: &'a Share<'a>, arena: u32, zeros: u32) -> Slab<'a> {
+        let &Share { launch, operands, shape, layout, .. } = share;
+        let (b, row) = (&launch.b, layout.row);
         let own = b.mul(b.special(Special::SubgroupIndex), launch.word(&layout.slab_bytes));
         let matrix = Matrix::bind(launch, &operands.tokens, &share.batch);
         let start = b.add(own, arena);
