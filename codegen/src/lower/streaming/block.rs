@@ -4,9 +4,10 @@
 //! panel's tiles, adding to sums of its own. Then the block adds those up and runs the epilogue.
 
 use super::banks::BANKS_BYTES;
+use super::deal::quad_and_lane;
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
-use super::product::{Prepared, Product, Site, quad_and_lane};
+use super::product::{Prepared, Product, Site};
 use super::ring::Ring;
 use super::shape::Shape;
 use super::share::{Panel, Share, Tokens, Turn};
@@ -187,16 +188,14 @@ impl Block<'_> {
     }
 
     fn fetch_unstaged(&self, tile: Value, span: Value) -> Vec<Vec<Value>> {
-        let site = self.site(tile, span);
+        let (share, site) = (self.share, self.site(tile, span));
         let fetch = |matrix: &Matrix| {
             let mut decoder = matrix.decoder();
-            if self.share.operands.staged.contains(&None) {
+            if share.operands.staged.contains(&None) {
                 decoder.swap_tape(Tape::Recording(Vec::new()));
                 // Nothing that is read from the ring is kept, so any stage will do.
                 let aim = |decoder: &mut Decoder, row: usize| {
-                    if let Some(ring) = &self.ring {
-                        ring.aim(decoder, matrix, row, (tile, tile, span));
-                    }
+                    share.layout.stage.aim(share, decoder, matrix, row, (tile, tile, span));
                 };
                 self.product.multiply(&mut decoder, (&site, &aim), &[], &mut []);
             }
@@ -214,11 +213,9 @@ impl Block<'_> {
         unstaged: &[Value],
     ) {
         let (b, share, matrix) = (self.b, self.share, &self.weights[dot]);
-        let site = self.site(job.tile, job.span);
+        let (site, place) = (self.site(job.tile, job.span), (stage, job.tile, job.chunk));
         let aim = |decoder: &mut Decoder, row: usize| {
-            if let Some(ring) = &self.ring {
-                ring.aim(decoder, matrix, row, (stage, job.tile, job.chunk));
-            }
+            share.layout.stage.aim(share, decoder, matrix, row, place);
         };
         let multiply = |end: Option<Value>, has_second_row: bool| {
             let mut decoder = matrix.decoder();

@@ -2,13 +2,14 @@
 //! the launch, so that whatever few tokens or few rows leave over goes to the ring.
 
 use super::banks::BANKS_BYTES;
+use super::deal::Deal;
 use super::groups;
 use super::operands::{Operands, TILE_ROWS};
-use super::product::Deal;
-use super::ring::{Ring, Stage};
+use super::ring::Ring;
 use super::search::Ranked;
 use super::shape::Shape;
 use super::slab::Row;
+use super::stage::Stage;
 use crate::decode::Matrix;
 use crate::lower::problem::processors;
 use gemmc_bundle::Formula;

@@ -1,10 +1,11 @@
 //! Ranks the ways to deal a span to lanes, by lowering each and counting what it takes.
 
 use super::banks::{BANKS_BYTES, Pattern, cheapest_pitch};
+use super::deal::{Deal, Scaling, quad_and_lane};
 use super::operands::{Operands, TILE_ROWS};
-use super::product::{Deal, Fragments, Product, Scaling, Site, quad_and_lane};
-use super::ring::line_region;
+use super::product::{Fragments, Product, Site};
 use super::shape::Shape;
+use super::stage::line_region;
 use crate::decode::{Decoder, Matrix};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;

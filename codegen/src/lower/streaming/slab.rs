@@ -2,9 +2,10 @@
 //! They are fetched in memory order, and leave it in the order that the weights want.
 
 use super::banks::BANKS_BYTES;
+use super::deal::{Scaling, quad_and_lane};
 use super::layout::Layout;
 use super::operands::{Operands, PIECE};
-use super::product::{Fragments, Scaling, quad_and_lane};
+use super::product::Fragments;
 use super::quantize::quantize;
 use super::shape::Shape;
 use super::share::Share;

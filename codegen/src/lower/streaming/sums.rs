@@ -1,6 +1,6 @@
 //! Each warp's sums for the tiles of a panel, in shared memory, and their way to the result.
 
-use super::product::quad_and_lane;
+use super::deal::quad_and_lane;
 use super::share::{Panel, Share};
 use crate::index::Index;
 use crate::lower::epilogue::Epilogue;

@@ -1,0 +1,167 @@
+//! How the four lanes of a quad share a span.
+//!
+//! The weights are the A operand of `mma.m16n8k16`, so lane (g, t) decodes rows g and g + 8, and
+//! the four lanes t share the span. A sum may take K in any order, so the activations are put in
+//! the order in which the weights are cheapest to unpack.
+
+use super::operands::Operands;
+use super::product::{Aim, Site};
+use super::shape::{Shape, TILE_TOKENS};
+use crate::decode::{Decoder, Packing};
+use crate::index::{Index, Point};
+use gemmc_ir::{Builder, Special, Value};
+
+/// Where the scales are applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scaling {
+    /// To each weight.
+    Weights,
+    /// To the sums over a group, which all four lanes share.
+    Sums,
+    /// To the sums over a group that each lane has to itself. With at most two tokens there are
+    /// columns to spare: lane t's activations stand only in columns 2t and 2t + 1.
+    LaneSums,
+    /// To the sums over a group that two lanes share. With at most four tokens, the activations of
+    /// each pair stand only in its own four columns.
+    PairSums,
+}
+
+impl Scaling {
+    /// The groups that one instruction sums apart, each in its own share of the columns.
+    pub fn groups(self) -> u32 {
+        match self {
+            Scaling::Weights | Scaling::Sums => 1,
+            Scaling::PairSums => 2,
+            Scaling::LaneSums => 4,
+        }
+    }
+}
+
+/// How a span is dealt to lanes and instructions.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Deal {
+    /// The two bits of k that t supplies, the lower first.
+    pub lane_bits: [u32; 2],
+    pub scaling: Scaling,
+    pub segments: Vec<Segment>,
+    /// A factor of all codes that is left for the finished sums.
+    pub gain: f32,
+}
+
+/// Instructions that add into the same sums, under the same scales.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub steps: Vec<Step>,
+}
+
+/// One instruction.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    /// A lane's four elements, from its first.
+    pub offsets: [u32; 4],
+    /// What their codes stand raised by, in each of the two rows.
+    pub bias: [[f32; 4]; 2],
+}
+
+pub fn quad_and_lane(b: &Builder) -> (Value, Value) {
+    let lane = b.special(Special::LaneIndex);
+    (b.shr(lane, 2), b.and(lane, 3))
+}
+
+impl Deal {
+    /// The segments before any order is chosen, unless a scale would change inside an instruction.
+    pub fn new(
+        it: &Operands,
+        shape: &Shape,
+        lane_bits: [u32; 2],
+        scaling: Scaling,
+    ) -> Option<Deal> {
+        let mask = 1 << lane_bits[0] | 1 << lane_bits[1];
+        let own: Vec<u32> = (0..shape.span).filter(|k| k & mask == 0).collect();
+        let mut group = it.group(shape.span).min(shape.grain(it));
+        // Longer chains would wait on themselves, and quantized sums must stay exact in `f32`.
+        let longest =
+            if it.quantized.is_some() { (16 * scaling.groups() as usize).min(32) } else { 32 };
+        let is_shared = mask < group;
+        let is_legal = match scaling {
+            Scaling::Weights => it.may_scale_weights,
+            Scaling::Sums => it.may_scale_sums && is_shared,
+            Scaling::LaneSums => it.may_scale_sums && !is_shared && shape.tokens <= 2,
+            Scaling::PairSums => {
+                let is_paired = !is_shared && 1 << lane_bits[0] < group;
+                it.may_scale_sums && is_paired && (3..=4).contains(&shape.tokens)
+            }
+        };
+        while own.partition_point(|&k| k < group) > longest {
+            group /= 2;
+        }
+        let runs = own.chunk_by(|a, b| a / group == b / group);
+        let segment = |run: &[u32]| {
+            let (fours, rest) = run.as_chunks::<4>();
+            let steps = fours.iter().map(|&offsets| Step { offsets, bias: [[0.0; 4]; 2] });
+            rest.is_empty().then(|| Segment { steps: steps.collect() })
+        };
+        let segments = runs.map(segment).collect::<Option<_>>().filter(|_| is_legal)?;
+        Some(Deal { lane_bits, scaling, segments, gain: 1.0 })
+    }
+
+    /// Lane t's first element within a span.
+    pub fn lane_start(&self, b: &Builder) -> Index {
+        let (lane, [low, high]) = (quad_and_lane(b).1, self.lane_bits);
+        if high == low + 1 {
+            return Index::below(lane, 4) * (1 << low);
+        }
+        Index::below(b.and(lane, 1), 2) * (1 << low) + Index::below(b.shr(lane, 1), 2) * (1 << high)
+    }
+
+    /// Orders each segment to suit the storage, and notes the biases that this leads to.
+    pub fn fit(&mut self, it: &Operands, decoder: &mut Decoder, site: &Site, aim: Aim) {
+        for segment in &mut self.segments {
+            aim(decoder, 0);
+            let offsets: Vec<u32> = segment.steps.iter().flat_map(|step| step.offsets).collect();
+            let points: Vec<Point> = offsets.iter().map(|&k| site.point(it, 0, k)).collect();
+            let order = decoder.order(&points, Packing::Halves(it.half));
+            for (step, four) in segment.steps.iter_mut().zip(order) {
+                step.offsets = four.map(|position| offsets[position]);
+            }
+        }
+        for row in (0..2).filter(|_| self.scaling != Scaling::Weights) {
+            aim(decoder, row);
+            for step in self.segments.iter_mut().flat_map(|segment| &mut segment.steps) {
+                let points = step.offsets.map(|k| site.point(it, row, k));
+                let codes = decoder.summed_codes(&points, it.half);
+                step.bias[row] = codes.bias;
+                if it.quantized.is_none() && decoder.offset(&points[0]).is_none() {
+                    self.gain = codes.gain;
+                }
+            }
+        }
+    }
+
+    /// Sums that a lane keeps for each tile of tokens.
+    pub fn sums_per_lane(&self, shape: &Shape) -> u32 {
+        if self.scaling == Scaling::LaneSums && shape.tokens == 1 { 2 } else { 4 }
+    }
+
+    pub fn largest_bias(&self) -> f32 {
+        let steps = self.segments.iter().flat_map(|segment| &segment.steps);
+        steps.flat_map(|step| step.bias).flatten().fold(0.0, |most, bias| most.max(bias.abs()))
+    }
+
+    /// The token in a lane's column of B, and whether that column takes the lane's activations.
+    pub fn column_token(&self, b: &Builder, tile: u32) -> (Value, Value) {
+        let (quad, lane) = quad_and_lane(b);
+        match self.scaling.groups() {
+            1 => (b.add(quad, tile * TILE_TOKENS), b.bool(true)),
+            groups => {
+                let columns = TILE_TOKENS / groups;
+                (b.rem(quad, columns), b.eq(b.div(quad, columns), b.div(lane, 4 / groups)))
+            }
+        }
+    }
+
+    /// The token in one of a lane's two columns of sums.
+    pub fn sum_token(&self, b: &Builder, lane: Value, tile: u32, column: u32) -> Value {
+        b.add(b.shl(b.rem(lane, 4 / self.scaling.groups()), 1), tile * TILE_TOKENS + column)
+    }
+}
