@@ -231,7 +231,7 @@ impl Block<'_> {
             false => b.bool(true),
         };
         // A block's last tile is as likely as not to end in its upper half.
-        let is_tall = match share.operands.skips_half_tiles() {
+        let is_tall = match share.shape.skips_half_tiles(share.operands) {
             true => b.lt(b.word(TILE_ROWS / 2), share.rows_from(job.tile)),
             false => b.bool(true),
         };

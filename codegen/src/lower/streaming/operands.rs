@@ -150,12 +150,6 @@ impl<'p> Operands<'p> {
         self.tokens.ids.is_none() && self.weights.iter().all(|it| it.is_const && it.ids.is_none())
     }
 
-    /// Whether a tile of at most eight rows has code of its own, which decodes half as much.
-    pub fn skips_half_tiles(&self) -> bool {
-        let decodes = self.weights[0].dense_elem().is_none();
-        decodes && self.line_rows == 1 && self.staged_lines().next().is_some()
-    }
-
     pub fn staged_lines(&self) -> impl Iterator<Item = (usize, Lines)> {
         self.staged.iter().enumerate().filter_map(|(buffer, lines)| Some((buffer, (*lines)?)))
     }

@@ -48,6 +48,14 @@ impl Shape {
         self.span * self.warps
     }
 
+    /// Whether a tile of at most eight rows has code of its own, which decodes half as much. Many
+    /// quantized tokens leave no registers for that.
+    pub fn skips_half_tiles(&self, it: &Operands) -> bool {
+        let decodes_rows = it.weights[0].dense_elem().is_none() && it.line_rows == 1;
+        let has_room = it.quantized.is_none() || self.tokens <= 4;
+        decodes_rows && has_room && it.staged_lines().next().is_some()
+    }
+
     pub fn token_tiles(&self) -> u32 {
         self.tokens.div_ceil(TILE_TOKENS)
     }
