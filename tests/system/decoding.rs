@@ -3,10 +3,9 @@
 use crate::program::root;
 use crate::rig::{self, Case, PROGRAM, devices, fast_devices, floats, same};
 use gemmc_element::Elem;
-use gemmc_harness::NamedDevice;
 use gemmc_harness::data::{Bytes, Inputs};
 use gemmc_harness::files::TensorFile;
-use gemmc_harness::run;
+use gemmc_harness::{NamedDevice, Subject, run};
 
 /// A file of `tests/vectors`: the bytes of a matrix, and what its own library decodes.
 struct Vector {
@@ -32,12 +31,16 @@ fn vectors() -> Vec<Vector> {
 }
 
 impl Vector {
+    fn sizes(&self, rows: usize) -> String {
+        format!("M={rows},N={},K={}", self.shape[0], self.shape[1])
+    }
+
     /// Multiplies by one-hot rows for the `columns` given, and compares each element.
-    fn read_out(&self, spec: &str, devices: &[NamedDevice], columns: Vec<u64>, error: f64) {
+    fn read_out(&self, spec: &str, subjects: Vec<Subject>, columns: Vec<u64>, error: f64) {
         let ([n, k], hot) = (self.shape, columns.clone());
-        let case = Case::with(spec, rig::affordable(rig::compile(spec, devices)))
-            .vary("x", move |at| (hot[at[0] as usize] == at[1]).into());
-        let mut inputs = case.inputs(&case.sizes(&format!("M={},N={n},K={k}", columns.len()))[0]);
+        let case =
+            Case::with(spec, subjects).vary("x", move |at| (hot[at[0] as usize] == at[1]).into());
+        let mut inputs = case.inputs(&case.sizes(&self.sizes(columns.len()))[0]);
         inputs.params[1] = self.buffers.clone();
         let rows = Vec::from_iter(self.decoded.chunks(k as usize));
         let peak = |row: &&[f64]| row.iter().fold(0.0, |peak, value| value.abs().max(peak));
@@ -64,7 +67,8 @@ fn every_vector_reads_out_as_its_library_decodes_it() {
     for vector in vectors() {
         let (spec, depth) = (format!("product<f32, {}>", vector.format), vector.shape[1]);
         let some = (0..4).map(|at| (depth - 1 + at * 83) % depth).collect();
-        vector.read_out(&spec, &[devices(&spec).pop().unwrap()], some, SINGLE_ERROR);
+        let subjects = rig::affordable(rig::compile(&spec, &[devices(&spec).pop().unwrap()]));
+        vector.read_out(&spec, subjects, some, SINGLE_ERROR);
     }
 }
 
@@ -79,8 +83,11 @@ fn every_element_of_every_vector_reads_out_on_every_path() {
             scope.spawn(|| {
                 for (kernel, error) in paths {
                     let (spec, depth) = (format!("{kernel}, {}>", vector.format), vector.shape[1]);
-                    vector.read_out(&spec, &devices, (0..depth).collect(), error);
-                    vector.read_out(&spec, &devices, vec![1, depth - 1], error);
+                    for columns in [(0..depth).collect(), vec![1, depth - 1]] {
+                        let subjects =
+                            rig::compile_chosen(&spec, &devices, &vector.sizes(columns.len()));
+                        vector.read_out(&spec, subjects, columns, error);
+                    }
                 }
             });
         }

@@ -58,6 +58,14 @@ pub fn try_compile(spec: &str, devices: &[NamedDevice]) -> Result<Vec<Subject>, 
     Ok(subjects)
 }
 
+/// Loads only the variant that a launch of these sizes would choose.
+pub fn compile_chosen(spec: &str, devices: &[NamedDevice], sizes: &str) -> Vec<Subject> {
+    let model = PROGRAM.instance(spec).unwrap();
+    let dims = Case::with(spec, Vec::new()).sizes(sizes).remove(0);
+    let chosen = |_: &_, chooser: &Chooser| Ok(vec![chooser.choose(&dims[..])?]);
+    Subject::compile(&Compiler::default(), &PROGRAM, &[model.into()], devices, &chosen).unwrap()
+}
+
 /// [`try_compile`], once for all tests.
 pub fn compile(spec: &str, devices: &[NamedDevice]) -> Vec<Subject> {
     type Known = HashMap<(String, String), Arc<OnceLock<Subject>>>;
