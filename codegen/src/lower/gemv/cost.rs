@@ -8,6 +8,8 @@ use gemmc_bundle::Formula;
 
 const LAUNCH: u32 = 2000;
 const QUANTIZING_LAUNCH: u32 = 2000;
+/// Where launches overlap, other families' estimates count on fetching weights early.
+const LATE_FETCH: u32 = 1800;
 /// What a wave of blocks waits for in each step, and takes to start and end.
 const STEP_LATENCY: u32 = 400;
 const WAVE: u32 = 500;
@@ -32,7 +34,10 @@ pub fn estimate(plan: &Plan, block: &Block) -> Formula {
     let step = &waves * STEP_LATENCY + share * step_instructions(plan) / rates.lane_instructions;
     let steps = problem.k().ceil_div(shape.step_depth()) * step + waves * WAVE;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
-    memory.max(&steps) + memory.min(steps) / 16 + launches
+    memory.max(&steps)
+        + memory.min(steps) / 16
+        + launches
+        + LATE_FETCH * u32::from(problem.arch.is_hopper)
 }
 
 fn resident_blocks(plan: &Plan, block: &Block) -> u32 {
