@@ -90,7 +90,10 @@ impl<'b> Figures<'b> {
         };
         let steps = variant.steps.iter().map(read).collect::<Result<Vec<_>, String>>()?;
         let scratch_bytes = steps.iter().map(|(_, object)| object.scratch_bytes).fold(0, u32::max);
-        let main = steps.into_iter().max_by_key(|(_, object)| object.code.len());
+        // A helper launch may be the longer, but has no loop of products.
+        let main = steps
+            .into_iter()
+            .max_by_key(|(it, object)| (it.product().is_some(), object.code.len()));
         let (listing, object) = main.ok_or(format!("{} launches nothing", variant.name))?;
         let main_loop = listing.main_loop();
         let [_, columns, depth] = variant.geometry.tile;
