@@ -2,7 +2,7 @@
 
 use crate::Target;
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Comparison, Op, Shuffle, Type, Value};
+use gemmc_ir::{Alu, Builder, Comparison, Shuffle, Value};
 
 const INFINITY_BITS: u32 = 0x7f80_0000;
 const HIDDEN_BIT: u32 = 0x0080_0000;
@@ -12,17 +12,15 @@ pub fn magnitude_bits(b: &Builder, x: Value) -> Value {
     b.and(b.bitcast(x), 0x7fff_ffff)
 }
 
-/// Combines a `Word` over each `lanes` neighbouring lanes, a power of two.
+/// Combines a `Word` or an `F32` over each `lanes` neighbouring lanes, a power of two.
 pub fn across_lanes(
     b: &Builder,
     word: Value,
     lanes: u32,
     combine: impl Fn(Value, Value) -> Value,
 ) -> Value {
-    (0..lanes.ilog2()).fold(word, |word, bit| {
-        let args = [word, b.word(1 << bit)];
-        combine(word, b.inst(Op::Shuffle(Shuffle::Xor), &args, &[Type::Word])[0])
-    })
+    (0..lanes.ilog2())
+        .fold(word, |word, bit| combine(word, b.shuffle(Shuffle::Xor, word, 1 << bit)))
 }
 
 /// What one run is quantized with.
@@ -63,7 +61,7 @@ impl Quantizer {
 
     /// The one that another lane of the subgroup made.
     pub fn of_lane(&self, b: &Builder, lane: Value) -> Quantizer {
-        let fetch = |value| b.inst(Op::Shuffle(Shuffle::Index), &[value, lane], &[Type::F32])[0];
+        let fetch = |value| b.shuffle(Shuffle::Index, value, lane);
         let (scale, reciprocal) = (fetch(self.scale), fetch(self.reciprocal));
         Quantizer { elem: self.elem, scale, reciprocal, usable: b.lt(b.float(0.0), scale) }
     }

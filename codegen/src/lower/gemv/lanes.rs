@@ -10,8 +10,9 @@ use super::stream::Chunk;
 use super::words::{load_words, reduce, store_words};
 use crate::index::Index;
 use crate::lower::launch::Launch;
+use crate::lower::quantize::across_lanes;
 use gemmc_bundle::Check;
-use gemmc_ir::{Op, Shuffle, Type, Value, Var};
+use gemmc_ir::{Op, Type, Value, Var};
 
 pub struct Lanes<'p> {
     plan: &'p Plan<'p>,
@@ -82,9 +83,7 @@ impl LaneSums<'_> {
         if plan.problem.arch.subgroup_size == Some(plan.fold) {
             return b.inst(Op::SubgroupSum, &[b.get(sum)], &[Type::F32])[0];
         }
-        (0..plan.fold.ilog2()).fold(b.get(sum), |sum, bit| {
-            b.add(sum, b.inst(Op::Shuffle(Shuffle::Xor), &[sum, b.word(1 << bit)], &[Type::F32])[0])
-        })
+        across_lanes(b, b.get(sum), plan.fold, |x, y| b.add(x, y))
     }
 }
 

@@ -6,7 +6,7 @@ use crate::decode::half_pair;
 use crate::index::{Index, MAX_EXTENT, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim};
-use crate::lower::quantize::{Quantizer, magnitude_bits};
+use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits};
 use crate::lower::routing::Routing;
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
@@ -14,7 +14,7 @@ use crate::math::tf32_parts;
 use gemmc_bundle::{Arg, Formula, Step};
 use gemmc_dsl::model::{Conversion, DimId};
 use gemmc_element::Elem;
-use gemmc_ir::{Access, Alu, Builder, Half, Op, Shuffle, Space, Special, Type, Value};
+use gemmc_ir::{Access, Alu, Builder, Half, Op, Space, Special, Type, Value};
 
 /// Codes in a word.
 const QUAD: u32 = 4;
@@ -250,10 +250,7 @@ fn sum_of_codes(b: &Builder, elem: Elem, words: &[Value]) -> Value {
 fn across_team(launch: &Launch, size: u32, own: Value, join: Alu) -> Value {
     let (b, ty) = (&launch.b, launch.b.type_of(own));
     if size <= launch.problem.arch.subgroup_size.unwrap_or(1) {
-        return (0..size.ilog2()).fold(own, |value, bit| {
-            let other = b.inst(Op::Shuffle(Shuffle::Xor), &[value, b.word(1 << bit)], &[ty])[0];
-            b.alu(join, &[value, other])
-        });
+        return across_lanes(b, own, size, |x, y| b.alu(join, &[x, y]));
     }
     let recast = |value| if ty == Type::F32 { b.bitcast(value) } else { value };
     let thread = b.special(Special::ThreadIndex);

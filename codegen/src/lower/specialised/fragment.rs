@@ -6,7 +6,7 @@ use crate::decode::Decoder;
 use crate::index::{Index, Point};
 use crate::lower::source::Source;
 use crate::math::tf32_parts;
-use gemmc_ir::{Alu, Builder, Op, Shuffle, Value};
+use gemmc_ir::{Alu, Builder, Shuffle, Value};
 
 /// Lanes that share each row.
 const QUAD: u32 = 4;
@@ -132,8 +132,7 @@ impl<'a> Rows<'a> {
         let (b, operands) = (self.b, &self.design.operands);
         let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
         let owner = b.or(b.and(self.lane, !(QUAD - 1)), number % QUAD);
-        let shuffled =
-            |value| b.inst(Op::Shuffle(Shuffle::Index), &[value, owner], &[b.type_of(value)])[0];
+        let shuffled = |value| b.shuffle(Shuffle::Index, value, owner);
         let decoder = self.decoder(row);
         let factors = match operands.feed {
             Feed::Halves(half) => {

@@ -126,7 +126,7 @@ impl<'a> Piece<'a> {
             let args = [self.counter, b.word(count_in.into())];
             b.inst(Op::AtomicAdd(self.workspace), &args, &[Type::Word]).to_vec()
         });
-        let count = b.inst(Op::Shuffle(Shuffle::Index), &[count[0], b.word(0)], &[Type::Word])[0];
+        let count = b.shuffle(Shuffle::Index, count[0], 0);
         b.eq(count, b.sub(self.sharers[1], self.sharers[0]))
     }
 

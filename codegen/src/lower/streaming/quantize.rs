@@ -2,9 +2,9 @@
 
 use super::operands::PIECE;
 use crate::decode::half_pair;
-use crate::lower::quantize::{Quantizer, magnitude_bits};
+use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits};
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Half, Shuffle, Special, Value};
+use gemmc_ir::{Alu, Builder, Half, Special, Value};
 
 type Piece = [Value; PIECE as usize];
 
@@ -35,7 +35,7 @@ pub fn quantize(
 
 fn largest_magnitude(b: &Builder, piece: &Piece, lanes: u32) -> Value {
     let own = piece.iter().fold(b.word(0), |most, &value| b.max(most, magnitude_bits(b, value)));
-    (0..lanes.ilog2()).fold(own, |most, log| b.max(most, b.shuffle(Shuffle::Xor, most, 1 << log)))
+    across_lanes(b, own, lanes, |x, y| b.max(x, y))
 }
 
 fn widen(b: &Builder, elem: Elem, bytes: Value) -> [Value; 2] {
