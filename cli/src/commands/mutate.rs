@@ -43,10 +43,16 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     let none = |_: &_, _: &Chooser| Ok(Vec::new());
     let Args { seed, mutants, sample, .. } = *args;
     let options = Options { seed, mutants, sample, kinds: args.kinds.clone() };
-    let mutants = mutation::mutate(&session.subjects(&devices, &none)?, &options, console)?;
-    if args.json {
-        mutants.iter().for_each(|mutant| console.print_json(mutant));
-    } else {
+    let judged = |mutant: &Mutant| {
+        let Mutant { kernel, device, variant, step, change, fate, .. } = mutant;
+        if args.json {
+            console.print_json(mutant);
+        } else if *fate == Fate::Survived {
+            console.note(format!("SURVIVED {kernel} on {device}, {variant} step {step}: {change}"));
+        }
+    };
+    let mutants = mutation::mutate(&session.subjects(&devices, &none)?, &options, console, judged)?;
+    if !args.json {
         print_table(&mutants, console);
     }
     Ok(())
@@ -54,16 +60,11 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 
 fn print_table(mutants: &[Mutant], console: &Console) {
     let mut rows: BTreeMap<(u8, String), [usize; 4]> = BTreeMap::new();
-    for Mutant { kernel, device, variant, family, step, kind, change, fate } in mutants {
+    for Mutant { family, kind, fate, .. } in mutants {
         let column = match fate {
             Fate::Caught { quick, .. } => usize::from(!quick),
             Fate::Equivalent { .. } => 2,
-            Fate::Survived => {
-                console.note(format!(
-                    "SURVIVED {kernel} on {device}, {variant} step {step}: {change}"
-                ));
-                3
-            }
+            Fate::Survived => 3,
         };
         for row in [(0, family.clone()), (1, format!("{kind:?}").to_lowercase()), (2, "all".into())]
         {

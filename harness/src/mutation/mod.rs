@@ -58,11 +58,12 @@ pub struct Mutant {
 }
 
 /// Plants faults in the variants of the subjects, whose devices must be simulators. None need be
-/// loaded.
+/// loaded. `judged` sees each mutant as soon as its variant is done.
 pub fn mutate(
     subjects: &[Subject],
     options: &Options,
     observer: &dyn Observer,
+    judged: impl Fn(&Mutant) + Sync,
 ) -> Result<Vec<Mutant>> {
     if let Some(subject) = subjects.iter().find(|it| !is_simulator(it.kernel.device())) {
         let name = &subject.device_name;
@@ -71,9 +72,10 @@ pub fn mutate(
     let variants = sample(subjects, options);
     let stage = Stage::start(observer, "mutating", variants.len());
     let each = |&(subject, index): &(&Subject, usize)| {
-        stage.finished(
-            Original::new(subject, index)?.mutants(options, &mut lot(subject, index, options)),
-        )
+        let rng = &mut lot(subject, index, options);
+        let mutants = Original::new(subject, index)?.mutants(options, rng)?;
+        mutants.iter().for_each(&judged);
+        Ok(stage.finished(mutants))
     };
     Ok(variants.par_iter().map(each).collect::<Result<Vec<_>>>()?.concat())
 }

@@ -12,7 +12,7 @@ const ENDS_IN_TILE: u64 = 32;
 /// Rows or columns enough for more than one band of tiles.
 const BANDS: u64 = 2048;
 /// The multiplications that a case at a tile's end may take.
-const END_WORK: u64 = 1 << 21;
+const END_WORK: u64 = 1 << 20;
 
 impl Planner<'_> {
     /// Unrolled code has a bound for each position, which only one remainder meets.
