@@ -6,7 +6,7 @@ mod site;
 pub use proof::Reason;
 pub use site::Kind;
 
-use crate::data::{Generator, seeded};
+use crate::data::{Data, Generator, seeded};
 use crate::subject::is_simulator;
 use crate::tester::{Case, Coverage, Trial, conjuncts};
 use crate::{Error, Result, Subject};
@@ -212,7 +212,8 @@ impl<'s> Original<'s> {
             let trial = Trial::of_case(model, &generator, case, seed);
             let run = |kernel: &Kernel, limit| {
                 gemmc_runtime::sim::set_iteration_limit(kernel.device(), limit)?;
-                trial.result(kernel, 0, &case.placement, 1)
+                // The tester's second launch is worth its time only where sums round.
+                trial.result(kernel, 0, &case.placement, 1 + u32::from(case.data == Data::Random))
             };
             let caught = loop {
                 let faults = alive(all).filter_map(|it| Some((run(&it.kernel, limit).err()?, it)));

@@ -62,7 +62,12 @@ fn four_bits(elem: Elem, rng: &mut Rng) -> f64 {
     if matches!(elem, Elem::UInt(_)) { value } else { value * random_sign(rng) }
 }
 
-/// A power of two that keeps such integers within `elem`. Half of the activations' rows give
+/// Below 3, and exact in `elem`, `f16` and `tf32`, whose last bits it uses.
+fn eleven_bits(elem: Elem, rng: &mut Rng) -> f64 {
+    elem.round(f64::from(rng.u32(1024..1536)) / 512.0) * random_sign(rng)
+}
+
+/// A power of two that keeps such numbers within `elem`. Half of the activations' rows give
 /// sums near 1, and large rows on both sides give sums past the range of `f16`.
 fn row_size(elem: Elem, is_activation: bool, rng: &mut Rng) -> f64 {
     let Some(layout) = elem.float_layout() else { return 1.0 };
@@ -96,6 +101,9 @@ fn operand_values(
                 row[if start == 0 { depth - 1 } else { rng.usize(..depth) }] = 1.0
             }
             Data::ReadOut if elem.is_float() => row.fill_with(|| wild(0, rng)),
+            Data::Ranged if elem.is_float() && !is_quantized && rng.u32(..4) == 0 => {
+                row.fill_with(|| eleven_bits(elem, rng) * if is_activation { 32.0 } else { 1.0 })
+            }
             Data::Ranged if is_activation => row.fill_with(|| four_bits(elem, rng)),
             Data::Exact | Data::Ranged => row.fill_with(|| factor(elem, rng)),
             _ => row.fill_with(|| elem.round(random(elem, rng))),

@@ -1,5 +1,5 @@
 //! The IR's arithmetic and a bundle's formulas as circuits. What is too hard to spell out, such as
-//! a float or a quotient, is any number at all, but always the same one for the same arguments.
+//! a float or a root, is any number at all, but always the same one for the same arguments.
 
 use super::circuit::{Bit, Circuit, FALSE};
 use super::number::{Number, biased, constant, inverted, resized, value_of, window};
@@ -68,6 +68,16 @@ impl Arithmetic {
             Alu::Add => it.add(a, b),
             Alu::Sub => it.subtract(a, b),
             Alu::Mul => self.product(what, args),
+            Alu::Div if value_of(b).is_some_and(|divisor| divisor != 0) => {
+                let quotient = self.hard(what, args, width);
+                let (it, [a, b, q]) =
+                    (&mut self.circuit, [a, b, &quotient].map(|it| resized(it, 64)));
+                let product = it.low_product(&q, &b);
+                let rest = it.subtract(&a, &product);
+                let fact = it.less(&rest, &b);
+                it.assume(&quotient, fact);
+                quotient
+            }
             Alu::Rem => {
                 let rest = self.hard(what, args, width);
                 let it = &mut self.circuit;

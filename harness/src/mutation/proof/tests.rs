@@ -133,6 +133,12 @@ fn a_clamp_may_be_looser_only_behind_its_condition() {
 }
 
 #[test]
+fn a_quotient_may_hide_a_small_change() {
+    let found = proofs("Min", &[], |b, _, size| show(b, b.div(b.min(size, 14), 7)));
+    assert_eq!(found, [Some(Reason::Values), None]);
+}
+
+#[test]
 fn a_loop_may_end_sooner_only_where_its_end_is_a_multiple_of_its_step() {
     let body = |b: &Builder, _, size| b.for_range(0, size, 8, |at| show(b, at));
     assert_eq!(proofs("Lt", &[], body), [None, None]);

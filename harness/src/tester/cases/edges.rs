@@ -43,16 +43,21 @@ impl Planner<'_> {
                 tile * if side == 2 { self.variant.geometry.stages.clamp(1, 4).into() } else { 1 };
             let stride = (tile / ENDS_IN_TILE).max(1);
             let ends = (stride..=tile).step_by(stride as usize).zip(0..);
-            // Each multiple suits wide accesses, and the odd size before it does not.
-            let ends = ends.flat_map(move |(end, turn): (u64, u64)| {
-                [(end, turn), (end - turn * 2 % stride - u64::from(stride > 1), turn + 1)]
+            // Each multiple suits wide accesses, and an odd size or a loose placement does not.
+            let ends = ends.flat_map(move |(end, turn): (u64, u64)| match stride {
+                1 => [(end, turn, Style::Tight), (end, turn + 1, Style::Loose)],
+                _ => [
+                    (end, turn, Style::Tight),
+                    (end - turn * 2 % stride - 1, turn + 1, Style::Tight),
+                ],
             });
-            ends.flat_map(move |(end, turn)| {
+            ends.flat_map(move |(end, turn, style)| {
                 let mut sizes = [rows, columns, depth.min(16)];
                 sizes[side] = end + before * u64::from(turn % 4 == 3);
                 let data = [Data::Ranged, Data::Random][(side < 2 && turn % 3 == 1) as usize];
-                let name = format!("end-{letter}{}", sizes[side]);
-                let short = Aim { processors: Some(1), ..aim(&name, sizes, data, Style::Tight) };
+                let loosely = if style == Style::Loose { "-loose" } else { "" };
+                let name = format!("end-{letter}{}{loosely}", sizes[side]);
+                let short = Aim { processors: Some(1), ..aim(&name, sizes, data, style) };
                 sizes[2] = long;
                 let long = Aim { name: name + "-long", sizes, ..short.clone() };
                 [short, long].into_iter().take(if side < 2 && sizes[2] > 2 * depth { 2 } else { 1 })
@@ -83,6 +88,10 @@ impl Planner<'_> {
                 Data::Exact,
                 Style::Tight,
             ));
+        }
+        // A pass that converts an operand has short runs of its own, whatever the tile's depth.
+        for size in 33..64 {
+            aims.push(aim(format!("run{size}"), [small[0], 7, size], Data::Exact, Style::Tight));
         }
         for shift in 2..16 {
             aims.push(Aim {

@@ -78,7 +78,9 @@ impl Planner<'_> {
                 aims.extend([1, 2, 3, 5, MANY_PROCESSORS].map(|workers| {
                     let name = format!("tiles{down}x{across}x{steps}-on{workers}");
                     let processors = Some(workers * cluster);
-                    Aim { processors, ..aim(name, sizes, Data::Ranged, Style::Tight) }
+                    // Only sums that round show in which order many parts were added.
+                    let data = if workers > 3 { Data::Random } else { Data::Ranged };
+                    Aim { processors, ..aim(name, sizes, data, Style::Tight) }
                 }));
             }
         }
