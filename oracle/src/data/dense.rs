@@ -3,7 +3,7 @@
 use super::{Bytes, Data, bell, random_sign, wild};
 use crate::roles::{elements, shape_of};
 use fastrand::Rng;
-use gemmc_dsl::model::{Conversion, Kernel, Operand, ParamId, Storage};
+use gemmc_dsl::model::{Conversion, Kernel, Operand, ParamId, Precision, Storage};
 use gemmc_element::Elem;
 
 /// A prime, so that no two rows of a repeated tensor are alike.
@@ -93,6 +93,10 @@ fn operand_values(
     let (depth, stride) = (shape[axis] as usize, elements(&shape[axis + 1..]) as usize);
     let is_activation = is_activation(kernel, operand.param);
     let is_quantized = matches!(operand.conversion, Some(Conversion::Quantize { .. }));
+    let cast = kernel.dots.iter().find_map(|dot| match dot.precision {
+        Precision::Cast(cast) => cast.float_layout().map(|layout| layout.mantissa_bits),
+        _ => None,
+    });
     let mut values = vec![0.0; elements(shape) as usize];
     for start in (0..values.len()).filter(|index| index / stride % depth == 0) {
         let mut row = vec![0.0; depth];
@@ -121,6 +125,9 @@ fn operand_values(
                 }
             }
         }
+        if let (Data::Ties, Elem::F32, Some(cast)) = (data, elem, cast) {
+            row.iter_mut().for_each(|value| *value = tie_past(*value, cast));
+        }
         if data == Data::Ties && is_quantized && elem.bits() >= 16 && rng.u32(..8) == 0 {
             row[rng.usize(..depth)] = f64::INFINITY;
         }
@@ -128,6 +135,12 @@ fn operand_values(
         row.iter().enumerate().for_each(|(k, value)| values[start + k * stride] = size * value);
     }
     values
+}
+
+/// Halfway between two numbers that have so many bits of mantissa.
+fn tie_past(value: f64, mantissa_bits: u32) -> f64 {
+    let half = 1 << (f64::MANTISSA_DIGITS - 2 - mantissa_bits);
+    if value == 0.0 { value } else { f64::from_bits(value.to_bits() & !(half - 1) | half) }
 }
 
 /// Moves all but the greatest values to halfway between their code and the next.

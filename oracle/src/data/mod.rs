@@ -24,7 +24,7 @@ pub enum Data {
     /// Like `Exact`, but activations have more bits, and each row has a size of its own. Sums
     /// then fit no 16-bit type, and reach the whole of an activation function.
     Ranged,
-    /// Like `Random`, but what is quantized lies within a rounding of halfway between two codes.
+    /// Like `Random`, but what is cast or quantized lies halfway between two codes, or nearly.
     /// The last bit of a run's scale then decides them. A few rows hold an infinity.
     Ties,
 }

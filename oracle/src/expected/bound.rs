@@ -77,8 +77,10 @@ impl Sum {
     fn operand_error(&self, rules: &Rules, numerics: &Numerics) -> f64 {
         let declared = numerics.operand_type.map(|elem| (elem, numerics.operand_roundings));
         // Truncating to tf32, or rounding a value that was computed another way, moves a whole unit.
+        // Only a unit that truncates its sums does the first.
+        let may_move = numerics.truncated_sum_bits.is_some() || rules.has_computed_operand;
         let allowed = match rules.precision {
-            Precision::Cast(Elem::TF32) => Some((Elem::TF32, 4)),
+            Precision::Cast(Elem::TF32) if may_move => Some((Elem::TF32, 4)),
             Precision::Cast(elem) if rules.has_computed_operand => Some((elem, 2)),
             _ => None,
         };

@@ -3,7 +3,7 @@
 use super::{Aim, Case, LONG, MANY_PROCESSORS, Planner, Style, aim, is_affordable, solve};
 use crate::data::Data;
 use gemmc_bundle::Step;
-use gemmc_dsl::model::{AXIS_K, Conversion};
+use gemmc_dsl::model::{AXIS_K, Conversion, Precision};
 
 /// Enough for a sum over the parts that is unrolled by four to go round twice.
 const MOST_GRIDS: usize = 9;
@@ -127,6 +127,15 @@ impl Planner<'_> {
             let sizes = [rows.max(64), columns.min(8), depth.max(1024)];
             aims.push(aim("ties", sizes, Data::Ties, Style::Tight));
             aims.push(aim("ties-loose", sizes, Data::Ties, Style::Loose));
+        }
+        // One number rounded the wrong way shows only in a short sum.
+        if self.kernel.dots.iter().any(|dot| matches!(dot.precision, Precision::Cast(_))) {
+            for (steps, style) in
+                [(1, Style::Tight), (2, Style::Tight), (3, Style::Loose), (5, Style::Tight)]
+            {
+                let sizes = [rows.max(32), columns.max(32), steps * depth];
+                aims.push(aim(format!("cast{steps}"), sizes, Data::Ties, style));
+            }
         }
         aims.push(Aim { batch: 2, ..aim("broadcast", small, Data::Exact, Style::Broadcast) });
         aims.iter().filter_map(|aim| self.solve(aim, &self.needs)).collect()
