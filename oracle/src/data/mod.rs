@@ -25,7 +25,8 @@ pub enum Data {
     /// then fit no 16-bit type, and reach the whole of an activation function.
     Ranged,
     /// Like `Random`, but what is cast or quantized lies halfway between two codes, or nearly.
-    /// The last bit of a run's scale then decides them. A few rows hold an infinity.
+    /// The last bit of a run's scale then decides them. A few rows hold an infinity, and a few
+    /// scales that are only an exponent are NaN.
     Ties,
 }
 
@@ -149,7 +150,6 @@ impl<'k> Generator<'k> {
         let mut rng = seeded((seed, param, data, &shape));
         match &self.fillers[param] {
             Some(filler) if data == Data::Ranged => filler.tensor(&shape, Data::Exact, &mut rng),
-            Some(filler) if data == Data::Ties => filler.tensor(&shape, Data::Random, &mut rng),
             Some(filler) => filler.tensor(&shape, data, &mut rng),
             None => vec![dense::tensor(self.kernel, param, dims, data, &mut rng)],
         }

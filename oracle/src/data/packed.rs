@@ -118,6 +118,7 @@ impl<'f> Filler<'f> {
         let exponent = self.exponent_for(elem);
         let factor = match data {
             Data::Exact => f64::from(rng.u32(1..=2)),
+            Data::Ties if elem == Elem::E8M0 && rng.u32(..16) == 0 => return f64::NAN,
             Data::ReadOut if elem != Elem::E8M0 => return wild(exponent, rng),
             Data::ReadOut => 2f64.powi(rng.i32(-12..=2)),
             _ => 0.5 + 1.5 * rng.f64(),

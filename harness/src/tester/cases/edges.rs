@@ -116,6 +116,10 @@ impl Planner<'_> {
         // One processor takes very many tiles in turn.
         let many = [rows.min(16), (9 * columns).max(1200) + 3, depth.min(256)];
         aims.push(Aim { processors: Some(1), ..aim("many", many, Data::Exact, Style::Tight) });
+        // However they are batched, one column is likely to be left for a batch of its own.
+        let over =
+            aim("one-over", [many[0], 240 * columns + 1, many[2]], Data::Exact, Style::Tight);
+        aims.extend((columns <= 32).then_some(Aim { processors: Some(1), ..over }));
         // Blocks take their tiles in bands, of which these have more than one.
         for (side, name) in ["tall", "broad"].into_iter().enumerate() {
             let mut sizes = [rows + 1, columns + 1, depth.min(16)];
@@ -138,6 +142,14 @@ impl Planner<'_> {
             }
         }
         aims.push(Aim { batch: 2, ..aim("broadcast", small, Data::Exact, Style::Broadcast) });
+        // A stride of 0 may take a path of its own, whose bounds are unrolled too.
+        for eighths in 1..=8 {
+            let [rows, columns] = [rows, columns].map(|tile| (tile * eighths / 8).max(3) - 2);
+            let sizes = [rows, columns, small[2]];
+            aims.push(aim(format!("broadcast{eighths}"), sizes, Data::Exact, Style::Broadcast));
+        }
+        let sizes = [rows, 2 * columns.max(64), depth.max(64)];
+        aims.push(aim("not-numbers", sizes, Data::Ties, Style::Tight));
         aims.iter().filter_map(|aim| self.solve(aim, &self.needs)).collect()
     }
 
