@@ -33,6 +33,8 @@ fn shrunk_failures_stay_fixed() {
         ("tiny_groups", "tiled.general", "M=12,N=9,K=7"),
         ("unsigned_codes", "tiled*", "M=32,N=1,K=256"),
         ("long_runs", "wgmma-64*", "M=64,N=128,K=64,128"),
+        ("short_runs", "gemv*", "M=2,N=4,K=64"),
+        ("shifted_codes", "gemv-dot4-1*", "M=8,N=32,K=32"),
     ] {
         let args = format!("-k {kernel} --device sim:sm_90a --variant {variants} --dims {dims}");
         folder.gemmc(&format!("test k.gemm {args}")).succeeds();

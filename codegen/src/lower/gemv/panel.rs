@@ -254,18 +254,23 @@ impl<'p> Panel<'p> {
             };
         }
         let mut values: Vec<Value> = points.iter().map(|point| decoder.value(point)).collect();
-        let quantizer = quantization(&self.source).filter(|_| scale.is_none()).map(|(elem, _)| {
-            let magnitudes = values.iter().map(|&value| magnitude_bits(b, value)).collect();
+        let quantized = quantization(&self.source).filter(|_| scale.is_none());
+        let quantizer_of = |elem: Elem, run: &[Value]| {
+            let magnitudes = run.iter().map(|&value| magnitude_bits(b, value)).collect();
             let greater = |x, y| b.max(x, y);
             let largest = across_lanes(b, reduce(magnitudes, greater), self.team, greater);
-            (elem, Quantizer::for_target(b, launch.problem.arch.target, elem, largest))
-        });
+            Quantizer::for_target(b, launch.problem.arch.target, elem, largest)
+        };
         let segment = self.plan.segment as usize;
         let Some(fours) = &self.fours else {
-            if let Some((elem, quantizer)) = quantizer {
-                let fours = values.as_chunks().0.iter();
-                let codes = fours.flat_map(|&four| code_values(b, elem, quantizer.codes(b, four)));
-                values = codes.map(|code| b.mul(code, quantizer.scale)).collect();
+            // A piece of floats may hold several runs.
+            if let Some((elem, length)) = quantized {
+                let rounded = values.chunks(length as usize).flat_map(|run| {
+                    let (quantizer, fours) = (quantizer_of(elem, run), run.as_chunks().0.iter());
+                    let codes = move |&four| code_values(b, elem, quantizer.codes(b, four));
+                    fours.flat_map(codes).map(move |code| b.mul(code, quantizer.scale))
+                });
+                values = rounded.collect();
             }
             for value in &mut values {
                 *value = scale.map_or(*value, |scale| b.mul(*value, scale));
@@ -278,14 +283,15 @@ impl<'p> Panel<'p> {
                 factors,
             };
         };
+        let quantizer = quantized.map(|(elem, _)| quantizer_of(elem, &values));
         let mut converted = Converted { words: Vec::new(), factors: Vec::new() };
         for (points, values) in points.chunks(segment).zip(values.chunks(segment)) {
             let word = |four: &[usize; 4]| match quantizer {
-                Some((_, quantizer)) => quantizer.codes(b, four.map(|i| values[i])),
+                Some(quantizer) => quantizer.codes(b, four.map(|i| values[i])),
                 None => decoder.bytes(&four.map(|i| points[i].clone())),
             };
             let words: Vec<Value> = fours[..points.len() / 4].iter().map(word).collect();
-            let scale = scale.or(quantizer.map(|(_, it)| it.scale));
+            let scale = scale.or(quantizer.map(|it| it.scale));
             let scale = scale.unwrap_or_else(|| decoder.byte_factors(&points[0]).0);
             converted.factors.push(scale);
             if self.has_sums {
