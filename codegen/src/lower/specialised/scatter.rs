@@ -84,6 +84,8 @@ impl Scatter {
                     }
                 }
                 let bytes = RUN * launch.problem.kernel.result_elem.bytes();
+                // An input of the epilogue may be the result itself, and idle lanes read another's.
+                b.effect(Op::SubgroupBarrier, &[]);
                 for (inside, point, words) in runs {
                     b.when(inside, || epilogue.store_packed(&point, &words, bytes));
                 }
