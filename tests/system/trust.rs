@@ -35,8 +35,11 @@ fn shrunk_failures_stay_fixed() {
         ("long_runs", "wgmma-64*", "M=64,N=128,K=64,128"),
         ("short_runs", "gemv*", "M=2,N=4,K=64"),
         ("shifted_codes", "gemv-dot4-1*", "M=8,N=32,K=32"),
+        ("small_scales", "tiled.general", "M=2,N=2000,K=1"),
     ] {
         let args = format!("-k {kernel} --device sim:sm_90a --variant {variants} --dims {dims}");
         folder.gemmc(&format!("test k.gemm {args}")).succeeds();
     }
+    let in_place = "-k routed_in_place --device sim:sm_90a --variant wgmma-144* --case tiny";
+    folder.gemmc(&format!("test k.gemm {in_place}")).succeeds();
 }

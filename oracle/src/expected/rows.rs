@@ -243,7 +243,12 @@ fn parts_of(anatomy: &Anatomy, id: usize, values: &[f64], parts: &[Parts]) -> Pa
             slope: parts[a].slope * parts[b].magnitude + parts[a].magnitude * parts[b].slope,
             grain: (parts[a].grain + parts[b].grain).min(NO_GRAIN),
         },
-        _ if node.ty == Type::Float => Parts::whole(values[id], anatomy.varies[id]),
+        _ if node.ty == Type::Float => {
+            let parts = Parts::whole(values[id], anatomy.varies[id]);
+            // A scale is rounded by itself, so an even code does not save its last bits.
+            let is_code = anatomy.varies[id] && values[id] != 0.0;
+            Parts { grain: if is_code { parts.grain.min(0) } else { parts.grain }, ..parts }
+        }
         _ => Parts { grain: 0, ..Parts::whole(values[id], anatomy.varies[id]) },
     }
 }
