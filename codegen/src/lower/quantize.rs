@@ -1,8 +1,9 @@
 //! The arithmetic of `quantize`, each step correctly rounded as the language requires.
 
 use crate::Target;
+use crate::decode::half_pair;
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Comparison, Shuffle, Value};
+use gemmc_ir::{Alu, Builder, Comparison, Half, Shuffle, Value};
 
 const INFINITY_BITS: u32 = 0x7f80_0000;
 const HIDDEN_BIT: u32 = 0x0080_0000;
@@ -10,6 +11,18 @@ const HIDDEN_BIT: u32 = 0x0080_0000;
 /// `|x|` as a `Word`. Their unsigned maximum is the greatest magnitude, and keeps a NaN.
 pub fn magnitude_bits(b: &Builder, x: Value) -> Value {
     b.and(b.bitcast(x), 0x7fff_ffff)
+}
+
+/// A word of four `i8` or `e4m3` codes as two of `f16`.
+pub fn widened_codes(b: &Builder, elem: Elem, codes: Value) -> [Value; 2] {
+    if elem == Elem::E4M3 {
+        return [codes, b.shr(codes, 16)].map(|pair| b.alu(Alu::E4m3ToHalves, &[pair]));
+    }
+    // Under the exponent of 1024, a byte counts in ones.
+    let (raised, bias) = (b.xor(codes, 0x8080_8080), half_pair(b, Half::F16, [-1152.0; 2]));
+    [0x4140, 0x4342].map(|bytes| {
+        b.alu(Alu::PairAdd(Half::F16), &[b.permute(raised, b.word(0x64), bytes), bias])
+    })
 }
 
 /// Combines a `Word` or an `F32` over each `lanes` neighbouring lanes, a power of two.

@@ -59,7 +59,7 @@ impl Routing {
 
     /// Adds the launch that sorts the rows of a [`Routing::grouped`] problem.
     pub fn new(problem: &Problem, scratch: &mut Scratch, tile_rows: u32) -> Routing {
-        let (experts, rows) = (problem.dots[0][1].dims[0], problem.m());
+        let (experts, rows) = (experts(problem), problem.m());
         let order = scratch.reserve(&rows * 4);
         let mut routing = Routing { experts, rows, tile_rows, order, table: Formula::Const(0) };
         routing.table = scratch.reserve(routing.tiles() * TILE_BYTES);
@@ -108,20 +108,15 @@ impl Routing {
         let experts = launch.dim(self.experts);
         let for_each_row = |visit: &dyn Fn(Value, Value)| {
             let count = launch.word(&self.rows);
-            let choice = |row: Value| {
-                let point = launch.unflatten(&problem.rows, &Index::of(row));
-                let route = Matrix::route(&launch, &problem.dots[0][1], &point)?;
-                Some((row, b.select(route.in_range, route.index, experts)))
-            };
             let batch = LOADED_TOGETHER * THREADS;
             let batched = b.mul(b.div(count, batch), batch);
             b.for_range(thread, batched, batch, |first| {
                 let rows = (0..LOADED_TOGETHER).map(|turn| b.add(first, turn * THREADS));
-                let choices: Vec<_> = rows.filter_map(choice).collect();
+                let choices: Vec<_> = rows.map(|row| (row, choice(&launch, row))).collect();
                 choices.into_iter().for_each(|(row, chosen)| visit(row, chosen));
             });
             b.for_range(b.add(batched, thread), count, THREADS, |row| {
-                choice(row).into_iter().for_each(|(row, chosen)| visit(row, chosen));
+                visit(row, choice(&launch, row))
             });
         };
         let word = Access::aligned(Space::Shared, 4);
@@ -170,4 +165,17 @@ impl Routing {
 
 fn table_access(launch: &Launch) -> Access {
     Access::aligned(workspace(launch), TILE_BYTES as u8)
+}
+
+/// The dimension that the ids choose along.
+pub fn experts(problem: &Problem) -> DimId {
+    problem.dots[0][1].dims[0]
+}
+
+/// The matrix that a row chooses, or the number of matrices if its id is out of range.
+pub fn choice(launch: &Launch, row: Value) -> Value {
+    let (problem, beyond) = (launch.problem, launch.dim(experts(launch.problem)));
+    let point = launch.unflatten(&problem.rows, &Index::of(row));
+    let route = Matrix::route(launch, &problem.dots[0][1], &point);
+    route.map_or(beyond, |it| launch.b.select(it.in_range, it.index, beyond))
 }

@@ -2,11 +2,10 @@
 
 use super::rows::Rows;
 use super::{LONG_RUN, RUN, THREADS};
-use crate::decode::half_pair;
 use crate::index::{Index, MAX_EXTENT, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim};
-use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits};
+use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits, widened_codes};
 use crate::lower::routing::Routing;
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
@@ -120,18 +119,6 @@ fn interleaved(b: &Builder, row: Value) -> Value {
 /// Groups in a row.
 pub fn group_count(problem: &Problem, group: Option<u32>) -> Formula {
     group.map_or(problem.k().min(1), |group| problem.k().ceil_div(group))
-}
-
-/// A word of four `i8` or `e4m3` codes as two of `f16`.
-fn widened_codes(b: &Builder, elem: Elem, codes: Value) -> [Value; 2] {
-    if elem == Elem::E4M3 {
-        return [codes, b.shr(codes, 16)].map(|pair| b.alu(Alu::E4m3ToHalves, &[pair]));
-    }
-    // Under the exponent of 1024, a byte counts in ones.
-    let (raised, bias) = (b.xor(codes, 0x8080_8080), half_pair(b, Half::F16, [-1152.0; 2]));
-    [0x4140, 0x4342].map(|bytes| {
-        b.alu(Alu::PairAdd(Half::F16), &[b.permute(raised, b.word(0x64), bytes), bias])
-    })
 }
 
 /// A team of threads takes each group, in runs of at most `longest`. Neighbouring teams take the

@@ -1,10 +1,10 @@
 //! An estimate of a variant's time, fitted on an H100.
 
-use super::groups;
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
 use super::shape::Shape;
 use crate::lower::problem::{dim, processors};
+use crate::lower::routing::experts;
 use gemmc_bundle::Formula;
 
 /// Reading and multiplying overlap, and a launch adds a fixed wait.
@@ -20,7 +20,7 @@ pub fn nanoseconds(it: &Operands, shape: &Shape, layout: &Layout) -> Formula {
 
 /// With ids spread evenly: one for each matrix that is chosen, or more where the rows crowd them.
 fn likely_groups(it: &Operands, shape: &Shape) -> Formula {
-    let (rows, matrices) = (it.problem.m(), dim(groups::experts(&it.problem)));
+    let (rows, matrices) = (it.problem.m(), dim(experts(&it.problem)));
     let chosen = ((&rows * 3 + &matrices * 2) / 8).min(&matrices * 7 / 8);
     (&rows / shape.tokens + matrices * 3 / 8).max(chosen).min(rows)
 }

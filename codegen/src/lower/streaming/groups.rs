@@ -4,12 +4,11 @@
 
 use super::MOST_WARPS;
 use super::shape::{Shape, TILE_TOKENS};
-use crate::decode::Matrix;
-use crate::index::{Index, MAX_EXTENT};
+use crate::index::MAX_EXTENT;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim};
+use crate::lower::routing::{choice, experts};
 use gemmc_bundle::{Check, Formula};
-use gemmc_dsl::model::DimId;
 use gemmc_ir::{Access, Builder, Op, Shuffle, Space, Special, Type, Value};
 
 const MOST_MATRICES: u32 = 1024;
@@ -17,11 +16,6 @@ const TALLY_BYTES: u32 = 4 * (MOST_MATRICES + 4);
 /// For each warp, the row of each token.
 const LIST_BYTES: u32 = 4 * TILE_TOKENS;
 pub const SHARED_BYTES: u32 = TALLY_BYTES + MOST_WARPS * LIST_BYTES;
-
-/// The dimension that the ids choose along.
-pub fn experts(problem: &Problem) -> DimId {
-    problem.dots[0][1].dims[0]
-}
 
 pub fn need(problem: &Problem) -> Check {
     let holds = dim(experts(problem)).at_most(MOST_MATRICES) & problem.m().at_most(MAX_EXTENT / 2);
@@ -50,13 +44,6 @@ const WORD: Access = Access::aligned(Space::Shared, 4);
 
 fn matrices(launch: &Launch) -> Value {
     launch.dim(experts(launch.problem))
-}
-
-fn choice(launch: &Launch, row: Value) -> Value {
-    let (problem, beyond) = (launch.problem, matrices(launch));
-    let point = launch.unflatten(&problem.rows, &Index::of(row));
-    let route = Matrix::route(launch, &problem.dots[0][1], &point);
-    route.map_or(beyond, |it| launch.b.select(it.in_range, it.index, beyond))
 }
 
 /// Has all threads count the rows of each choice, and gives where the counts are.

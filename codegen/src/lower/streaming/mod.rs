@@ -165,7 +165,8 @@ fn variant(it: &Operands, shape: &Shape, layout: &Layout) -> Result<Variant, Err
         Check { holds: problem.k().at_least(1), text: "the sum is not empty".into() };
     let depth = [is_not_empty, problem.depth_is_multiple_of(shape.grain(it))];
     let grouping = Vec::from_iter(it.is_grouped.then(|| groups::need(problem)));
-    let matrices = if it.is_grouped { dim(groups::experts(problem)) } else { Formula::Const(1) };
+    let matrices =
+        if it.is_grouped { dim(super::routing::experts(problem)) } else { Formula::Const(1) };
     let (tile, scratch) = ([shape.tokens, TILE_ROWS, shape.span], Scratch::new(problem));
     Ok(Variant {
         name: shape.name(),

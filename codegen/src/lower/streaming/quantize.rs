@@ -1,10 +1,9 @@
 //! `quantize` within a warp. Its codes go on as `f16`, in which they and their sums are exact.
 
 use super::operands::PIECE;
-use crate::decode::half_pair;
-use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits};
+use crate::lower::quantize::{Quantizer, across_lanes, magnitude_bits, widened_codes};
 use gemmc_element::Elem;
-use gemmc_ir::{Alu, Builder, Half, Special, Value};
+use gemmc_ir::{Builder, Special, Value};
 
 type Piece = [Value; PIECE as usize];
 
@@ -27,7 +26,7 @@ pub fn quantize(
             let quantizer = if pieces.len() > 1 { own.of_lane(b, b.add(leader, i)) } else { own };
             let codes =
                 [0, 4].map(|first| quantizer.codes(b, [0, 1, 2, 3].map(|i| piece[first + i])));
-            quantized.push((codes.map(|bytes| widen(b, elem, bytes)), quantizer.scale));
+            quantized.push((codes.map(|bytes| widened_codes(b, elem, bytes)), quantizer.scale));
         }
     }
     quantized
@@ -36,15 +35,4 @@ pub fn quantize(
 fn largest_magnitude(b: &Builder, piece: &Piece, lanes: u32) -> Value {
     let own = piece.iter().fold(b.word(0), |most, &value| b.max(most, magnitude_bits(b, value)));
     across_lanes(b, own, lanes, |x, y| b.max(x, y))
-}
-
-fn widen(b: &Builder, elem: Elem, bytes: Value) -> [Value; 2] {
-    if elem == Elem::E4M3 {
-        return [bytes, b.shr(bytes, 16)].map(|pair| b.alu(Alu::E4m3ToHalves, &[pair]));
-    }
-    // Under this exponent, a byte that was raised by 128 reads as its code plus 1152.
-    [0x4140, 0x4342].map(|selector| {
-        let raised = b.permute(b.xor(bytes, 0x8080_8080), b.word(0x64), selector);
-        b.alu(Alu::PairAdd(Half::F16), &[raised, half_pair(b, Half::F16, [-1152.0; 2])])
-    })
 }

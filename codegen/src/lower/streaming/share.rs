@@ -3,12 +3,13 @@
 //! Its rows are cut into panels of tiles, and K into chunks of one span for each warp. Where the
 //! last chunk has too few spans to go round, the warps form teams that take its tiles in turn.
 
-use super::groups::{self, Assignment};
+use super::groups::Assignment;
 use super::layout::Layout;
 use super::operands::{Operands, TILE_ROWS};
 use super::shape::Shape;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
+use crate::lower::routing::experts;
 use gemmc_bundle::Formula;
 use gemmc_ir::{Shuffle, Special, Value};
 
@@ -84,8 +85,7 @@ impl<'a> Share<'a> {
             }
             true => {
                 let work = Assignment::new(launch, shape, block, launch.word(&layout.batch_blocks));
-                batch =
-                    batch.with(groups::experts(problem), Index::of(uniform(work.matrix(launch))));
+                batch = batch.with(experts(problem), Index::of(uniform(work.matrix(launch))));
                 let lines = launch.word(lines);
                 let counts = [b.div(lines, work.parts), b.rem(lines, work.parts)].map(uniform);
                 let (part, tokens) = (uniform(work.part), uniform(work.tokens));
