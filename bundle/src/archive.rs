@@ -42,6 +42,7 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CompressedBuild {
     arch: String,
+    #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
 }
 

@@ -91,10 +91,13 @@ pub const ENTRY_POINT: &str = "gemmc_main";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     /// PTX or MSL text, a SPIR-V module, or an AMDGPU code object.
+    #[serde(with = "serde_bytes")]
     pub code: Vec<u8>,
     /// A cubin or metallib made from `code`; empty if there is none.
+    #[serde(with = "serde_bytes")]
     pub native: Vec<u8>,
     /// The serialised IR that `code` was printed from, for the simulator.
+    #[serde(with = "serde_bytes")]
     pub ir: Vec<u8>,
 }
 
