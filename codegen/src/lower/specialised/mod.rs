@@ -141,7 +141,8 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
     ];
     if space == Space::Wide {
         let sides = [plain, swapped].into_iter();
-        let shapes = sides.flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 2, 128)]);
+        let shapes = sides
+            .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
         let shapes = shapes.chain([swapped(2, 1, 16)]);
