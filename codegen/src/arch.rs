@@ -58,6 +58,16 @@ pub struct Arch {
     pub rates: Rates,
 }
 
+/// What NVIDIA's driver keeps of a processor's shared memory for each block.
+pub(crate) const DRIVER_SHARED_BYTES: u32 = 1024;
+
+impl Arch {
+    /// The shared memory that each of `resident` blocks on one processor may use.
+    pub(crate) fn shared_bytes_among(&self, resident: u32) -> u32 {
+        (self.max_shared_bytes + DRIVER_SHARED_BYTES) / resident - DRIVER_SHARED_BYTES
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Rates {
     /// Bytes read from memory, by the whole device.

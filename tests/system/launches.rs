@@ -4,7 +4,8 @@ use crate::rig::{self, Case, PROGRAM, compile, devices, floats};
 use gemmc_build::Compiler;
 use gemmc_element::Elem;
 use gemmc_harness::data::Bytes;
-use gemmc_harness::{Subject, run};
+use gemmc_harness::{NamedDevice, Subject, run};
+use gemmc_runtime::cuda::{self, cudarc::driver::CudaContext};
 use gemmc_runtime::{Args, Buffer, Device, Error, Kernel, Operand, Stream};
 
 const SPLIT: &str = "product<f16, f16, split_k = 4>";
@@ -99,6 +100,30 @@ fn callers_with_separate_workspaces_do_not_interfere() {
             }
         };
         std::thread::scope(|scope| _ = [1.0, 2.0].map(|value| scope.spawn(move || call(value))));
+    }
+}
+
+#[test]
+fn two_cuda_streams_with_separate_workspaces_do_not_interfere() {
+    if let Err(why) = Device::open("cuda") {
+        return eprintln!("skipped two streams at once: {why}");
+    }
+    let context = CudaContext::new(0).unwrap();
+    let card = NamedDevice { name: "adopted".into(), device: cuda::adopt(&context).unwrap() };
+    let Subject { kernel, .. } = compile(SPLIT, &[card]).remove(0);
+    let stream = || cuda::adopt_stream(kernel.device(), &context.new_stream().unwrap()).unwrap();
+    let callers = [1.0, -1.0].map(|sign| (sign, Ones::new(&kernel, 1), stream()));
+    for round in (1..=20).map(f64::from) {
+        for (sign, ones, _) in &callers {
+            ones.buffers[0].write(0, &repeated(Elem::F16, sign * round, 512)).unwrap();
+        }
+        for (_, ones, stream) in callers.iter().cycle().take(100) {
+            ones.launch(&kernel, stream).unwrap();
+        }
+        for (sign, ones, stream) in &callers {
+            stream.synchronize().unwrap();
+            require_all(&ones.buffers[2], 512.0 * sign * round);
+        }
     }
 }
 

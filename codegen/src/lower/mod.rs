@@ -4,6 +4,7 @@ pub(crate) mod arranged;
 pub mod epilogue;
 pub(crate) mod gemv;
 pub mod launch;
+mod mma;
 pub mod output;
 pub mod prepass;
 pub mod problem;

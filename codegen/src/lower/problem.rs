@@ -89,6 +89,11 @@ impl<'k> Problem<'k> {
         product(&self.batches)
     }
 
+    /// The need that a dimension is not 0.
+    pub fn is_not_zero(&self, id: DimId) -> Check {
+        Check { holds: dim(id).at_least(1), text: format!("{} is not 0", self.kernel.dims[id]) }
+    }
+
     /// The need that K is a multiple of `multiple`.
     pub fn depth_is_multiple_of(&self, multiple: u32) -> Check {
         let text = format!("{} is a multiple of {multiple}", self.kernel.dims[self.kernel.summed]);

@@ -79,10 +79,7 @@ fn lower(problem: &Problem, shape: Shape) -> Variant {
     let (kernel, run) = (problem.kernel, product::RUN);
     let mut needs = vec![
         problem.depth_is_multiple_of(tile[2]),
-        Check {
-            holds: problem.k().at_least(1),
-            text: format!("{} is not 0", kernel.dims[kernel.summed]),
-        },
+        problem.is_not_zero(kernel.summed),
         Check {
             holds: dim(columns).is_multiple_of(run),
             text: format!("{} is a multiple of {run}", kernel.dims[columns]),

@@ -4,11 +4,12 @@ use super::records::{GROUP, Held, LINES, QUAD, RECORD_BYTES, Records};
 use super::{SUBGROUP, Shape};
 use crate::index::{Index, Point};
 use crate::lower::epilogue::Epilogue;
-use crate::lower::gemv::{has_offset, multiply_halves};
+use crate::lower::gemv::has_offset;
 use crate::lower::launch::Launch;
+use crate::lower::mma::multiply_halves;
 use crate::lower::problem::Problem;
 use gemmc_bundle::{Check, Step};
-use gemmc_ir::{Builder, Special, Value, Var};
+use gemmc_ir::{Builder, Half, Special, Value, Var};
 
 /// The neighbouring columns of a lane's sums.
 pub const RUN: u32 = 4;
@@ -62,8 +63,9 @@ fn accumulate(b: &Builder, sums: &Sums, [rows, columns]: &Group, has_offset: boo
         for (w, sums) in columns.iter().zip(sums) {
             for (half, codes) in w.codes.iter().enumerate() {
                 let depths = x.codes.iter().zip(codes.chunks(2));
-                let products =
-                    depths.fold([b.float(0.0); 4], |sums, (x, w)| multiply_halves(b, x, w, sums));
+                let products = depths.fold([b.float(0.0); 4], |sums, (x, w)| {
+                    multiply_halves(b, Half::F16, x, w, sums)
+                });
                 for (index, product) in products.into_iter().enumerate() {
                     let (row, column) = (index / 2, 2 * half + index % 2);
                     let [x_scale, x_sum] = x.factors.each_ref().map(|it| b.bitcast(it[row]));

@@ -10,7 +10,6 @@ use crate::decode::Matrix;
 use crate::index::Point;
 use crate::lower::epilogue::Epilogue;
 use crate::lower::launch::Launch;
-use crate::lower::problem::dim;
 use gemmc_bundle::{Check, Formula, Step};
 use gemmc_ir::{Builder, Op, Value};
 
@@ -63,14 +62,12 @@ impl<'p> Block<'p> {
     /// `None` if the shape does not suit the formats, or takes more than `limit` of shared memory.
     pub fn new(plan: &'p Plan<'p>, mut limit: u32) -> Option<Block<'p>> {
         let problem = plan.problem;
-        let positive = |id: usize| Check {
-            holds: dim(id).at_least(1),
-            text: format!("{} is not 0", problem.kernel.dims[id]),
-        };
-        let mut all =
-            vec![problem.depth_is_multiple_of(plan.depth_unit()), positive(problem.kernel.summed)];
+        let mut all = vec![
+            problem.depth_is_multiple_of(plan.depth_unit()),
+            problem.is_not_zero(problem.kernel.summed),
+        ];
         let routed = problem.dots.iter().flatten().filter(|source| source.ids.is_some());
-        all.extend(routed.map(|source| positive(source.dims[0])));
+        all.extend(routed.map(|source| problem.is_not_zero(source.dims[0])));
         let (mut weights, mut used) = (Vec::new(), 0);
         for [_, source] in &problem.dots {
             for stage in &mut weights.push_mut(Weights::new(plan, source, &mut all)?).stages {

@@ -4,6 +4,7 @@ use super::Place;
 use super::block::{Multiplier, Sums};
 use super::filler::Fillers;
 use super::panel::Panel;
+use super::panelled::{Panelled, Partials};
 use super::product::Product;
 use super::shape::Plan;
 use super::stream::Chunk;
@@ -47,13 +48,9 @@ impl Multiplier for Lanes<'_> {
     fn start<'l>(&'l self, launch: &'l Launch, place: &'l Place) -> Box<dyn Sums + 'l> {
         let (b, shape) = (&launch.b, self.plan.shape);
         let zeros = |_| (0..shape.rows * shape.tokens).map(|_| b.var(b.float(0.0))).collect();
-        Box::new(LaneSums {
-            lanes: self,
-            launch,
-            place,
-            fillers: Fillers::new(&self.panels, launch, place),
-            sums: self.panel_of_dot.iter().map(zeros).collect(),
-        })
+        let fillers = Fillers::new(&self.panels, launch, place);
+        let sums = self.panel_of_dot.iter().map(zeros).collect();
+        Box::new(Panelled { b, fillers, partials: LaneSums { lanes: self, launch, place, sums } })
     }
 }
 
@@ -61,22 +58,11 @@ struct LaneSums<'l> {
     lanes: &'l Lanes<'l>,
     launch: &'l Launch<'l>,
     place: &'l Place,
-    fillers: Fillers<'l>,
     /// By `dot`, and then by row and by token.
     sums: Vec<Vec<Var>>,
 }
 
 impl LaneSums<'_> {
-    /// A `dot`'s sums after one more chunk.
-    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
-        let (b, plan) = (&self.launch.b, self.lanes.plan);
-        let panel = &self.lanes.panels[self.lanes.panel_of_dot[dot]];
-        let in_panel = panel.chunk_start(b, step, self.place.lane);
-        let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
-        Product { b, plan, dot, panel, chunk }.accumulate(&mut sums, &in_panel);
-        sums
-    }
-
     /// The sum over the lanes that fold together.
     fn folded(&self, sum: Var) -> Value {
         let (b, plan) = (&self.launch.b, self.lanes.plan);
@@ -87,28 +73,18 @@ impl LaneSums<'_> {
     }
 }
 
-impl Sums for LaneSums<'_> {
-    fn rehearse(&self, dot: usize, chunk: &mut Chunk) {
-        self.accumulated(dot, self.launch.b.word(0), chunk);
+impl Partials for LaneSums<'_> {
+    fn vars(&self, dot: usize) -> &[Var] {
+        &self.sums[dot]
     }
 
-    fn fetch_first(&mut self, step: Value) {
-        self.fillers.fetch(step);
-    }
-
-    fn fill(&self, step: Value) {
-        self.fillers.fill(step);
-    }
-
-    fn advance(&mut self, step: Value, steps: Value) {
-        self.fillers.advance(step, steps);
-    }
-
-    fn multiply(&mut self, step: Value, chunks: &mut [Chunk]) {
-        for (dot, chunk) in chunks.iter_mut().enumerate() {
-            let sums = self.accumulated(dot, step, chunk);
-            self.sums[dot].iter().zip(sums).for_each(|(&var, sum)| self.launch.b.set(var, sum));
-        }
+    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
+        let (b, plan) = (&self.launch.b, self.lanes.plan);
+        let panel = &self.lanes.panels[self.lanes.panel_of_dot[dot]];
+        let in_panel = panel.chunk_start(b, step, self.place.lane);
+        let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
+        Product { b, plan, dot, panel, chunk }.accumulate(&mut sums, &in_panel);
+        sums
     }
 
     fn publish(&self) {

@@ -11,6 +11,7 @@ mod filler;
 mod lanes;
 mod matrix;
 mod panel;
+mod panelled;
 mod place;
 mod product;
 mod registers;
@@ -30,7 +31,6 @@ use matrix::Matrices;
 use place::Place;
 use shape::{Plan, Shape, Tier, Traits};
 
-pub(super) use registers::multiply_halves;
 pub(super) use shape::has_offset;
 
 const MOST_TOKENS: u32 = 8;

@@ -8,30 +8,19 @@ use super::block::{Multiplier, Sums};
 use super::filler::Fillers;
 use super::matrix::{RUN, SUBGROUP, halves};
 use super::panel::Panel;
+use super::panelled::{Panelled, Partials};
 use super::shape::Plan;
 use super::stream::Chunk;
 use super::words::{load_words, reduce, store_words};
 use crate::index::Index;
 use crate::lower::launch::Launch;
+use crate::lower::mma::{interleaved, multiply_halves};
 use gemmc_bundle::Check;
-use gemmc_element::Elem;
-use gemmc_ir::{Builder, MatrixUnit, Mma, Op, Type, Value, Var};
+use gemmc_ir::{Half, Value, Var};
 
 /// The lanes that share a row.
 pub const QUAD: u32 = 4;
 pub const QUADS: u32 = SUBGROUP / QUAD;
-
-/// `sums` plus the product of a lane's four words of `f16` rows and two of a column.
-pub fn multiply_halves(
-    b: &Builder,
-    rows: &[Value],
-    column: &[Value],
-    sums: [Value; 4],
-) -> [Value; 4] {
-    let mma = Mma { unit: MatrixUnit::Nvidia, shape: [16, 8, 16], a: Elem::F16, b: Elem::F16 };
-    let sums = b.inst(Op::Mma(mma), &[rows, column, &sums].concat(), &[Type::F32; 4]);
-    [0, 1, 2, 3].map(|i| sums[i])
-}
 
 pub struct Registers<'p> {
     plan: &'p Plan<'p>,
@@ -65,12 +54,12 @@ impl Multiplier for Registers<'_> {
         let b = &launch.b;
         b.configure(|function| function.subgroup_size = Some(SUBGROUP));
         let zeros = |_| [(); 4].map(|()| b.var(b.float(0.0)));
-        Box::new(RegisterSums {
-            registers: self,
-            launch,
-            place,
-            fillers: Fillers::new(&self.panels, launch, place),
-            sums: self.plan.problem.dots.iter().map(zeros).collect(),
+        let fillers = Fillers::new(&self.panels, launch, place);
+        let sums = self.plan.problem.dots.iter().map(zeros).collect();
+        Box::new(Panelled {
+            b,
+            fillers,
+            partials: RegisterSums { registers: self, launch, place, sums },
         })
     }
 }
@@ -79,14 +68,16 @@ struct RegisterSums<'l> {
     registers: &'l Registers<'l>,
     launch: &'l Launch<'l>,
     place: &'l Place,
-    fillers: Fillers<'l>,
     /// By `dot`, and then by the lane's two rows and its two tokens.
     sums: Vec<[Var; 4]>,
 }
 
-impl RegisterSums<'_> {
-    /// A `dot`'s sums after one more chunk.
-    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> [Value; 4] {
+impl Partials for RegisterSums<'_> {
+    fn vars(&self, dot: usize) -> &[Var] {
+        &self.sums[dot]
+    }
+
+    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
         let (b, shape) = (&self.launch.b, self.registers.plan.shape);
         let panel = &self.registers.panels[0];
         // Quads past the last token repeat the first ones, to no effect.
@@ -96,39 +87,14 @@ impl RegisterSums<'_> {
         for run in (0..shape.depth).step_by(RUN as usize) {
             let tokens = panel.words(b, token.clone(), &(start.clone() + run), RUN / 2);
             for (&four, token) in panel.fours.iter().flatten().zip(tokens.chunks(2)) {
-                let [upper, lower] = [0, 1].map(|row| {
+                let rows = [0, 1].map(|row| {
                     let points = chunk.four(row, run, four);
                     halves(self.launch, &mut chunk.decoder, &points)
                 });
-                sums = multiply_halves(b, &[upper[0], lower[0], upper[1], lower[1]], token, sums);
+                sums = multiply_halves(b, Half::F16, &interleaved(rows), token, sums);
             }
         }
-        sums
-    }
-}
-
-impl Sums for RegisterSums<'_> {
-    fn rehearse(&self, dot: usize, chunk: &mut Chunk) {
-        self.accumulated(dot, self.launch.b.word(0), chunk);
-    }
-
-    fn fetch_first(&mut self, step: Value) {
-        self.fillers.fetch(step);
-    }
-
-    fn fill(&self, step: Value) {
-        self.fillers.fill(step);
-    }
-
-    fn advance(&mut self, step: Value, steps: Value) {
-        self.fillers.advance(step, steps);
-    }
-
-    fn multiply(&mut self, step: Value, chunks: &mut [Chunk]) {
-        for (dot, chunk) in chunks.iter_mut().enumerate() {
-            let sums = self.accumulated(dot, step, chunk);
-            self.sums[dot].iter().zip(sums).for_each(|(&var, sum)| self.launch.b.set(var, sum));
-        }
+        sums.into()
     }
 
     fn publish(&self) {

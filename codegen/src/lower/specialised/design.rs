@@ -18,8 +18,6 @@ pub const GROUP: u32 = 128;
 /// Rows of one product instruction.
 pub const SLAB: u32 = 64;
 const PROCESSOR_REGISTERS: u32 = 65536;
-/// What the driver keeps of shared memory for each block.
-const RESERVED_BYTES: u32 = 1024;
 const MAX_STAGES: u32 = 8;
 /// With fewer stages of strips than these, a block loses more than it gains by leaving room.
 const SHARED_PROCESSOR_STAGES: u32 = 4;
@@ -195,8 +193,7 @@ impl<'p> Design<'p> {
 
         let mut output = Output::new(problem, &shape);
         let codebooks: u32 = operands.lefts.iter().map(Matrix::codebook_bytes).sum();
-        let room = (problem.arch.max_shared_bytes + RESERVED_BYTES) / shape.resident;
-        let room = room - RESERVED_BYTES - 2 * MAX_STAGES * BARRIER_BYTES;
+        let room = problem.arch.shared_bytes_among(shape.resident) - 2 * MAX_STAGES * BARRIER_BYTES;
         let room = room.checked_sub(codebooks)?;
         let stages = stage_counts(
             room.checked_sub(output.bytes())?,
@@ -298,9 +295,7 @@ impl<'p> Design<'p> {
     }
 
     pub fn needs(&self) -> Vec<Check> {
-        let name = &self.problem.kernel.dims[self.problem.kernel.summed];
-        let mut needs =
-            vec![Check { holds: self.problem.k().at_least(1), text: format!("{name} is not 0") }];
+        let mut needs = vec![self.problem.is_not_zero(self.problem.kernel.summed)];
         needs.extend(self.strip_ring.map(|_| self.problem.depth_is_multiple_of(GRAIN)));
         needs.extend(self.panels().flat_map(|(panel, ..)| panel.view.needs.clone()));
         needs.extend(self.factors.iter().flatten().flat_map(|(made, _)| made.view.needs.clone()));

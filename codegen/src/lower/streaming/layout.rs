@@ -10,12 +10,11 @@ use super::search::Ranked;
 use super::shape::Shape;
 use super::slab::Row;
 use super::stage::Stage;
+use crate::arch::DRIVER_SHARED_BYTES;
 use crate::decode::Matrix;
 use crate::lower::problem::processors;
 use gemmc_bundle::Formula;
 
-/// Shared memory that the driver takes for each block.
-const BLOCK_BYTES: u32 = 1024;
 /// About what a processor reads while one launch hands over to the next. Sums give way to it.
 const RING_BYTES: u32 = 54 * 1024;
 const MOST_PANEL_TILES: u32 = 16;
@@ -58,8 +57,8 @@ impl Layout {
         // On Hopper the other block is the next launch's, whose copies start while this one runs.
         let resident = shape.resident_blocks(it);
         // A launch that prepares the activations comes between the two, and needs a place as well.
-        let taken = BLOCK_BYTES * if problem.reserved.is_some() { 2 } else { 1 };
-        let own_bytes = (problem.arch.max_shared_bytes + BLOCK_BYTES) / resident - taken;
+        let between = if problem.reserved.is_some() { DRIVER_SHARED_BYTES } else { 0 };
+        let own_bytes = problem.arch.shared_bytes_among(resident) - between;
         let limit = (own_bytes / BANKS_BYTES * BANKS_BYTES).checked_sub(fixed)?;
         let slabs = (shape.tokens * row.pitch).next_multiple_of(BANKS_BYTES) * shape.warps;
         let for_sums = limit.checked_sub(slabs + 2 * stage.bytes)?;

@@ -28,7 +28,7 @@ use super::scratch::Scratch;
 use crate::Error;
 use crate::plan::{Candidate, Family, Space};
 use deal::Scaling;
-use gemmc_bundle::{Check, Formula, Geometry, NO_RULE, Numerics, Variant};
+use gemmc_bundle::{Formula, Geometry, NO_RULE, Numerics, Variant};
 use gemmc_dsl::model::{Knobs, Unit};
 use layout::Layout;
 use operands::{Operands, TILE_ROWS};
@@ -161,8 +161,7 @@ impl<'p> Planner<'p> {
 
 fn variant(it: &Operands, shape: &Shape, layout: &Layout) -> Result<Variant, Error> {
     let problem = &it.problem;
-    let is_not_empty =
-        Check { holds: problem.k().at_least(1), text: "the sum is not empty".into() };
+    let is_not_empty = problem.is_not_zero(problem.kernel.summed);
     let depth = [is_not_empty, problem.depth_is_multiple_of(shape.grain(it))];
     let grouping = Vec::from_iter(it.is_grouped.then(|| groups::need(problem)));
     let matrices =

@@ -5,7 +5,8 @@ use super::operands::Operands;
 use crate::decode::{Decoder, half_pair};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
-use gemmc_ir::{Builder, Half, MatrixUnit, Mma, Op, Type, Value};
+use crate::lower::mma::{interleaved, multiply_halves};
+use gemmc_ir::Value;
 use std::collections::BTreeMap;
 
 /// Independent chains of matrix instructions that keep a warp busy.
@@ -76,7 +77,8 @@ impl Product<'_> {
                 let bias = segment.steps[step].bias;
                 let sums = parts.entry(bias.map(|row| row.map(f32::to_bits))).or_insert([zeros; 2]);
                 for (sums, weights) in sums.iter_mut().zip([[[1.0; 4]; 2], bias]) {
-                    *sums = mma(b, half, weights.map(pairs), words[step], *sums);
+                    let weights = interleaved(weights.map(pairs));
+                    *sums = multiply_halves(b, half, &weights, &words[step], *sums);
                 }
             }
         }
@@ -152,7 +154,8 @@ impl Product<'_> {
                 .map(|row| rows.get(row).map_or([b.word(0); 2], |it| it[segment].words[step]));
             for (tile, prepared) in tokens.iter().enumerate() {
                 let chain = &mut chains[if splits { step % 2 } else { tile }];
-                *chain = mma(b, half, weights, prepared.fragments.words[segment][step], *chain);
+                let column = &prepared.fragments.words[segment][step];
+                *chain = multiply_halves(b, half, &interleaved(weights), column, *chain);
             }
             chains
         };
@@ -239,18 +242,4 @@ impl Product<'_> {
         let scale = or_zero(b.mul(decoder.scale(&point), gain));
         Decoded { words, scale, offset: decoder.offset(&point).map(or_zero) }
     }
-}
-
-/// `rows` are a lane's four elements in row g and in row g + 8.
-fn mma(
-    b: &Builder,
-    half: Half,
-    rows: [[Value; 2]; 2],
-    tokens: [Value; 2],
-    sums: [Value; 4],
-) -> [Value; 4] {
-    let op = Mma { unit: MatrixUnit::Nvidia, shape: [16, 8, 16], a: half.elem(), b: half.elem() };
-    let args = [&[rows[0][0], rows[1][0], rows[0][1], rows[1][1]][..], &tokens, &sums].concat();
-    let sums = b.inst(Op::Mma(op), &args, &[Type::F32; 4]);
-    [sums[0], sums[1], sums[2], sums[3]]
 }
