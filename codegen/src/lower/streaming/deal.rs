@@ -84,6 +84,8 @@ impl Deal {
             if it.quantized.is_some() { (16 * scaling.groups() as usize).min(32) } else { 32 };
         let is_shared = mask < group;
         let is_legal = match scaling {
+            // The zeros in another group's columns would turn an infinite weight into NaN.
+            Scaling::LaneSums | Scaling::PairSums if it.weights_may_be_infinite() => false,
             Scaling::Weights => it.may_scale_weights,
             Scaling::Sums => it.may_scale_sums && is_shared,
             Scaling::LaneSums => it.may_scale_sums && !is_shared && shape.tokens <= 2,

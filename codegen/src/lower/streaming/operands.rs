@@ -150,6 +150,11 @@ impl<'p> Operands<'p> {
         self.tokens.ids.is_none() && self.weights.iter().all(|it| it.is_const && it.ids.is_none())
     }
 
+    pub fn weights_may_be_infinite(&self) -> bool {
+        let layout = self.weights[0].dense_elem().and_then(Elem::float_layout);
+        layout.is_some_and(|layout| layout.has_infinity())
+    }
+
     pub fn staged_lines(&self) -> impl Iterator<Item = (usize, Lines)> {
         self.staged.iter().enumerate().filter_map(|(buffer, lines)| Some((buffer, (*lines)?)))
     }
