@@ -131,10 +131,23 @@ fn operand_values(
         if data == Data::Ties && is_quantized && elem.bits() >= 16 && rng.u32(..8) == 0 {
             row[rng.usize(..depth)] = f64::INFINITY;
         }
+        // A load past the end of K is likely to be clamped to the last element, or sent to the first.
+        if data == Data::Ties && multiplies_stored_floats(kernel) && rng.u32(..4) == 0 {
+            row[if rng.bool() { 0 } else { depth - 1 }] = f64::INFINITY;
+        }
         let size = if data == Data::Ranged { row_size(elem, is_activation, rng) } else { 1.0 };
         row.iter().enumerate().for_each(|(k, value)| values[start + k * stride] = size * value);
     }
     values
+}
+
+/// Whether every operand is of a type that has infinities, and reaches its product unscaled.
+fn multiplies_stored_floats(kernel: &Kernel) -> bool {
+    kernel.dots.iter().flat_map(|dot| &dot.operands).all(|operand| {
+        let storage = &kernel.params[operand.param].storage;
+        matches!(storage, Storage::Dense(Elem::F32 | Elem::F16 | Elem::BF16 | Elem::E5M2))
+            && !matches!(operand.conversion, Some(Conversion::Quantize { .. }))
+    })
 }
 
 /// Halfway between two numbers that have so many bits of mantissa.

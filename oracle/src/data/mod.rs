@@ -25,8 +25,9 @@ pub enum Data {
     /// then fit no 16-bit type, and reach the whole of an activation function.
     Ranged,
     /// Like `Random`, but what is cast or quantized lies halfway between two codes, or nearly.
-    /// The last bit of a run's scale then decides them. A few rows hold an infinity, and a few
-    /// scales that are only an exponent are NaN.
+    /// The last bit of a run's scale then decides them. A few rows hold an infinity, where they
+    /// are quantized or both operands are stored floats. A few scales that are only an exponent
+    /// are NaN.
     Ties,
 }
 

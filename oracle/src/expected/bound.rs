@@ -20,6 +20,8 @@ pub(super) struct Rules {
     /// An operand is decoded or quantized, so a cast may come before or after its scale.
     pub has_computed_operand: bool,
     pub has_promised_bound: bool,
+    /// Both operands are stored floats, so no offset is summed apart to cancel an infinity.
+    pub keeps_infinities: bool,
 }
 
 /// One element of one product.
@@ -57,6 +59,9 @@ impl Sum {
     pub fn interval(&self, rules: &Rules, numerics: &Numerics) -> Interval {
         if self.value.is_nan() && self.rows.iter().any(|row| row.total.is_nan()) {
             return Interval::point(f64::NAN);
+        }
+        if self.value.is_infinite() && rules.keeps_infinities {
+            return Interval::point(self.value);
         }
         let narrow = match rules.precision {
             Precision::Cast(elem) | Precision::Half(elem) => Some(elem),

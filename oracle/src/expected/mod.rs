@@ -132,6 +132,7 @@ fn rules_of(dot: &Dot, sides: &[Rows; 2], depth: u64) -> Rules {
         depth,
         has_computed_operand: sides.iter().any(Rows::is_computed),
         has_promised_bound: dot.precision == Precision::Single || is_integral,
+        keeps_infinities: sides.iter().all(|side| !side.is_computed() && !side.has_integer_codes()),
     }
 }
 

@@ -150,6 +150,17 @@ impl Planner<'_> {
         }
         let sizes = [rows, 2 * columns.max(64), depth.max(64)];
         aims.push(aim("not-numbers", sizes, Data::Ties, Style::Tight));
+        // Past the end of K, a zero on one side hides anything on the other but an infinity.
+        for (tail, style) in [
+            (1, Style::Loose),
+            (2, Style::Tight),
+            (4, Style::Tight),
+            (8, Style::Tight),
+            (16, Style::Tight),
+        ] {
+            let sizes = [rows.max(24), columns.max(24), depth + tail];
+            aims.push(aim(format!("infinite-tail{tail}"), sizes, Data::Ties, style));
+        }
         aims.iter().filter_map(|aim| self.solve(aim, &self.needs)).collect()
     }
 

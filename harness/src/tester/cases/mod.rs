@@ -131,12 +131,12 @@ impl Planner<'_> {
     fn quick(&self) -> Vec<Case> {
         let [rows, columns, depth] = self.tile;
         let geometry = &self.variant.geometry;
-        let cluster = self.variant.steps.iter().map(|step| step.cluster).max().unwrap_or(1);
         let split = u64::from(geometry.split_k);
 
         // More tiles than processors, ragged on every side.
-        let column_tiles =
-            (96 / columns).max(cluster.into()).max(if rows * columns < 4096 { 2 } else { 1 });
+        let column_tiles = (96 / columns)
+            .max(self.cluster().into())
+            .max(if rows * columns < 4096 { 2 } else { 1 });
         let wide =
             [rows + 3, (column_tiles * columns).max(self.period(AXIS_N)) + 5, depth.min(256) + 19];
         let wide = Aim { processors: Some(2), ..aim("wide", wide, Data::Random, Style::Tight) };
@@ -217,6 +217,10 @@ impl Planner<'_> {
             placement: placement.clone(),
         };
         kinds.into_iter().filter(|_| broken == 0).map(case).collect()
+    }
+
+    fn cluster(&self) -> u32 {
+        self.variant.steps.iter().map(|step| step.cluster).max().unwrap_or(1)
     }
 
     fn meant_for(&self) -> Vec<Formula> {

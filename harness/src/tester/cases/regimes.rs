@@ -60,11 +60,23 @@ impl Planner<'_> {
                 cases.extend(self.solve(&aim, &self.needs));
             }
         }
+        cases.extend(self.one_step_over());
         cases
     }
 
+    /// Four workers share six tiles of an odd number of steps. If they take equal runs, the
+    /// second one's ends one step into a tile.
+    fn one_step_over(&self) -> Option<Case> {
+        let [rows, columns, depth] = self.tile;
+        let steps = (MOST_WORK / (6 * rows * columns)).min(LONGEST) / depth;
+        let sizes = [2 * rows, 3 * columns, (steps.saturating_sub(1) | 1) * depth];
+        let aim = aim("one-step-over", sizes, Data::Exact, Style::Tight);
+        let case = self.solve(&Aim { processors: Some(4 * self.cluster()), ..aim }, &self.needs)?;
+        let alone = Placement { processors: Some(self.cluster()), ..case.placement.clone() };
+        (self.decisions(&alone) != self.decisions(&case.placement)).then_some(case)
+    }
+
     fn tilings(&self) -> Vec<Aim> {
-        let cluster = self.variant.steps.iter().map(|step| step.cluster).max().unwrap_or(1);
         let [rows, columns, depth] = self.tile;
         let mut aims = Vec::new();
         for [down, across] in
@@ -77,7 +89,7 @@ impl Planner<'_> {
                 }
                 aims.extend([1, 2, 3, 5, MANY_PROCESSORS].map(|workers| {
                     let name = format!("tiles{down}x{across}x{steps}-on{workers}");
-                    let processors = Some(workers * cluster);
+                    let processors = Some(workers * self.cluster());
                     // Only sums that round show in which order many parts were added.
                     let data = if workers > 3 { Data::Random } else { Data::Ranged };
                     Aim { processors, ..aim(name, sizes, data, Style::Tight) }
