@@ -58,11 +58,12 @@ fn sums_pass_the_range_of_f16() {
 #[test]
 fn an_infinite_weight_stays_infinite() {
     for spec in ["product<f16, f16>", "product<bf16, bf16>"] {
-        Case::of(spec)
-            .vary("w", |at| if at == [1, 0] { f64::INFINITY } else { 1.0 })
-            .gives("M=1,3,N=16,K=160", |out| {
+        Case::of(spec).vary("w", |at| if at == [1, 0] { f64::INFINITY } else { 1.0 }).gives(
+            "M=1,3,N=16,K=160",
+            |out| {
                 if out.indices[1] == 1.0 { f64::INFINITY } else { out.depth }
-            });
+            },
+        );
     }
 }
 
