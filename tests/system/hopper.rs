@@ -16,6 +16,11 @@ fn every_way_into_the_unit_is_right() {
 }
 
 #[test]
+fn rows_of_f32_are_rounded_on_their_way_from_a_panel() {
+    passes("-k rounded --wide --variant wgmma-64x256* --variant wgmma-128x256x64");
+}
+
+#[test]
 fn a_long_k_is_shared_in_pieces_and_in_runs() {
     // The simulator has four processors, which one tile and five leave part idle.
     passes("-k columns_packed --variant wgmma-16x* --dims M=9,N=128,640,K=3104");

@@ -119,8 +119,14 @@ fn step(design: &Design) -> f32 {
     let written =
         design.panel_bytes * stages + design.strip_ring.map_or(0, |ring| ring.stage_bytes);
     let right_bytes: u32 = design.rights.iter().map(|(panel, _)| panel.bytes() * stages).sum();
-    let fetched = written - right_bytes + right_bytes / shape.cluster;
-    let left_lines = if design.strip_ring.is_some() { 0 } else { SLAB };
+    // Neighbouring blocks ask for the same right panels together, which costs as little as a cluster.
+    let sharers = shape.cluster.max(1 + u32::from(design.has_wide_lefts()));
+    let fetched = written - right_bytes + right_bytes / sharers;
+    let left_lines = match design.strip_ring {
+        Some(_) => 0,
+        None if design.has_wide_lefts() => 2 * SLAB,
+        None => SLAB,
+    };
     let read = products * (shape.columns + left_lines) * SLICE_BYTES;
     let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
     alone * multiplying.max(fetched as f32 / FETCH_RATE).max((written + read) as f32 / SHARED_RATE)

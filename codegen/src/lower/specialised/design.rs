@@ -2,16 +2,18 @@
 //! memory and registers are divided.
 
 use super::inputs::Inputs;
-use super::operands::{Operands, holds};
+use super::operands::{Feed, Operands, holds};
 use super::output::Output;
 use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
 use super::ring::{BARRIER_BYTES, Ring, STAGE_ALIGN};
 use super::strip::{COPIERS, GRAIN, Strips, lines_of};
+use super::wide;
 use crate::decode::Matrix;
 use crate::lower::problem::Problem;
 use crate::lower::routing::Routing;
 use crate::lower::source::Source;
 use gemmc_bundle::Check;
+use gemmc_element::Elem;
 
 /// Threads in a warpgroup.
 pub const GROUP: u32 = 128;
@@ -84,6 +86,8 @@ impl Shape {
 pub enum Left {
     /// With its offset in a stage.
     Panel(Panel, u32),
+    /// The same for one of `f32`, which reaches the unit through registers.
+    Wide(Panel, u32),
     Strips(Strips),
 }
 
@@ -128,7 +132,9 @@ impl<'p> Design<'p> {
         let can_fetch = operands.lefts_are_ready() && operands.scratch.before.is_empty();
         let tries = if shape.resident > 1 { can_fetch.into() } else { depths.len() };
         let depths = depths.into_iter().filter(|depth| depth.is_multiple_of(least));
-        depths.take(tries).find_map(|depth| Design::with_depth(&problem, &operands, shape, depth))
+        // Strips take less room than wide panels, since two stages of them will do.
+        let mut tries = depths.take(tries).flat_map(|depth| [(depth, true), (depth, false)]);
+        tries.find_map(|(depth, wide)| Design::with_depth(&problem, &operands, shape, depth, wide))
     }
 
     fn with_depth(
@@ -136,14 +142,18 @@ impl<'p> Design<'p> {
         operands: &Operands,
         shape: Shape,
         depth: u32,
+        is_wide: bool,
     ) -> Option<Design<'p>> {
         let (k, line) = (problem.kernel.summed, LINE_BYTES / operands.elem_bytes());
+        let held = if is_wide { Elem::F32 } else { operands.elems[0] };
         let left_panel = |source: &Source, depth: u32| {
-            let is_plain =
-                holds(source, operands.elems[0]) && (source.ids.is_none() || shape.routed);
+            let is_plain = holds(source, held) && (source.ids.is_none() || shape.routed);
             Panel::new(source, (&problem.rows, shape.rows()), (k, depth), 1).filter(|_| is_plain)
         };
         let decodes = operands.lefts.iter().any(|left| left_panel(left, line).is_none());
+        if is_wide && (decodes || !matches!(operands.feed, Feed::Rounded(Elem::F16 | Elem::BF16))) {
+            return None;
+        }
         // Stages of about 16 KiB keep a ring long, and its barriers rare.
         let lines = if decodes { 1 << (128 / shape.columns).max(1).ilog2() } else { depth };
         let wanted = (lines * line).max(operands.least_depth());
@@ -159,6 +169,7 @@ impl<'p> Design<'p> {
         for source in &operands.lefts {
             lefts.push(
                 match (left_panel(source, panel_depth).map(&mut place), &problem.rows[..]) {
+                    (Some((panel, offset)), _) if is_wide => Left::Wide(panel, offset),
                     (Some((panel, offset)), _) => Left::Panel(panel, offset),
                     (None, &[row]) => {
                         let tile = [shape.rows(), depth];
@@ -229,10 +240,11 @@ impl<'p> Design<'p> {
             Some(drain) => drain,
             // One round is decoded while the one before is multiplied, so a step has at least two.
             None if decodes => (slice_depth * if decoded > 1 { 2 } else { 4 }).min(depth / 2),
+            None if is_wide => wide::LINE_DEPTH,
             None => panel_depth,
         };
         let sums = shape.slabs * operands.dots.len() as u32 + u32::from(operands.drain.is_some());
-        let decoding = if decodes { 8 * decoded * round_depth / slice_depth } else { 0 };
+        let decoding = if decodes || is_wide { 8 * decoded * round_depth / slice_depth } else { 0 };
         let scales = if panel_ring.is_loaded_from { shape.columns / 4 } else { 0 };
         let wanted = sums * shape.columns / 2 + scales + decoding.min(32) + 28;
         let share = PROCESSOR_REGISTERS / shape.resident / shape.threads() / 8 * 8;
@@ -246,7 +258,7 @@ impl<'p> Design<'p> {
             && shape.columns <= 256
             && (operands.elems[0].is_float() || shape.columns.is_multiple_of(16))
             && (shape.resident == 1 || stages[1] >= SHARED_PROCESSOR_STAGES)
-            && !(shape.alternating && (decodes || shape.groups != 2));
+            && !(shape.alternating && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Design {
             problem: problem.clone(),
             shape,
@@ -270,14 +282,18 @@ impl<'p> Design<'p> {
     pub fn strips(&self) -> impl Iterator<Item = &Strips> {
         self.lefts.iter().filter_map(|left| match left {
             Left::Strips(strips) => Some(strips),
-            Left::Panel(..) => None,
+            Left::Panel(..) | Left::Wide(..) => None,
         })
+    }
+
+    pub fn has_wide_lefts(&self) -> bool {
+        matches!(self.lefts[0], Left::Wide(..))
     }
 
     /// Each panel with its offset in a stage, and whether it is on the left.
     pub fn panels(&self) -> impl Iterator<Item = (&Panel, u32, bool)> {
         let lefts = self.lefts.iter().filter_map(|left| match left {
-            Left::Panel(panel, offset) => Some((panel, *offset, true)),
+            Left::Panel(panel, offset) | Left::Wide(panel, offset) => Some((panel, *offset, true)),
             Left::Strips(_) => None,
         });
         lefts.chain(self.rights.iter().map(|(panel, offset)| (panel, *offset, false)))

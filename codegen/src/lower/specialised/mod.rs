@@ -17,6 +17,7 @@ mod scatter;
 mod staging;
 mod strip;
 mod view;
+mod wide;
 mod work;
 
 use super::problem::Problem;
@@ -101,18 +102,23 @@ fn best<'p>(problem: &Problem<'p>, shapes: impl IntoIterator<Item = Shape>) -> O
                 .dense_elem()
                 .is_some_and(|elem| elem.bytes() > design.operands.elem_bytes())
         };
-        design.operands.scratch.before.len() + 2 * design.strips().filter(is_wide).count()
+        let wide = design.strips().filter(is_wide).count() + usize::from(design.has_wide_lefts());
+        design.operands.scratch.before.len() + 2 * wide
     })
 }
 
 /// Leaves out tiles that are mostly empty at any size, and numbers of warpgroups that do not pay:
-/// one alone cannot hide decoding, and a third helps with nothing else.
+/// one alone cannot hide decoding, and a third helps with nothing else. The flattest tile is only
+/// for rows that take twice the bytes of its columns.
 fn is_of_use(design: &Design) -> bool {
     let Design { problem, shape, operands, .. } = design;
     let decodes = operands.lefts.iter().any(|left| left.dense_elem().is_none());
     let is_matrix =
         !problem.rows.is_empty() && (!problem.columns.is_empty() || shape.columns <= 16);
-    is_matrix && (shape.routed || shape.groups != if decodes { 1 } else { 3 })
+    let is_flat = shape.columns >= 4 * shape.rows();
+    is_matrix
+        && (!is_flat || design.has_wide_lefts())
+        && (shape.routed || shape.groups != if decodes { 1 } else { 3 })
 }
 
 /// Each entry gives one variant: the best of its shapes.
@@ -132,6 +138,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
         vec![swapped(2, 1, 256)],
         vec![swapped(2, 1, 176)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
+        vec![plain(1, 1, 256)],
         vec![swapped(2, 1, 64)],
         vec![swapped(2, 1, 32)],
         vec![Shape { resident: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
@@ -145,7 +152,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
             .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([swapped(2, 1, 16)]);
+        let shapes = shapes.chain([swapped(2, 1, 16), Shape { cluster: 4, ..plain(1, 1, 256) }]);
         menu.extend(shapes.chain([32, 64, 144, 256].map(routed)).map(|shape| vec![shape]));
     }
     menu

@@ -6,12 +6,13 @@ use super::fragment::{Fragment, Rows, dealt_group};
 use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
 use super::ring::{Cursor, Slot, run};
 use super::strip::{BAND, GRAIN, Origin, Position, Strips};
+use super::wide::Reader;
 use super::work::{Place, Segment};
 use crate::decode::Matrix;
 use crate::index::Index;
 use crate::lower::launch::Launch;
 use gemmc_element::Elem;
-use gemmc_ir::{HopperOp, Special, Type, Value, Var, Wgmma};
+use gemmc_ir::{HopperOp, Op, Special, Type, Value, Var, Wgmma};
 
 /// A thread's sums of each `dot`, by slab, in the instruction's order.
 pub type Sums = Vec<Vec<Vec<Var>>>;
@@ -90,7 +91,7 @@ impl<'a> Product<'a> {
         started();
         if design.operands.drain.is_none() {
             run(b, HopperOp::WgmmaWait(0), &[]);
-            self.panels.release(1, b.lt(segment.first, end));
+            self.release_panels(1, b.lt(segment.first, end));
         }
         if self.strips.is_some() {
             b.when(b.lt(end, segment.end), || self.short_step(&decoded, place, b.pinned(end)));
@@ -129,7 +130,7 @@ impl<'a> Product<'a> {
                 ends_stage: within + design.round_depth == design.panel_depth,
             };
             // Loads run a round ahead, but not into registers that the unit may still be reading.
-            let (start, decoded) = (b.mark(), self.decode_all(&round, &mut rows));
+            let (start, mut decoded) = (b.mark(), self.decode_all(&round, &mut rows));
             let words = decoded.iter().flatten().flat_map(|fragment| fragment.words.concat());
             if design.operands.drain.is_none() {
                 b.hoist_loads(start, early, &words.collect::<Vec<_>>());
@@ -146,13 +147,34 @@ impl<'a> Product<'a> {
                 self.drained_round(&round, &decoded, panels, &mut drain);
                 continue;
             }
+            self.read_wide(&round, panels, &mut decoded);
             self.round(&round, &decoded, panels);
             run(b, HopperOp::WgmmaWait(1), &[]);
             if within == 0 {
-                self.panels.release(2, if along > 0 { b.bool(true) } else { later });
+                self.release_panels(2, if along > 0 { b.bool(true) } else { later });
             }
         }
         drain.finish();
+    }
+
+    /// One lane does it for all, so the others must be done with any wide panel.
+    fn release_panels(&self, age: u32, condition: Value) {
+        if self.design.has_wide_lefts() {
+            self.launch.b.effect(Op::SubgroupBarrier, &[]);
+        }
+        self.panels.release(age, condition);
+    }
+
+    /// Fills in the fragments of the left operands that are wide panels.
+    fn read_wide(&self, round: &Round, slot: Slot, fragments: &mut [Vec<Fragment>]) {
+        let (b, design) = (&self.launch.b, self.design);
+        for (left, fragments) in design.lefts.iter().zip(fragments) {
+            let Left::Wide(panel, offset) = left else { continue };
+            let (elem, start) = (design.operands.elems[0], b.add(slot.data, *offset));
+            let reader = Reader { b, panel, elem, start, lane: self.lane };
+            let read = |slab| reader.fragment(b.add(self.first_slab(), slab), round.within);
+            fragments.extend((0..design.shape.slabs).map(read));
+        }
     }
 
     /// The step that K ends in. What lies past K may not be a number, so it is not multiplied.
@@ -360,7 +382,9 @@ impl<'a> Product<'a> {
                 let offset = offset + slab as u32 * panel.slab_bytes();
                 (vec![operand(panel, first, offset)], Some(panel.layout()))
             }
-            Left::Strips(_) => (fragment.iter().flat_map(|it| it.words[slice]).collect(), None),
+            Left::Wide(..) | Left::Strips(_) => {
+                (fragment.iter().flat_map(|it| it.words[slice]).collect(), None)
+            }
         };
         let (panel, offset) = &design.rights[right];
         let accumulates = b.bool(design.operands.drain.is_none() || slice > 0);

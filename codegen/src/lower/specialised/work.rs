@@ -66,7 +66,9 @@ impl Work {
         let across = routing.as_ref().map_or(problem.n().ceil_div(columns), Routing::tiles);
         let counts = [problem.m().ceil_div(rows * cluster), across];
         let tiles = &counts[0] * &counts[1] * problem.batch();
-        let (steps, available) = (problem.k().ceil_div(depth), (processors() / cluster).max(1));
+        // Processors come in groups of an even number, which larger clusters cannot fill.
+        let usable = if cluster > 2 { processors() - processors() / 11 } else { processors() };
+        let (steps, available) = (problem.k().ceil_div(depth), (usable / cluster).max(1));
         let waves = tiles.ceil_div(&available);
         let whole = &waves * &steps * times.step;
         let (limit, handover) = match sharing {
