@@ -5,7 +5,7 @@ use gemmc_harness::{DimList, Error, Result, is_emulated};
 use gemmc_runtime::Chooser;
 use serde_json::json;
 
-/// Failures beyond this many are counted but not printed.
+/// Variants that fail, or are skipped, beyond this many are only counted.
 const MOST_PRINTED: usize = 12;
 
 #[derive(clap::Args)]
@@ -94,13 +94,21 @@ fn first_of_each(findings: &[Finding]) -> impl Iterator<Item = &Finding> {
     findings.chunk_by(same).map(|findings| &findings[0])
 }
 
+/// A note for each of the first variants, and one that counts the rest.
+fn notes(findings: &[Finding], describe: impl Fn(&Finding) -> String) -> Vec<String> {
+    let mut firsts = first_of_each(findings);
+    let mut notes: Vec<String> = firsts.by_ref().take(MOST_PRINTED).map(describe).collect();
+    let rest = firsts.count();
+    notes.extend((rest > 0).then(|| format!("and {rest} more, which `--json` lists")));
+    notes
+}
+
 impl Args {
     fn print(&self, report: &Report, console: &Console) {
-        for failure in first_of_each(&report.failures).take(MOST_PRINTED) {
-            console.note(format!("FAILED {failure}\n  replay: {}", self.replay(failure)));
-        }
-        for skip in first_of_each(&report.skipped).take(MOST_PRINTED) {
-            console.note(format!("skipped {skip}"));
+        let failed = |it: &Finding| format!("FAILED {it}\n  replay: {}", self.replay(it));
+        let skips = notes(&report.skipped, |skip| format!("skipped {skip}"));
+        for note in notes(&report.failures, failed).into_iter().chain(skips) {
+            console.note(note);
         }
         let Report { variants, cases, failures, skipped } = report;
         if self.json {
@@ -155,5 +163,27 @@ impl Args {
         ];
         words.extend(switches.into_iter().filter(|(_, is_on)| *is_on).map(|(flag, _)| flag.into()));
         words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn variants_that_are_not_printed_are_counted() {
+        let notes_about = |variants: usize| {
+            let finding = |case: usize| Finding {
+                kernel: "linear".into(),
+                device: "sim".into(),
+                variant: format!("v{}", case / 2),
+                case: None,
+                dims: None,
+                message: String::new(),
+            };
+            notes(&Vec::from_iter((0..2 * variants).map(finding)), |it| it.variant.clone())
+        };
+        assert_eq!(notes_about(12)[11..], ["v11"]);
+        assert_eq!(notes_about(20)[11..], ["v11", "and 8 more, which `--json` lists"]);
     }
 }
