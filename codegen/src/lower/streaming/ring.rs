@@ -12,6 +12,7 @@ use gemmc_ir::{Alu, Builder, HopperOp, Op, Space, Special, Value, Var};
 
 /// Enough to keep memory nearly busy when nothing else is reading it.
 const EARLY_BYTES_IN_FLIGHT: u32 = 20 * 1024;
+const LATE_STAGES_IN_FLIGHT: u32 = 3;
 
 pub struct Ring<'a> {
     share: &'a Share<'a>,
@@ -80,17 +81,20 @@ impl<'a> Ring<'a> {
         });
     }
 
-    /// The first lap is filled while earlier launches still run. Keeping few bytes in flight lets
-    /// their reads go first, and leaves ours for the gap between them, when memory would be idle.
+    /// Keeps few bytes in flight on the first lap. If earlier launches still run, that lets their
+    /// reads go first, and leaves ours for the gap between them, when memory would be idle.
+    /// Otherwise it has the first stages arrive sooner.
     fn give_way(&self, filled: Value) {
-        let b = &self.share.launch.b;
-        if self.share.operands.can_fetch_early() {
-            let in_flight = (EARLY_BYTES_IN_FLIGHT / self.stage.bytes).max(1);
-            b.when(b.and(b.le(b.word(in_flight), filled), b.lt(filled, self.stages)), || {
-                let full = b.add(b.shl(b.sub(filled, in_flight), 4), self.barriers);
-                hopper(b, HopperOp::BarrierWait, &[full, b.word(0)]);
-            });
-        }
+        let (b, operands) = (&self.share.launch.b, self.share.operands);
+        let in_flight = match operands.can_fetch_early() {
+            true => (EARLY_BYTES_IN_FLIGHT / self.stage.bytes).max(1),
+            false if operands.is_grouped => return,
+            false => LATE_STAGES_IN_FLIGHT,
+        };
+        b.when(b.and(b.le(b.word(in_flight), filled), b.lt(filled, self.stages)), || {
+            let full = b.add(b.shl(b.sub(filled, in_flight), 4), self.barriers);
+            hopper(b, HopperOp::BarrierWait, &[full, b.word(0)]);
+        });
     }
 
     fn fill(&self, matrix: &Matrix, tile: Value, chunk: Value) {
