@@ -1,7 +1,7 @@
 //! A variant deals out its work by formulas of the sizes and the number of processors. These cases
 //! take each decision in those formulas both ways, without knowing what any of them is about.
 
-use super::{Aim, Case, MANY_PROCESSORS, Placement, Planner, Style, aim, solve};
+use super::{Aim, Case, LONG, MANY_PROCESSORS, Placement, Planner, Style, aim, solve};
 use crate::data::Data;
 use crate::roles::elements;
 use gemmc_bundle::{Arg, Formula, Input, Operator};
@@ -61,6 +61,7 @@ impl Planner<'_> {
             }
         }
         cases.extend(self.one_step_over());
+        cases.extend(self.in_a_row());
         cases
     }
 
@@ -74,6 +75,15 @@ impl Planner<'_> {
         let case = self.solve(&Aim { processors: Some(4 * self.cluster()), ..aim }, &self.needs)?;
         let alone = Placement { processors: Some(self.cluster()), ..case.placement.clone() };
         (self.decisions(&alone) != self.decisions(&case.placement)).then_some(case)
+    }
+
+    /// One worker takes long, ragged tiles in a row, so that what it carries between them shows.
+    fn in_a_row(&self) -> Option<Case> {
+        let [rows, columns, depth] = self.tile;
+        let sizes = [rows.saturating_sub(3).max(1), 2 * columns + 5, (9 * depth).min(LONG)];
+        let aim = aim("in-a-row", sizes, Data::Exact, Style::InPlace);
+        let batch = if self.roles.batches.is_empty() { 1 } else { 2 };
+        self.solve(&Aim { batch, processors: Some(self.cluster()), ..aim }, &self.needs)
     }
 
     fn tilings(&self) -> Vec<Aim> {
