@@ -58,9 +58,10 @@ pub enum HopperOp {
     /// tile's bytes count towards the barrier. A multicast does that at the same offsets in each
     /// block of the mask. Bytes may land before their `BarrierArriveExpect`, within its phase.
     TensorLoad { map: u32, multicast: bool, streamed: bool },
-    /// `(shared offset, coordinates..)`: the reverse of `TensorLoad`, which skips elements outside
-    /// the extents. It writes 16 bytes at a time, so the innermost extent must be a multiple of
-    /// that. It joins this thread's open bulk group.
+    /// `(shared offset, coordinates.., streamed)`: the reverse of `TensorLoad`, which skips elements
+    /// outside the extents. It writes 16 bytes at a time, so the innermost extent must be a multiple
+    /// of that. It joins this thread's open bulk group. Unless `streamed` is 0, what it writes is
+    /// evicted from L2 first.
     TensorStore { map: u32 },
     /// Closes a group of this thread's `TensorStore`s.
     BulkCommit,
@@ -88,6 +89,9 @@ pub enum HopperOp {
     Prefetch { buffer: u32 },
     /// `(nanoseconds)`: suspends the thread for about that long. It has no visible effect.
     Sleep,
+    /// `(coordinates..)`: starts to bring into L2 the tile that a `TensorLoad` would copy. It has no
+    /// visible effect.
+    TensorPrefetch { map: u32 },
 }
 
 /// `sums = a * b + sums`, where `a` is 64 x k, `b` is k x n, and k is 32 bytes.

@@ -301,7 +301,8 @@ impl Verifier<'_> {
                 self.tensor_map(map, given.wrapping_sub(2 + usize::from(multicast)))?;
                 given
             }
-            TensorStore { map } => self.tensor_map(map, given.wrapping_sub(1)).map(|()| given)?,
+            TensorPrefetch { map } => self.tensor_map(map, given).map(|()| given)?,
+            TensorStore { map } => self.tensor_map(map, given.wrapping_sub(2)).map(|()| given)?,
             SetRegisters { count, .. } => {
                 let legal = (24..=256).contains(&count) && count.is_multiple_of(8);
                 require!(legal, "the count is not a multiple of 8 from 24 to 256");

@@ -1,6 +1,9 @@
 //! The warp-specialised family, on kernels and rules that `kernels.gemm` has nothing like.
 
 use super::program::Folder;
+use gemmc_build::Compiler;
+use gemmc_dsl::Program;
+use gemmc_runtime::{Chooser, Device, DeviceInfo};
 
 #[track_caller]
 fn passes(args: &str) {
@@ -21,9 +24,37 @@ fn rows_of_f32_are_rounded_on_their_way_from_a_panel() {
 }
 
 #[test]
+fn a_cluster_prefetches_long_panels_in_one_wave_and_in_several() {
+    passes("-k biased --variant wgmma-64x256x64-w4-c4 --dims M=70,N=200,264,K=712");
+}
+
+#[test]
+fn chunks_that_wait_for_the_next_tile_land_in_their_own() {
+    let chosen = "--variant wgmma-128x256x64-c2 --variant wgmma-256x128x64-swap";
+    passes(&format!("-k stacked -k turned_stack {chosen} --dims B=5,M=20,N=264,K=520"));
+}
+
+#[test]
 fn a_long_k_is_shared_in_pieces_and_in_runs() {
     // The simulator has four processors, which one tile and five leave part idle.
     passes("-k columns_packed --variant wgmma-16x* --dims M=9,N=128,640,K=3104");
+}
+
+#[test]
+fn dense_weights_that_outgrow_the_cache_are_shared_in_runs_only_to_spare_most_of_a_wave() {
+    let source = "kernel k(x: f16[M, K], const w: f16[N, K]) -> f16[M, N] { dot(x, w) }";
+    let (program, archs) = (Program::from_text(source).unwrap(), [&gemmc_codegen::arch::SM_90A]);
+    let bundle = Compiler::default().bundle(&program, program.default_instances(), &archs).unwrap();
+    let kernel = &bundle.kernels[0];
+    let h100 = DeviceInfo { processors: 132, ..Device::open("sim:sm_90a").unwrap().info().clone() };
+    let chooser = Chooser { signature: &kernel.signature, build: &kernel.builds[0], device: &h100 };
+    // Only tiles that are shared take a workspace.
+    let shares = |m: u64, n: u64| {
+        let dims = &[m, 5120, n][..];
+        let chosen = &chooser.build.variants[chooser.choose(dims).unwrap()];
+        chooser.workspace_bytes(chosen, dims).unwrap() > 0
+    };
+    assert_eq!([shares(512, 5120), shares(1500, 5120), shares(512, 17408)], [false, false, true]);
 }
 
 #[test]

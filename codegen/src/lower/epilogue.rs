@@ -65,8 +65,17 @@ impl<'l> Epilogue<'l> {
         sources.map(promise).collect()
     }
 
-    /// The inputs that are as large as the result, unless a scalar may decide not to read them.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// The inputs that are as large as the result, and may be fetched beforehand.
     pub fn whole_inputs(&self) -> impl Iterator<Item = (ParamId, &Source)> {
+        self.inputs_always_read().filter(|(_, input)| input.dims == self.result.dims)
+    }
+
+    /// The inputs that no id chooses from, unless a scalar may decide not to read them.
+    pub fn inputs_always_read(&self) -> impl Iterator<Item = (ParamId, &Source)> {
         let graph = &self.launch.problem.kernel.epilogue;
         let is_scalar = |id: NodeId| matches!(graph[id].expr, Expr::Leaf(EpilogueLeaf::Param(p)) if !self.inputs.contains_key(&p));
         let may_skip = graph.nodes.iter().any(|node| match node.expr {
@@ -74,7 +83,10 @@ impl<'l> Epilogue<'l> {
             _ => false,
         });
         let inputs = self.inputs.iter().map(|(&param, input)| (param, input));
-        inputs.filter(move |(_, input)| !may_skip && input.dims == self.result.dims)
+        let is_plain = |param| {
+            graph.nodes.iter().any(|node| node.expr == Expr::Leaf(EpilogueLeaf::Param(param)))
+        };
+        inputs.filter(move |&(param, _)| !may_skip && is_plain(param))
     }
 
     /// The result at `point` as an `F32`, from the finished sum of each `dot`.

@@ -135,8 +135,8 @@ impl Machine<'_> {
         let mut target = self.global.port(map, &subgroup.agent, written, call);
         source.visit.set_rules(Rules::AsyncProxy);
         for lane in lanes(subgroup.mask) {
-            let tile =
-                Tile::new(self.launch, map, subgroup, (call.args[0], &call.args[1..]), lane)?;
+            let corner = &call.args[1..call.args.len() - 1];
+            let tile = Tile::new(self.launch, map, subgroup, (call.args[0], corner), lane)?;
             if tile.corner.iter().any(|&coordinate| coordinate < 0) {
                 trap!(Misuse, lane, "a store cannot start at {:?}", tile.corner);
             }

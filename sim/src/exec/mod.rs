@@ -279,7 +279,7 @@ impl Machine<'_> {
             Wgmma(_) | WgmmaFence | WgmmaCommit | WgmmaWait(_) | SetRegisters { .. } => {
                 return self.warpgroup_op(subgroup, call, op);
             }
-            PrefetchMap { .. } | Prefetch { .. } | Sleep => {}
+            PrefetchMap { .. } | TensorPrefetch { .. } | Prefetch { .. } | Sleep => {}
         }
         Ok(Flow::Next)
     }

@@ -127,7 +127,7 @@ fn a_tensor_store_needs_a_proxy_fence_and_a_wait() {
         (planted != "no fence").then(|| k.on(FenceProxy, &[]));
         k.on(NamedBarrier, &[1, 32]);
         k.in_thread(0, || {
-            k.on(TensorStore { map }, &[0, 0, 0]);
+            k.on(TensorStore { map }, &[0, 0, 0, 0]);
             k.on(BulkCommit, &[]);
             k.on(BulkWait(u8::from(planted == "no wait")), &[]);
         });

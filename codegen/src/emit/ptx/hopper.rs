@@ -49,14 +49,11 @@ impl Printer<'_> {
             HopperOp::TensorLoad { map, multicast, streamed } => {
                 self.tensor_load(*map, *multicast, *streamed, values)
             }
-            HopperOp::TensorStore { map } => {
-                let from = shared(0);
-                let (rank, tile) = (args.len() - 1, self.tile(*map, &args[1..]));
-                put!(
-                    self,
-                    "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group {tile}, [{from}]"
-                );
+            HopperOp::TensorPrefetch { map } => {
+                let (rank, tile) = (args.len(), self.tile(*map, args));
+                put!(self, "cp.async.bulk.prefetch.tensor.{rank}d.L2.global {tile}");
             }
+            HopperOp::TensorStore { map } => self.tensor_store(*map, values, args),
             HopperOp::BulkCommit => self.put("cp.async.bulk.commit_group"),
             HopperOp::BulkWait(pending) => put!(self, "cp.async.bulk.wait_group.read {pending}"),
             HopperOp::FenceProxy => self.put("fence.proxy.async.shared::cta"),
@@ -105,11 +102,12 @@ impl Printer<'_> {
         if !streamed {
             return ("", String::new());
         }
-        let opcode = "createpolicy.fractional.L2::evict_first.b64";
-        (
-            ".L2::cache_hint",
-            format!(", {}", self.compute(Class::Bits64, opcode, format_args!("1.0"))),
-        )
+        (".L2::cache_hint", format!(", {}", self.policy("evict_first")))
+    }
+
+    fn policy(&mut self, priority: &str) -> Operand {
+        let opcode = format!("createpolicy.fractional.L2::{priority}.b64");
+        self.compute(Class::Bits64, &opcode, format_args!("1.0"))
     }
 
     fn bulk_copy(&mut self, buffer: u32, streamed: bool, values: &[Value]) {
@@ -139,6 +137,24 @@ impl Printer<'_> {
         let (hint, policy) = self.eviction_hint(streamed);
         let opcode = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.{COUNTS_BYTES}");
         put!(self, "{opcode}{cast}{hint} [{to}], {tile}, [{barrier}]{mask}{policy}");
+    }
+
+    fn tensor_store(&mut self, map: u32, values: &[Value], args: &[Operand]) {
+        let [_, coordinates @ .., streamed] = args else { return };
+        let (from, tile) = (self.address(Space::Shared, values[0]), self.tile(map, coordinates));
+        let opcode = format!("cp.async.bulk.tensor.{}d.global.shared::cta", coordinates.len());
+        if self.constant(values[values.len() - 1]) == Some(0) {
+            return put!(self, "{opcode}.bulk_group {tile}, [{from}]");
+        }
+        let [first, normal] = ["evict_first", "evict_normal"].map(|priority| self.policy(priority));
+        let is_streamed =
+            self.compute(Class::Predicate, "setp.ne.u32", format_args!("{streamed}, 0"));
+        let policy = self.compute(
+            Class::Bits64,
+            "selp.b64",
+            format_args!("{first}, {normal}, {is_streamed}"),
+        );
+        put!(self, "{opcode}.bulk_group.L2::cache_hint {tile}, [{from}], {policy}");
     }
 
     fn descriptor(&mut self, layout: SharedOperand, sixteenths: Value) -> Operand {

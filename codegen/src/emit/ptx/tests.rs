@@ -218,7 +218,8 @@ fn hopper_operations_assemble() {
     run(StoreMatrix { transposed: true }, &[at, word, one]);
     run(BulkCopy { buffer: BUFFER, streamed: true }, &[at, b.wide(16), word, at]);
     run(TensorLoad { map, multicast: true, streamed: true }, &[at, at, word, one, b.word(3)]);
-    run(TensorStore { map }, &[at, word, one]);
+    run(TensorStore { map }, &[at, word, one, word]);
+    run(TensorPrefetch { map }, &[word, one]);
     run(Sleep, &[word]);
     for op in [FenceBarrierInit, ClusterArrive, ClusterWait, PrefetchMap { map }] {
         run(op, &[]);

@@ -24,6 +24,8 @@ use gemmc_ir::{Special, Value};
 use rows::{Row, Rows};
 
 const THREADS: u32 = 128;
+/// Threads that take neighbouring runs of one row.
+const TEAM: u32 = 32;
 const RESIDENT_BLOCKS: u32 = 16;
 /// What stays in Hopper's L2 beside a stream of other data.
 pub const CACHED_BYTES: u32 = 20 << 20;
@@ -65,13 +67,17 @@ pub fn cast(
 fn along_rows(launch: &Launch, rows: &Rows, visit: impl Fn(&Row, Value)) -> Formula {
     let (b, runs) = (&launch.b, launch.problem.k().ceil_div(RUN));
     // Starting a block takes longer than one pass of it, so there are no more than fill the device.
-    let enough = (processors() * RESIDENT_BLOCKS).ceil_div(rows.count.max(1));
-    let blocks_in_row = runs.ceil_div(THREADS).min(enough).max(1);
-    let (block, divisor) = (b.special(Special::BlockIndex), launch.word(&blocks_in_row));
-    let row = rows.locate(launch, b.div(block, divisor));
-    let first = b.add(b.mul(b.rem(block, divisor), THREADS), b.special(Special::ThreadIndex));
-    b.for_range(first, launch.word(runs), b.mul(divisor, THREADS), |run| visit(&row, run));
-    &rows.count * blocks_in_row
+    let enough = processors() * (RESIDENT_BLOCKS * THREADS / TEAM) / rows.count.max(1);
+    let teams_in_row = runs.ceil_div(TEAM).min(enough.max(THREADS / TEAM)).max(1);
+    let (thread, divisor) = (b.special(Special::ThreadIndex), launch.word(&teams_in_row));
+    let team = b.add(b.mul(b.special(Special::BlockIndex), THREADS / TEAM), b.div(thread, TEAM));
+    let flat = b.div(team, divisor);
+    b.when(b.lt(flat, launch.word(&rows.count)), || {
+        let row = rows.locate(launch, flat);
+        let first = b.add(b.mul(b.rem(team, divisor), TEAM), b.rem(thread, TEAM));
+        b.for_range(first, launch.word(runs), b.mul(divisor, TEAM), |run| visit(&row, run));
+    });
+    (&rows.count * teams_in_row).ceil_div(THREADS / TEAM)
 }
 
 /// The same for a source that is not contiguous along K. A thread takes a few runs of one row.

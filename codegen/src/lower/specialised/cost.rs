@@ -18,11 +18,12 @@ const INSTRUCTION: f32 = 1.3;
 /// Bytes a nanosecond that a processor gets from L2, and that its shared memory moves.
 const FETCH_RATE: f32 = 74.0;
 const SHARED_RATE: f32 = 200.0;
+const PREFETCHED_SHARED_RATE: f32 = 235.0;
 /// From the end of the launch before to the first product, and what strips add to that.
 const START: u32 = 1900;
 const STRIPS_START: u32 = 1600;
-/// What is gained at least by fetching panels before that end.
-const HEAD_START: u32 = 600;
+/// What is gained at least by fetching the left panels, or the right ones, before that end.
+const HEAD_START: [u32; 2] = [600, 200];
 
 #[derive(Clone, Copy)]
 pub struct Times {
@@ -82,7 +83,7 @@ impl Times {
         let before = (rights * 2 / rate + START) * launches_before;
         let waits_for_strips = design.strip_ring.is_some() && shape.resident == 1;
         let start = START + if waits_for_strips { STRIPS_START } else { 0 };
-        let start = start - if design.fetches_lefts_early() { HEAD_START } else { 0 };
+        let start = start - design.early_side().map_or(0, |side| HEAD_START[side as usize]);
         busy.max(&memory) + busy.min(memory) / 32 + before + start
     }
 }
@@ -119,9 +120,10 @@ fn step(design: &Design) -> f32 {
     let written =
         design.panel_bytes * stages + design.strip_ring.map_or(0, |ring| ring.stage_bytes);
     let right_bytes: u32 = design.rights.iter().map(|(panel, _)| panel.bytes() * stages).sum();
-    // Neighbouring blocks ask for the same right panels together, which costs as little as a cluster.
-    let sharers = shape.cluster.max(1 + u32::from(design.has_wide_lefts()));
-    let fetched = written - right_bytes + right_bytes / sharers;
+    // Neighbouring blocks ask for the same right panels together, which is almost a cluster.
+    let is_asked_together = design.has_wide_lefts() && shape.cluster == 1;
+    let own = if is_asked_together { right_bytes * 5 / 8 } else { right_bytes / shape.cluster };
+    let fetched = written - right_bytes + own;
     let left_lines = match design.strip_ring {
         Some(_) => 0,
         None if design.has_wide_lefts() => 2 * SLAB,
@@ -129,5 +131,6 @@ fn step(design: &Design) -> f32 {
     };
     let read = products * (shape.columns + left_lines) * SLICE_BYTES;
     let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
-    alone * multiplying.max(fetched as f32 / FETCH_RATE).max((written + read) as f32 / SHARED_RATE)
+    let shared_rate = if design.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
+    alone * multiplying.max(fetched as f32 / FETCH_RATE).max((written + read) as f32 / shared_rate)
 }

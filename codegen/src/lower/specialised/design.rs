@@ -1,10 +1,12 @@
 //! A variant's free choices, and all that follows from them: what is staged where, and how shared
 //! memory and registers are divided.
 
+use super::broadcast::Broadcast;
 use super::inputs::Inputs;
 use super::operands::{Feed, Operands, holds};
 use super::output::Output;
 use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
+use super::registers::Registers;
 use super::ring::{BARRIER_BYTES, Ring, STAGE_ALIGN};
 use super::strip::{COPIERS, GRAIN, Strips, lines_of};
 use super::wide;
@@ -19,7 +21,6 @@ use gemmc_element::Elem;
 pub const GROUP: u32 = 128;
 /// Rows of one product instruction.
 pub const SLAB: u32 = 64;
-const PROCESSOR_REGISTERS: u32 = 65536;
 const MAX_STAGES: u32 = 8;
 /// With fewer stages of strips than these, a block loses more than it gains by leaving room.
 const SHARED_PROCESSOR_STAGES: u32 = 4;
@@ -82,6 +83,12 @@ impl Shape {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Side {
+    Left,
+    Right,
+}
+
 #[derive(Clone)]
 pub enum Left {
     /// With its offset in a stage.
@@ -112,6 +119,7 @@ pub struct Design<'p> {
     pub strip_ring: Option<Ring>,
     pub output: Output,
     pub inputs: Option<Inputs>,
+    pub broadcasts: Vec<Broadcast>,
     pub shared_bytes: u32,
     /// Of a producer and of a consumer, where they trade.
     pub registers: Option<[u32; 2]>,
@@ -246,19 +254,21 @@ impl<'p> Design<'p> {
         let sums = shape.slabs * operands.dots.len() as u32 + u32::from(operands.drain.is_some());
         let decoding = if decodes || is_wide { 8 * decoded * round_depth / slice_depth } else { 0 };
         let scales = if panel_ring.is_loaded_from { shape.columns / 4 } else { 0 };
-        let wanted = sums * shape.columns / 2 + scales + decoding.min(32) + 28;
-        let share = PROCESSOR_REGISTERS / shape.resident / shape.threads() / 8 * 8;
-        let producer = match decodes && !panel_ring.is_loaded_from || shape.routed {
-            true if shape.resident > 1 => 32,
-            true => 40,
-            false => 24,
-        };
-        let consumer = (share + share.checked_sub(producer)? / shape.groups / 8 * 8).min(240);
-        let is_legal = wanted <= consumer
-            && shape.columns <= 256
+        let data = sums * shape.columns / 2 + scales + decoding.min(32);
+        let computes = decodes && !panel_ring.is_loaded_from || shape.routed;
+        let registers = Registers::new(&shape, data, computes)?;
+        let is_legal = shape.columns <= 256
             && (operands.elems[0].is_float() || shape.columns.is_multiple_of(16))
             && (shape.resident == 1 || stages[1] >= SHARED_PROCESSOR_STAGES)
             && !(shape.alternating && (decodes || is_wide || shape.groups != 2));
+        // Decoding and draining have a use for every register.
+        let has_spare = output.is_staged() && !decodes && operands.drain.is_none();
+        let spare = if has_spare { registers.spare } else { 0 };
+        let broadcasts = Broadcast::all(problem, &shape, spare);
+        // Where inputs follow a tile through the ring, deferring its stores is slower.
+        if !shape.alternating && !is_wide && inputs.is_none() {
+            output.defer(spare - broadcasts.iter().map(|input| input.registers).sum::<u32>());
+        }
         is_legal.then(|| Design {
             problem: problem.clone(),
             shape,
@@ -274,8 +284,9 @@ impl<'p> Design<'p> {
             strip_ring: decodes.then_some(strip_ring),
             output,
             inputs,
+            broadcasts,
             shared_bytes: barriers + 2 * MAX_STAGES * BARRIER_BYTES,
-            registers: (consumer > share).then_some([producer, consumer]),
+            registers: registers.traded(),
         })
     }
 
@@ -290,18 +301,30 @@ impl<'p> Design<'p> {
         matches!(self.lefts[0], Left::Wide(..))
     }
 
-    /// Each panel with its offset in a stage, and whether it is on the left.
-    pub fn panels(&self) -> impl Iterator<Item = (&Panel, u32, bool)> {
+    /// Each panel with its offset in a stage.
+    pub fn panels(&self) -> impl Iterator<Item = (&Panel, u32, Side)> {
         let lefts = self.lefts.iter().filter_map(|left| match left {
-            Left::Panel(panel, offset) | Left::Wide(panel, offset) => Some((panel, *offset, true)),
+            Left::Panel(panel, offset) | Left::Wide(panel, offset) => {
+                Some((panel, *offset, Side::Left))
+            }
             Left::Strips(_) => None,
         });
-        lefts.chain(self.rights.iter().map(|(panel, offset)| (panel, *offset, false)))
+        lefts.chain(self.rights.iter().map(|(panel, offset)| (panel, *offset, Side::Right)))
     }
 
-    /// Whether the left panels have a producer of their own, which need not wait for the launch before.
-    pub fn fetches_lefts_early(&self) -> bool {
-        self.strip_ring.is_none() && self.operands.lefts_are_ready()
+    /// The side whose panels have a producer of their own, which need not wait for the launch before.
+    pub fn early_side(&self) -> Option<Side> {
+        let ready = match self.operands.lefts_are_ready() {
+            true => Some(Side::Left),
+            false => self.operands.rights_are_ready().then_some(Side::Right),
+        };
+        ready.filter(|_| self.strip_ring.is_none())
+    }
+
+    /// Wide panels leave room for few stages. Once a cluster has relieved L2, what limits them is
+    /// how long a copy takes to arrive.
+    pub fn waits_on_latency(&self) -> bool {
+        self.has_wide_lefts() && self.shape.cluster > 2
     }
 
     /// Arrivals that fill a stage of strips.

@@ -142,18 +142,22 @@ impl<'a> Piece<'a> {
         let together = (LOADS_AHEAD / self.sums.len()).clamp(1, 4) as u32;
         let end = b.select(stays, last, b.add(last, 1));
         b.for_range(first, end, together, |position| {
-            let load = |ahead: u32| {
+            let piece = |ahead: u32| {
                 let at = b.add(position, ahead);
                 let worker = b.select(b.and(stays, b.le(self.worker, at)), b.add(at, 1), at);
-                let (offset, exists) =
-                    (self.offset(worker), if ahead == 0 { b.bool(true) } else { b.lt(at, end) });
-                let four =
-                    |index| b.or_zeros(exists, || b.load(self.access(16, index), offset).to_vec());
-                (0..self.sums.len() / 4).flat_map(four).collect::<Vec<_>>()
+                (self.offset(worker), if ahead == 0 { b.bool(true) } else { b.lt(at, end) })
             };
-            for piece in (0..together).map(load).collect::<Vec<_>>() {
-                for (&sum, word) in self.sums.iter().zip(piece) {
-                    b.set(sum, b.add(b.get(sum), b.bitcast(word)));
+            for (sums, skipped) in self.sums.chunks(LOADS_AHEAD).zip((0..).step_by(LOADS_AHEAD / 4))
+            {
+                let load = |(offset, exists): (Value, Value)| {
+                    let load = |index| b.load(self.access(16, skipped + index), offset).to_vec();
+                    let four = |index| b.or_zeros(exists, || load(index));
+                    (0..sums.len() / 4).flat_map(four).collect::<Vec<_>>()
+                };
+                for words in (0..together).map(piece).map(load).collect::<Vec<_>>() {
+                    for (&sum, word) in sums.iter().zip(words) {
+                        b.set(sum, b.add(b.get(sum), b.bitcast(word)));
+                    }
                 }
             }
         });

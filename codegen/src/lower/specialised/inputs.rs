@@ -69,7 +69,7 @@ impl Inputs {
 
     /// That a subgroup has of one tensor.
     fn chunks(&self) -> u32 {
-        self.shape.slabs * self.shape.columns / self.staging.columns
+        self.staging.chunks()
     }
 
     fn chunk_bytes(&self) -> u32 {
@@ -129,6 +129,10 @@ impl Inputs {
 }
 
 impl Arrived<'_> {
+    pub fn count(&self) -> usize {
+        self.inputs.tensors.len()
+    }
+
     /// A thread's elements of some chunks of each tensor, in the order of its sums.
     pub fn read(&self, b: &Builder, chunks: Range<u32>) -> Vec<(ParamId, Vec<Value>)> {
         let inputs = self.inputs;

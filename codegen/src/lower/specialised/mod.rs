@@ -1,7 +1,9 @@
 //! Hopper's warp-specialised family. Persistent blocks walk the tiles; producers fill rings in
 //! shared memory, and warpgroups multiply from them with `wgmma`.
 
+mod broadcast;
 mod cost;
+mod deferred;
 mod design;
 mod drain;
 mod fragment;
@@ -12,10 +14,12 @@ mod output;
 mod panel;
 mod product;
 mod program;
+mod registers;
 mod ring;
 mod scatter;
 mod staging;
 mod strip;
+mod supply;
 mod view;
 mod wide;
 mod work;
@@ -139,6 +143,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
         vec![swapped(2, 1, 176)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
         vec![plain(1, 1, 256)],
+        vec![Shape { cluster: 4, ..plain(1, 1, 256) }],
         vec![swapped(2, 1, 64)],
         vec![swapped(2, 1, 32)],
         vec![Shape { resident: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
@@ -152,7 +157,7 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
             .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([swapped(2, 1, 16), Shape { cluster: 4, ..plain(1, 1, 256) }]);
+        let shapes = shapes.chain([swapped(2, 1, 16)]);
         menu.extend(shapes.chain([32, 64, 144, 256].map(routed)).map(|shape| vec![shape]));
     }
     menu

@@ -1,6 +1,8 @@
 //! Runs the epilogue on a subgroup's sums and stores them: by the copy engine, through shared
 //! memory, or straight from registers where there are few.
 
+use super::broadcast::Held;
+use super::deferred::Deferred;
 use super::design::{GROUP, SLAB, Shape};
 use super::inputs::{Arrived, Inputs};
 use super::panel::LINE_BYTES;
@@ -12,7 +14,7 @@ use super::strip::BAND;
 use super::work::Place;
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
-use crate::lower::epilogue::Epilogue;
+use crate::lower::epilogue::{Epilogue, pack};
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::routing::Routing;
@@ -39,6 +41,9 @@ pub struct Tile<'a> {
     pub routing: Option<&'a Routing>,
     pub first_slab: Value,
     pub inputs: Option<&'a Arrived<'a>>,
+    pub held: &'a [Held<'a>],
+    /// Given where the output is staged.
+    pub deferred: Option<&'a Deferred<'a>>,
 }
 
 /// A subgroup's sixteen rows of one slab.
@@ -78,11 +83,18 @@ impl Output {
     /// Gives it `room` bytes from `offset` on, of which it takes what it has use for.
     pub fn place(&mut self, offset: u32, room: u32) {
         if let Some(staging) = &mut self.staging {
-            let chunks = self.shape.slabs * self.shape.columns / staging.columns;
-            staging.buffers = chunks.min(room / (4 * self.shape.groups * CHUNK_BYTES));
+            staging.buffers = staging.chunks().min(room / (4 * self.shape.groups * CHUNK_BYTES));
             staging.offset = offset;
         }
         self.scatter.iter_mut().for_each(|scatter| scatter.offset = offset);
+    }
+
+    /// Gives it `registers` to keep chunks in that staging has no room for.
+    pub fn defer(&mut self, registers: u32) {
+        if let Some(staging) = &mut self.staging {
+            let most = registers / staging.chunk_words();
+            staging.deferred = most.min(staging.chunks() - staging.buffers);
+        }
     }
 
     /// Elements along the columns that are inside the result or outside it together.
@@ -133,7 +145,7 @@ impl Output {
 
     /// Finishes and stores this subgroup's part of a tile.
     pub fn write(&self, launch: &Launch, tile: &Tile, sums: &Sums) {
-        let (b, &Tile { place, routing, first_slab, inputs }) = (&launch.b, tile);
+        let (b, &Tile { place, routing, first_slab, inputs, held, deferred }) = (&launch.b, tile);
         let warp = b.rem(b.special(Special::SubgroupIndex), 4);
         let first = b.sum(place.row.value(b), [b.mul(first_slab, SLAB), b.mul(warp, BAND)]);
         for slab in 0..self.shape.slabs {
@@ -151,7 +163,7 @@ impl Output {
                 continue;
             }
             let count = band.sums[0].len();
-            let Some(staging) = &self.staging else {
+            let Some((staging, deferred)) = self.staging.as_ref().zip(deferred) else {
                 let together = count.div_ceil(count.div_ceil(EVALUATED_TOGETHER / 3));
                 let together = together.next_multiple_of(4);
                 for first in (0..count).step_by(together) {
@@ -159,14 +171,30 @@ impl Output {
                 }
                 continue;
             };
+            let origin = staging.view.coordinates(
+                launch,
+                staging.corner([first, band.column]),
+                &place.batch,
+            );
             let in_chunk = staging.columns as usize / 2;
-            let together = (EVALUATED_TOGETHER / in_chunk).max(1) * in_chunk;
+            // With nothing left to load, the first chunk need not wait for others.
+            let fetched = held.len() + inputs.map_or(0, Arrived::count);
+            let loads = Epilogue::new(launch).input_count() > fetched;
+            let together =
+                if loads { (EVALUATED_TOGETHER / in_chunk).max(1) } else { 1 } * in_chunk;
             for first in (0..count).step_by(together) {
                 let part = band.part(first..count.min(first + together));
                 let earlier = ((slab as usize * count + first) / in_chunk) as u32;
                 let chunks = earlier..earlier + (part.sums[0].len() / in_chunk) as u32;
-                self.evaluate(&part, &inputs.map_or(Vec::new(), |inputs| inputs.read(b, chunks)));
-                staging.store(launch, &place.batch, [part.row, part.column], part.sums[0], earlier);
+                let mut fetched = inputs.map_or(Vec::new(), |inputs| inputs.read(b, chunks));
+                let sums = first..first + part.sums[0].len();
+                fetched.extend(held.iter().map(|held| held.read(b, slab, sums.clone())));
+                self.evaluate(&part, &fetched);
+                for (results, number) in part.sums[0].chunks(in_chunk).zip(earlier..) {
+                    let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
+                    let words = pack(b, launch.problem.kernel.result_elem, &results);
+                    deferred.offer(&origin, number, &words);
+                }
             }
         }
     }

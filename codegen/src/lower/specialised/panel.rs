@@ -77,27 +77,47 @@ impl Panel {
         b.add(b.mul(b.div(along, LINE_BYTES), self.lines * LINE_BYTES), b.rem(along, LINE_BYTES))
     }
 
-    /// Starts the copies of the panel whose first element is at `first` and `k`.
+    /// Starts the copies of the panel whose first element is at `corner`: along its side, then K.
     pub fn load(
         &self,
         launch: &Launch,
         slot: Slot,
-        [first, k]: [Value; 2],
+        corner: [Value; 2],
         batch: &Point,
         streamed: bool,
     ) {
         let (b, map, multicast) = (&launch.b, self.view.bind(launch), self.sharers > 1);
-        let rank = b.rem(b.special(Special::BlockIndex), self.sharers);
-        let line = b.mul(rank, self.lines / self.sharers);
-        let (inner, outer) = if self.transposed { (first, k) } else { (k, first) };
-        for index in 0..self.boxes {
-            let corner = [b.add(inner, index * LINE_BYTES / self.elem_bytes), b.add(outer, line)];
-            let to = b.add(slot.data, b.mul(b.add(line, index * self.lines), LINE_BYTES));
-            let mut args =
-                [vec![to, slot.full], self.view.coordinates(launch, corner, batch)].concat();
+        for (offset, coordinates) in self.shares(launch, corner, batch) {
+            let mut args = [vec![b.add(slot.data, offset), slot.full], coordinates].concat();
             args.extend(multicast.then(|| b.word((1 << self.sharers) - 1)));
             run(b, HopperOp::TensorLoad { map, multicast, streamed }, &args);
         }
+    }
+
+    /// Starts to bring into L2 what [`Panel::load`] would copy.
+    pub fn prefetch(&self, launch: &Launch, corner: [Value; 2], batch: &Point) {
+        for (_, coordinates) in self.shares(launch, corner, batch) {
+            run(&launch.b, HopperOp::TensorPrefetch { map: self.view.bind(launch) }, &coordinates);
+        }
+    }
+
+    /// This block's share of each box: its offset in the panel, and its coordinates.
+    fn shares(
+        &self,
+        launch: &Launch,
+        [first, k]: [Value; 2],
+        batch: &Point,
+    ) -> Vec<(Value, Vec<Value>)> {
+        let b = &launch.b;
+        let rank = b.rem(b.special(Special::BlockIndex), self.sharers);
+        let line = b.mul(rank, self.lines / self.sharers);
+        let (inner, outer) = if self.transposed { (first, k) } else { (k, first) };
+        let share = |index: u32| {
+            let corner = [b.add(inner, index * LINE_BYTES / self.elem_bytes), b.add(outer, line)];
+            let offset = b.mul(b.add(line, index * self.lines), LINE_BYTES);
+            (offset, self.view.coordinates(launch, corner, batch))
+        };
+        (0..self.boxes).map(share).collect()
     }
 }
 

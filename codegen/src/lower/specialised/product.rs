@@ -6,7 +6,7 @@ use super::fragment::{Fragment, Rows, dealt_group};
 use super::panel::{Factors, LINE_BYTES, Panel, SLICE_BYTES};
 use super::ring::{Cursor, Slot, run};
 use super::strip::{BAND, GRAIN, Origin, Position, Strips};
-use super::wide::Reader;
+use super::wide;
 use super::work::{Place, Segment};
 use crate::decode::Matrix;
 use crate::index::Index;
@@ -18,8 +18,8 @@ use gemmc_ir::{HopperOp, Op, Special, Type, Value, Var, Wgmma};
 pub type Sums = Vec<Vec<Vec<Var>>>;
 
 pub struct Product<'a> {
-    launch: &'a Launch<'a>,
-    design: &'a Design<'a>,
+    pub launch: &'a Launch<'a>,
+    pub design: &'a Design<'a>,
     /// For each left operand, with its codebooks staged.
     matrices: &'a [Matrix<'a>],
     pub panels: Cursor<'a>,
@@ -29,7 +29,7 @@ pub struct Product<'a> {
     partial: Vec<Var>,
     offset_partial: Vec<Var>,
     /// Worked out after registers have been traded, or what follows from it would be spilled.
-    lane: Value,
+    pub lane: Value,
 }
 
 /// What a thread needs of one tile to decode one left operand.
@@ -78,20 +78,32 @@ impl<'a> Product<'a> {
         b.mul(if shape.partners() == 1 { b.word(0) } else { group }, shape.slabs)
     }
 
-    /// Leaves the sums of a segment in `sums`. `started` runs once its last product has started.
-    pub fn multiply(&self, segment: &Segment, place: &Place, started: impl FnOnce()) {
+    /// Leaves the sums of a segment in `sums`. `after_step` runs beside the products of each
+    /// whole step, and `started` once the last product has started.
+    pub fn multiply(
+        &self,
+        segment: &Segment,
+        place: &Place,
+        after_step: impl Fn(Value),
+        started: impl FnOnce(),
+    ) {
         let (b, design) = (&self.launch.b, self.design);
         self.sums.iter().flatten().flatten().for_each(|&sum| b.set(sum, b.float(0.0)));
         let decoded: Vec<_> = (0..design.lefts.len()).map(|at| self.decoded(at, place)).collect();
         let whole_steps = self.launch.word(design.problem.k() / design.depth);
         let end = if self.strips.is_some() { b.min(segment.end, whole_steps) } else { segment.end };
         b.for_range(segment.first, end, 1, |step| {
-            self.whole_step(&decoded, place, step, b.ne(step, segment.first))
+            let later = b.ne(step, segment.first);
+            match design.has_wide_lefts() {
+                true => wide::step(self, later),
+                false => self.whole_step(&decoded, place, step, later),
+            }
+            after_step(step);
         });
         started();
         if design.operands.drain.is_none() {
             run(b, HopperOp::WgmmaWait(0), &[]);
-            self.release_panels(1, b.lt(segment.first, end));
+            self.leave_panels(1, b.lt(segment.first, end));
         }
         if self.strips.is_some() {
             b.when(b.lt(end, segment.end), || self.short_step(&decoded, place, b.pinned(end)));
@@ -130,7 +142,7 @@ impl<'a> Product<'a> {
                 ends_stage: within + design.round_depth == design.panel_depth,
             };
             // Loads run a round ahead, but not into registers that the unit may still be reading.
-            let (start, mut decoded) = (b.mark(), self.decode_all(&round, &mut rows));
+            let (start, decoded) = (b.mark(), self.decode_all(&round, &mut rows));
             let words = decoded.iter().flatten().flat_map(|fragment| fragment.words.concat());
             if design.operands.drain.is_none() {
                 b.hoist_loads(start, early, &words.collect::<Vec<_>>());
@@ -147,34 +159,21 @@ impl<'a> Product<'a> {
                 self.drained_round(&round, &decoded, panels, &mut drain);
                 continue;
             }
-            self.read_wide(&round, panels, &mut decoded);
             self.round(&round, &decoded, panels);
             run(b, HopperOp::WgmmaWait(1), &[]);
             if within == 0 {
-                self.release_panels(2, if along > 0 { b.bool(true) } else { later });
+                self.panels.release(2, if along > 0 { b.bool(true) } else { later });
             }
         }
         drain.finish();
     }
 
-    /// One lane does it for all, so the others must be done with any wide panel.
-    fn release_panels(&self, age: u32, condition: Value) {
+    /// One lane releases a stage for all, so the others must be done with any wide panel.
+    pub fn leave_panels(&self, age: u32, condition: Value) {
         if self.design.has_wide_lefts() {
             self.launch.b.effect(Op::SubgroupBarrier, &[]);
         }
         self.panels.release(age, condition);
-    }
-
-    /// Fills in the fragments of the left operands that are wide panels.
-    fn read_wide(&self, round: &Round, slot: Slot, fragments: &mut [Vec<Fragment>]) {
-        let (b, design) = (&self.launch.b, self.design);
-        for (left, fragments) in design.lefts.iter().zip(fragments) {
-            let Left::Wide(panel, offset) = left else { continue };
-            let (elem, start) = (design.operands.elems[0], b.add(slot.data, *offset));
-            let reader = Reader { b, panel, elem, start, lane: self.lane };
-            let read = |slab| reader.fragment(b.add(self.first_slab(), slab), round.within);
-            fragments.extend((0..design.shape.slabs).map(read));
-        }
     }
 
     /// The step that K ends in. What lies past K may not be a number, so it is not multiplied.
@@ -280,14 +279,19 @@ impl<'a> Product<'a> {
         let b = &self.launch.b;
         run(b, HopperOp::WgmmaFence, &[]);
         for slice in 0..self.slices(round) {
-            for (&dot, slabs) in self.design.operands.dots.iter().zip(&self.sums) {
-                for (slab, sums) in slabs.iter().enumerate() {
-                    let site = Site { dot, slab, slice, first_column: 0 };
-                    self.start(round, slot, site, decoded[dot[0]].get(slab), sums);
-                }
-            }
+            self.start_slice(round.within, decoded, slot, slice);
         }
         run(b, HopperOp::WgmmaCommit, &[]);
+    }
+
+    /// Starts the products of one slice of the round that is `within` elements into the stage.
+    pub fn start_slice(&self, within: Value, decoded: &[Vec<Fragment>], slot: Slot, slice: usize) {
+        for (&dot, slabs) in self.design.operands.dots.iter().zip(&self.sums) {
+            for (slab, sums) in slabs.iter().enumerate() {
+                let site = Site { dot, slab, slice, first_column: 0 };
+                self.start(within, slot, site, decoded[dot[0]].get(slab), sums);
+            }
+        }
     }
 
     /// Multiplies a slab at a time, and adds what comes of it to the true sums, scaled.
@@ -302,7 +306,7 @@ impl<'a> Product<'a> {
         drain.round(&self.sums, &self.partial, round.ends_stage, |site, partial| {
             let fragment = decoded[site.dot[0]].get(site.slab);
             for slice in 0..self.slices(round) {
-                self.start(round, slot, Site { slice, ..site }, fragment, partial);
+                self.start(round.within, slot, Site { slice, ..site }, fragment, partial);
             }
             let own = b.add(slot.data, b.mul(round.quad_lane, 16));
             let in_lines = if design.operands.offsets_depth.is_some() { 1 } else { 2 };
@@ -362,7 +366,7 @@ impl<'a> Product<'a> {
     /// Starts one product instruction. `fragment` is its left operand, unless that is a panel.
     fn start(
         &self,
-        round: &Round,
+        within: Value,
         slot: Slot,
         site: Site,
         fragment: Option<&Fragment>,
@@ -370,7 +374,7 @@ impl<'a> Product<'a> {
     ) {
         let (b, design) = (&self.launch.b, self.design);
         let Site { dot: [left, right], slab, slice, first_column } = site;
-        let skipped = b.mul(round.within, design.operands.elem_bytes());
+        let skipped = b.mul(within, design.operands.elem_bytes());
         let along = b.add(skipped, slice as u32 * SLICE_BYTES);
         let operand = |panel: &Panel, start: Value, offset: u32| {
             b.add(start, b.div(b.add(panel.offset_of(b, along), offset), 16))

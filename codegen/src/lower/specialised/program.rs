@@ -1,12 +1,15 @@
 //! The program: warpgroups that multiply, then one whose subgroups keep them supplied.
 
+use super::broadcast::Broadcast;
 use super::cost::Times;
+use super::deferred::Deferred;
 use super::design::{Design, GROUP};
 use super::handover::Handover;
 use super::output::Tile;
 use super::product::Product;
-use super::ring::{Slot, in_first_lane, run};
+use super::ring::{in_first_lane, run};
 use super::strip::{COPIERS, Position, Strips};
+use super::supply::Supply;
 use super::work::{Segment, Sharing, Work};
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
@@ -85,8 +88,9 @@ impl<'a> Roles<'a> {
         };
         b.branch(b.lt(warp, consumers), consume, || {
             trade(0);
-            let panels = |early| in_first_lane(b, || self.load_panels(early));
-            let others = || match design.fetches_lefts_early() {
+            let supply = |early| Supply { launch: self.launch, design, work: self.work, early };
+            let panels = |early| in_first_lane(b, || supply(early).run());
+            let others = || match design.early_side().is_some() {
                 true => b.when(b.eq(warp, consumers + 1), || panels(true)),
                 false => self.load_strips(),
             };
@@ -99,10 +103,11 @@ impl<'a> Roles<'a> {
         let (launch, b, design) = (self.launch, &self.launch.b, self.design);
         let warps = 4 * design.shape.partners();
         b.when(b.eq(b.special(Special::ThreadIndex), 0), || {
-            for (panel, ..) in design.panels() {
-                run(b, HopperOp::PrefetchMap { map: panel.view.bind(launch) }, &[]);
+            let result = design.output.staging().map(|staging| &staging.view);
+            for view in design.panels().map(|(panel, ..)| &panel.view).chain(result) {
+                run(b, HopperOp::PrefetchMap { map: view.bind(launch) }, &[]);
             }
-            design.panel_ring.initialise(b, 1 + u32::from(design.fetches_lefts_early()), warps);
+            design.panel_ring.initialise(b, 1 + u32::from(design.early_side().is_some()), warps);
             if let Some(ring) = design.strip_ring {
                 ring.initialise(b, design.strip_arrivals(), warps);
             }
@@ -122,54 +127,6 @@ impl<'a> Roles<'a> {
             b.effect(Op::Barrier { global: false }, &[]);
         }
         matrices
-    }
-
-    /// Loads the panels that are fetched `early`, or all the rest.
-    fn load_panels(&self, early: bool) {
-        let (launch, b, design) = (self.launch, &self.launch.b, self.design);
-        let (cursor, per_step) = (design.panel_ring.cursor(b), design.depth / design.panel_depth);
-        let stages = launch.word(design.problem.k().ceil_div(design.panel_depth));
-        let is_early = |is_left: bool| is_left && design.fetches_lefts_early();
-        let own = || design.panels().filter(|&(.., is_left)| is_early(is_left) == early);
-        let early_panels = design.panels().filter(|&(.., is_left)| is_early(is_left));
-        let early_bytes: u32 = early_panels.map(|(panel, ..)| panel.bytes()).sum();
-        let bytes = b.word(if early { early_bytes } else { design.panel_bytes - early_bytes });
-        if design.shape.routed {
-            launch.wait_for_previous();
-        }
-        self.work.for_each(launch, |segment| {
-            let place = self.work.place(launch, segment);
-            let end = b.min(b.mul(segment.end, per_step), stages);
-            // By now the first tile's place is worked out, which a launch that overlaps gains by.
-            if !early {
-                launch.wait_for_previous();
-            }
-            b.for_range(b.mul(segment.first, per_step), end, 1, |stage| {
-                let slot = cursor.take_empty();
-                run(b, HopperOp::BarrierArriveExpect, &[slot.full, bytes]);
-                for (panel, offset, is_left) in own() {
-                    let first = if is_left { &place.row } else { &place.column };
-                    let corner = [first.value(b), b.mul(stage, design.panel_depth)];
-                    let slot = Slot { data: b.add(slot.data, offset), ..slot };
-                    let streamed = is_left && design.shape.is_narrow();
-                    panel.load(launch, slot, corner, &place.batch, streamed);
-                }
-                for (factors, offset) in design.factors.iter().flatten().filter(|_| !early) {
-                    let corner = [place.column.value(b), b.mul(stage, design.panel_depth)];
-                    let slot = Slot { data: b.add(slot.data, *offset), ..slot };
-                    factors.load(launch, slot, corner, &place.batch);
-                }
-            });
-            match &design.inputs {
-                Some(inputs) if early => inputs.pass(b, &cursor),
-                Some(inputs) => inputs.load(launch, &cursor, &place),
-                None => {}
-            }
-        });
-        // Other blocks arrive at this one's barriers, so it stays until they have.
-        if design.shape.cluster > 1 {
-            cursor.drain();
-        }
     }
 
     fn load_strips(&self) {
@@ -212,19 +169,21 @@ impl<'a> Roles<'a> {
     fn consume(&self, matrices: &[Matrix]) {
         let (launch, b, design) = (self.launch, &self.launch.b, self.design);
         let product = Product::new(launch, design, matrices);
+        let deferred = design.output.staging().map(|staging| Deferred::new(launch, staging));
+        let deferred = deferred.as_ref();
         launch.wait_for_previous();
         let group = b.div(b.special(Special::SubgroupIndex), 4);
         let turn = b.var(b.word(0));
         self.work.for_each(launch, |segment| {
             if !design.shape.alternating {
-                return self.finish_segment(&product, segment, || ());
+                return self.finish_segment(&product, deferred, segment, || ());
             }
             let meet = |op, group| run(b, op, &[b.add(group, 1), b.word(2 * GROUP)]);
             let now = b.get(turn);
             b.set(turn, b.add(now, 1));
             let take_turn = || {
                 b.when(b.ne(now, 0), || meet(HopperOp::NamedBarrier, group));
-                self.finish_segment(&product, segment, || {
+                self.finish_segment(&product, deferred, segment, || {
                     b.when(segment.has_next, || meet(HopperOp::NamedArrive, b.xor(group, 1)))
                 });
             };
@@ -235,11 +194,25 @@ impl<'a> Roles<'a> {
         self.work.keep_place(launch);
     }
 
-    fn finish_segment(&self, product: &Product, segment: &Segment, started: impl FnOnce()) {
+    fn finish_segment(
+        &self,
+        product: &Product,
+        deferred: Option<&Deferred>,
+        segment: &Segment,
+        started: impl FnOnce(),
+    ) {
         let (launch, b) = (self.launch, &self.launch.b);
         let place = self.work.place(launch, segment);
         self.design.output.prefetch(launch, &place, self.design.inputs.as_ref());
-        product.multiply(segment, &place, started);
+        let hold = |input: &'a Broadcast| input.load(launch, &place, product.first_slab());
+        let held: Vec<_> = self.design.broadcasts.iter().map(hold).collect();
+        product.multiply(
+            segment,
+            &place,
+            |step| deferred.iter().for_each(|it| it.after_step(step)),
+            started,
+        );
+        deferred.iter().for_each(|deferred| deferred.plan(self.work, segment));
         // They arrive before any piece is handed over, since one may be the result's own buffer.
         let inputs = self.design.inputs.as_ref().map(|inputs| inputs.arrive(&product.panels));
         let sums = product.sums.concat().concat();
@@ -250,8 +223,11 @@ impl<'a> Roles<'a> {
             routing,
             first_slab: product.first_slab(),
             inputs: inputs.as_ref(),
+            held: &held,
+            deferred,
         };
-        b.when(finished, || output.write(launch, &tile, &product.sums));
+        let write = || output.write(launch, &tile, &product.sums);
+        b.branch(finished, write, || deferred.iter().for_each(|deferred| deferred.clear()));
         inputs.iter().for_each(|inputs| inputs.release(b, &product.panels));
     }
 }

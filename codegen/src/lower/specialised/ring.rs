@@ -71,6 +71,11 @@ impl Cursor<'_> {
         self.take(0, 0)
     }
 
+    /// Waits until the very first stage is filled. Only a producer that has not come round can.
+    pub fn wait_for_first(&self) {
+        run(self.b, HopperOp::BarrierWait, &[self.b.word(self.ring.barriers), self.b.word(0)]);
+    }
+
     /// Waits until consumers have left every stage.
     pub fn drain(&self) {
         self.b.for_range(0, self.ring.stages, 1, |_| _ = self.take_empty());

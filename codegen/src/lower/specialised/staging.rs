@@ -6,13 +6,13 @@ use super::panel::LINE_BYTES;
 use super::ring::{in_first_lane, run};
 use super::strip::BAND;
 use super::view::View;
-use crate::index::Point;
-use crate::lower::epilogue::pack;
 use crate::lower::launch::Launch;
+use crate::lower::prepass::CACHED_BYTES;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
+use gemmc_bundle::Formula;
 use gemmc_element::Elem;
-use gemmc_ir::{Access, Alu, Builder, Half, HopperOp, Op, Space, Special, Type, Value, Var};
+use gemmc_ir::{Access, Alu, Builder, Half, HopperOp, Op, Space, Special, Type, Value};
 
 /// The most that a chunk takes.
 pub const CHUNK_BYTES: u32 = BAND * LINE_BYTES;
@@ -26,8 +26,12 @@ pub struct Staging {
     pub elem_bytes: u32,
     /// Of one chunk.
     pub columns: u32,
-    /// Chunks that a subgroup has room for.
+    /// Chunks that a subgroup has of each slab.
+    pub in_slab: u32,
+    slabs: u32,
+    /// Chunks that a subgroup has room for, and that it keeps in registers until there is more.
     pub buffers: u32,
+    pub deferred: u32,
     pub offset: u32,
 }
 
@@ -44,6 +48,16 @@ fn chunked(problem: &Problem, source: &Source, turned: bool, width: u32) -> Opti
     }
 }
 
+/// Whether a layer's result is to leave L2 first: it could not stay, and its activations can.
+fn result_passes_through(problem: &Problem) -> Formula {
+    let activations = match &problem.dots[0] {
+        [weights, activations] | [activations, weights] if weights.is_const => activations,
+        _ => return Formula::Const(0),
+    };
+    Source::result(problem.kernel).bytes().at_least(CACHED_BYTES)
+        & activations.bytes().at_most(CACHED_BYTES)
+}
+
 impl Staging {
     /// `None` where results are better stored straight from registers, or can only be.
     pub fn new(problem: &Problem, shape: &Shape) -> Option<Staging> {
@@ -53,7 +67,18 @@ impl Staging {
             let mut widths = (if turned { 16 } else { most }..=most).rev().step_by(16);
             let columns = widths.find(|&width| shape.columns.is_multiple_of(width))?;
             let view = chunked(problem, &Source::result(problem.kernel), turned, columns)?.stored();
-            Some(Staging { view, turned, elem_bytes, columns, buffers: 2, offset: 0 })
+            let (in_slab, slabs) = (shape.columns / columns, shape.slabs);
+            Some(Staging {
+                view,
+                turned,
+                elem_bytes,
+                columns,
+                in_slab,
+                slabs,
+                buffers: 2,
+                deferred: 0,
+                offset: 0,
+            })
         };
         let suits = elem_bytes > 1 && !shape.is_narrow() && !shape.routed;
         staging(false).or_else(|| staging(true)).filter(|_| suits)
@@ -65,51 +90,48 @@ impl Staging {
     }
 
     /// A row and a column, in the order of a view's coordinates.
-    pub fn corner(&self, [row, column]: [Value; 2]) -> [Value; 2] {
+    pub fn corner<T>(&self, [row, column]: [T; 2]) -> [T; 2] {
         if self.turned { [row, column] } else { [column, row] }
     }
 
-    /// Stores whole chunks from a row and a column on. `earlier` ones of the tile have been stored.
-    pub fn store(
-        &self,
-        launch: &Launch,
-        batch: &Point,
-        [row, column]: [Value; 2],
-        results: &[Var],
-        earlier: u32,
-    ) {
+    /// That a subgroup has of a tile.
+    pub fn chunks(&self) -> u32 {
+        self.slabs * self.in_slab
+    }
+
+    /// That a thread has of a chunk.
+    pub fn chunk_words(&self) -> u32 {
+        self.columns / 2 * self.elem_bytes / 4
+    }
+
+    /// Stores the chunk of a tile that has `number` before it, from a thread's packed results.
+    pub fn store(&self, launch: &Launch, coordinates: Vec<Value>, number: u32, words: &[Value]) {
         let b = &launch.b;
         let own = b.mul(b.special(Special::SubgroupIndex), self.buffers * CHUNK_BYTES);
         let (own, lane) = (b.pinned(own), b.pinned(b.special(Special::LaneIndex)));
-        for (results, chunk) in results.chunks(self.columns as usize / 2).zip(0..) {
-            let number = earlier + chunk;
-            if number == 0 || number >= self.buffers {
-                let pending = if number == 0 { 0 } else { self.buffers as u8 - 1 };
-                in_first_lane(b, || run(b, HopperOp::BulkWait(pending), &[]));
-                b.effect(Op::SubgroupBarrier, &[]);
-            }
-            let buffer = self.offset + number % self.buffers * CHUNK_BYTES;
-            let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
-            let (elem, mut rest) = (launch.problem.kernel.result_elem, &results[..]);
-            for (address, count) in self.accesses(b, (own, buffer), lane) {
-                let words = pack(b, elem, rest.split_off(..count).unwrap_or_default());
-                if self.elem_bytes == 2 {
-                    let args = [vec![address], words].concat();
-                    run(b, HopperOp::StoreMatrix { transposed: self.turned }, &args);
-                } else {
-                    b.store(Access::aligned(Space::Shared, 4 * count as u8), address, &words);
-                }
-            }
-            run(b, HopperOp::FenceProxy, &[]);
+        if number == 0 || number >= self.buffers {
+            let pending = if number == 0 { 0 } else { self.buffers as u8 - 1 };
+            in_first_lane(b, || run(b, HopperOp::BulkWait(pending), &[]));
             b.effect(Op::SubgroupBarrier, &[]);
-            in_first_lane(b, || {
-                let corner = self.corner([row, b.add(column, chunk * self.columns)]);
-                let coordinates = self.view.coordinates(launch, corner, batch);
-                let args = [vec![b.add(own, buffer)], coordinates].concat();
-                run(b, HopperOp::TensorStore { map: self.view.bind(launch) }, &args);
-                run(b, HopperOp::BulkCommit, &[]);
-            });
         }
+        let (buffer, mut rest) = (self.offset + number % self.buffers * CHUNK_BYTES, words);
+        for (address, count) in self.accesses(b, (own, buffer), lane) {
+            let words = rest.split_off(..count * self.elem_bytes as usize / 4).unwrap_or_default();
+            if self.elem_bytes == 2 {
+                let args = [&[address], words].concat();
+                run(b, HopperOp::StoreMatrix { transposed: self.turned }, &args);
+            } else {
+                b.store(Access::aligned(Space::Shared, 4 * count as u8), address, words);
+            }
+        }
+        run(b, HopperOp::FenceProxy, &[]);
+        b.effect(Op::SubgroupBarrier, &[]);
+        let streamed = launch.word(result_passes_through(launch.problem));
+        in_first_lane(b, || {
+            let args = [vec![b.add(own, buffer)], coordinates, vec![streamed]].concat();
+            run(b, HopperOp::TensorStore { map: self.view.bind(launch) }, &args);
+            run(b, HopperOp::BulkCommit, &[]);
+        });
     }
 
     /// A thread's elements of the chunk that lies `past` bytes after `own`, as `F32`s.

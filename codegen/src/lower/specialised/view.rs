@@ -83,6 +83,10 @@ impl View {
         self
     }
 
+    pub fn rank(&self) -> u32 {
+        self.map.extents.len() as u32
+    }
+
     pub fn bind(&self, launch: &Launch) -> u32 {
         launch.tensor_map(self.map.clone())
     }

@@ -4,7 +4,7 @@
 //! are laid end to end, and each worker takes an equal run. The other tiles are dealt whole.
 
 use super::cost::Times;
-use super::design::{Design, Shape};
+use super::design::{Design, Shape, Side};
 use super::ring::run;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
@@ -34,6 +34,9 @@ pub struct Work {
     fills_device: bool,
     /// Along the rows and the columns of one batch. A cluster's blocks take adjacent rows.
     counts: [Formula; 2],
+    /// Of the first count, how many make a band.
+    height: Formula,
+    batches: Formula,
     pub tiles: Formula,
     pub steps: Formula,
     pub shared_tiles: Formula,
@@ -80,24 +83,38 @@ impl Work {
         let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
         let piece = steps.ceil_div(&pieces);
         let in_pieces = &waves * &piece * times.step + (pieces + 2) * handover;
-        let run = (&tiles * &steps).ceil_div(&available);
-        let in_runs = run * times.step + (&available / &tiles + 2) * handover + RUNS_DELAY;
-        let weighed = matches!(sharing, Sharing::Weighed);
-        // Runs are out of step, so one side at least must stay in L2 for them to share it.
+        // With a full wave beside the leftover tiles, no tile falls into many pieces.
+        let leftover = tiles.min(&tiles % &available + &available);
+        let shared_steps = (&leftover * &steps).ceil_div(&available);
+        // Runs are out of step, so they share only what stays in L2: one side at least. Fetching
+        // codes again costs little, but dense panels make a step a third longer.
         let bytes = |side: usize| problem.dots[0][side].bytes();
+        let read_again = |side: usize| bytes(side) * counts[1 - side].at_least(2);
+        let misses = (read_again(0) + read_again(1)).at_least(CACHED_BYTES);
+        let lost = if design.strip_ring.is_some() { 0 } else { times.step / 3 };
+        let run = (&tiles * &steps).ceil_div(&available);
+        let in_runs = run * times.step
+            + misses * &shared_steps * lost
+            + (&available / &tiles + 2) * handover
+            + RUNS_DELAY;
+        let weighed = matches!(sharing, Sharing::Weighed);
         let runs = (&tiles * MAX_PIECES).at_least(&available)
             & bytes(0).min(bytes(1)).at_most(CACHED_BYTES)
             & (&in_runs + 1).at_most(whole.min(&in_pieces))
             & (&steps * &available).at_most(1 << 30)
             & u32::from(weighed);
         let cut = (&in_pieces + 1).at_most(&whole);
-        // With a full wave beside the leftover tiles, no tile falls into many pieces.
-        let leftover = tiles.min(&tiles % &available + &available);
         let shared_tiles = runs.select(&leftover, cut * &tiles);
-        let quota = runs.select((leftover * &steps).ceil_div(&available), &piece);
+        let quota = runs.select(shared_steps, &piece);
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
         let load = whole.min(in_pieces).min(runs.select(in_runs, &whole));
+        let band = (BAND_ROWS / (rows * cluster)).max(1);
+        // One wave reads everything at once, so the tiles that share the wider panels go together.
+        let height = match design.waits_on_latency() {
+            true => tiles.at_most(&available).select(1, band),
+            false => band.into(),
+        };
         let tile = [rows, columns];
         Work {
             routing,
@@ -105,6 +122,8 @@ impl Work {
             cluster,
             fills_device: shape.resident > 1,
             counts,
+            height,
+            batches: problem.batch(),
             tiles,
             steps,
             shared_tiles,
@@ -118,6 +137,21 @@ impl Work {
 
     pub fn blocks(&self) -> Formula {
         if self.fills_device { processors() } else { &self.workers * self.cluster }
+    }
+
+    /// The tiles of one batch that read each panel of a side.
+    pub fn readers(&self, side: Side) -> &Formula {
+        &self.counts[1 - side as usize]
+    }
+
+    /// Whether all that read a panel of a side do so at about the same time.
+    pub fn reads_at_once(&self, side: Side) -> Formula {
+        let [down, across] = &self.counts;
+        let together = match side {
+            Side::Left => (down.min(&self.height) * across).at_most(&self.workers),
+            Side::Right => down.at_most(&self.height),
+        };
+        together & self.batches.equals(1) & self.shared_tiles.equals(0)
     }
 
     pub fn need(&self) -> Check {
@@ -235,11 +269,12 @@ impl Work {
             [] => (b.word(0), tile),
             _ => divide(tile, b.mul(down, across)),
         };
-        let height = (BAND_ROWS / (self.tile[0] * self.cluster)).max(1);
+        let height = launch.word(&self.height);
         let (band, within) = divide(tile, b.mul(across, height));
         let top = b.mul(band, height);
         let (column, row) = divide(within, b.min(b.sub(down, top), height));
         let rank = b.rem(b.special(Special::BlockIndex), self.cluster);
+        let among_readers = [column, b.add(top, row)];
         let row = b.add(b.mul(b.add(top, row), self.cluster), rank);
         let last = || launch.word(launch.problem.m().ceil_div(self.tile[0]) - 1);
         let inner_row = if self.cluster > 1 { b.min(row, last()) } else { row };
@@ -254,6 +289,7 @@ impl Work {
             row: Index::of(row) * self.tile[0],
             column,
             column_end,
+            among_readers,
         }
     }
 }
@@ -277,4 +313,16 @@ pub struct Place {
     pub column: Index,
     /// Columns from this one on are not the tile's to write.
     pub column_end: Value,
+    among_readers: [Value; 2],
+}
+
+impl Place {
+    pub fn first(&self, side: Side) -> &Index {
+        if side == Side::Left { &self.row } else { &self.column }
+    }
+
+    /// Which of [`Work::readers`] this tile is.
+    pub fn among_readers(&self, side: Side) -> Value {
+        self.among_readers[side as usize]
+    }
 }

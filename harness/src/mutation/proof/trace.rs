@@ -185,7 +185,7 @@ impl Walk<'_, '_> {
             Op::Alu(alu) => self.alu(alu, inst, args, width),
             Op::Get(var) => self.vars[var.0 as usize].clone(),
             Op::Set(var) => return self.vars[var.0 as usize] = args.remove(0),
-            Op::Hopper(HopperOp::Prefetch { .. }) => return,
+            Op::Hopper(HopperOp::Prefetch { .. } | HopperOp::TensorPrefetch { .. }) => return,
             ref op => {
                 let vars = if let Op::Hopper(op) = op { op.vars() } else { &[] };
                 self.effect(Some(op.clone()), [args, self.held(vars)].concat());
