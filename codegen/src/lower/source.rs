@@ -157,6 +157,11 @@ impl Source {
         matches!(self.conversion, Some(Conversion::Quantize { .. }))
     }
 
+    /// Whether it may be fetched before the previous launch has ended.
+    pub fn is_ready(&self) -> bool {
+        self.is_const && self.ids.is_none()
+    }
+
     /// The element type of a dense tensor.
     pub fn dense_elem(&self) -> Option<Elem> {
         self.strides.as_ref().map(|_| self.analysis.format.fields[0].elem)

@@ -1,7 +1,7 @@
 //! The epilogue's inputs that vary along one side of a tile only, such as a bias. They wait in
 //! registers while the tile is multiplied, so that storing it need not wait for memory.
 
-use super::design::{SLAB, Shape};
+use super::design::{LANES, SLAB, Shape};
 use super::staging::position;
 use super::strip::BAND;
 use super::work::Place;
@@ -16,7 +16,6 @@ use gemmc_element::Elem;
 use gemmc_ir::{Alu, Builder, Half, Shuffle, Special, Value};
 use std::ops::Range;
 
-const LANES: u32 = 32;
 const MOST_REGISTERS: u32 = 16;
 /// Of the spare ones, those that are left to the epilogue.
 const KEPT_REGISTERS: u32 = 24;
@@ -41,6 +40,9 @@ impl Broadcast {
     /// As many as fit `spare` registers. The epilogue loads the others for itself.
     pub fn all(problem: &Problem, shape: &Shape, spare: u32) -> Vec<Broadcast> {
         let mut spare = spare.saturating_sub(KEPT_REGISTERS).min(MOST_REGISTERS);
+        if spare == 0 {
+            return Vec::new();
+        }
         let launch = Launch::new(problem, shape.threads());
         let epilogue = Epilogue::new(&launch);
         let inputs = epilogue.inputs_always_read().filter_map(|(param, source)| {

@@ -17,7 +17,8 @@ use crate::lower::source::Source;
 use gemmc_bundle::Check;
 use gemmc_element::Elem;
 
-/// Threads in a warpgroup.
+/// Threads in a subgroup, and in a warpgroup.
+pub const LANES: u32 = 32;
 pub const GROUP: u32 = 128;
 /// Rows of one product instruction.
 pub const SLAB: u32 = 64;

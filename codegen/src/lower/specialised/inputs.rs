@@ -27,7 +27,7 @@ pub struct Inputs {
 
 /// The stages that hold one tile's part.
 pub struct Arrived<'a> {
-    inputs: &'a Inputs,
+    pub inputs: &'a Inputs,
     slots: Vec<Slot>,
 }
 
@@ -50,7 +50,7 @@ impl Inputs {
             let suits = |elem: &Elem| elem.is_float() && elem.bytes() == staging.elem_bytes;
             Some((param, source.dense_elem().filter(suits)?, staging.view_of(problem, source)?))
         });
-        let most = ring.stages * inputs.per_stage / inputs.chunks();
+        let most = ring.stages * inputs.per_stage / inputs.staging.chunks();
         inputs.tensors = tensors.take(most as usize).collect();
         (!inputs.tensors.is_empty()).then_some(inputs)
     }
@@ -67,11 +67,6 @@ impl Inputs {
         self.tensors.iter().any(|(held, ..)| *held == param)
     }
 
-    /// That a subgroup has of one tensor.
-    fn chunks(&self) -> u32 {
-        self.staging.chunks()
-    }
-
     fn chunk_bytes(&self) -> u32 {
         BAND * self.staging.columns * self.staging.elem_bytes
     }
@@ -83,7 +78,7 @@ impl Inputs {
 
     /// For each stage, the chunks that it holds, counted through all the tensors.
     fn stages(&self) -> impl Iterator<Item = Range<u32>> {
-        let all = self.count() * self.chunks();
+        let all = self.count() * self.staging.chunks();
         (0..all)
             .step_by(self.per_stage as usize)
             .map(move |first| first..all.min(first + self.per_stage))
@@ -99,8 +94,8 @@ impl Inputs {
                 let row = b.sum(place.row.value(b), down);
                 let own = b.add(slot.data, b.mul(warp, self.chunk_bytes()));
                 for (number, position) in chunks.clone().zip(0..) {
-                    let (.., view) = &self.tensors[(number / self.chunks()) as usize];
-                    let along = number % self.chunks() * self.staging.columns;
+                    let (.., view) = &self.tensors[(number / self.staging.chunks()) as usize];
+                    let along = number % self.staging.chunks() * self.staging.columns;
                     let (slab, across) = (along / self.shape.columns, along % self.shape.columns);
                     let corner = [b.add(row, slab * SLAB), b.add(place.column.value(b), across)];
                     let mut args = vec![b.add(own, position * self.row_of_chunks()), slot.full];
@@ -129,10 +124,6 @@ impl Inputs {
 }
 
 impl Arrived<'_> {
-    pub fn count(&self) -> usize {
-        self.inputs.tensors.len()
-    }
-
     /// A thread's elements of some chunks of each tensor, in the order of its sums.
     pub fn read(&self, b: &Builder, chunks: Range<u32>) -> Vec<(ParamId, Vec<Value>)> {
         let inputs = self.inputs;
@@ -140,7 +131,7 @@ impl Arrived<'_> {
         let lane = b.pinned(b.special(Special::LaneIndex));
         let of_tensor = |(&(param, elem, _), position): (&(ParamId, Elem, View), u32)| {
             let elements = chunks.clone().flat_map(|chunk| {
-                let number = position * inputs.chunks() + chunk;
+                let number = position * inputs.staging.chunks() + chunk;
                 let stage = self.slots[(number / inputs.per_stage) as usize].data;
                 let past = number % inputs.per_stage * inputs.row_of_chunks();
                 inputs.staging.read(b, elem, (b.add(stage, own), past), lane)

@@ -157,8 +157,8 @@ fn menu(space: Space) -> Vec<Vec<Shape>> {
             .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([swapped(2, 1, 16)]);
-        menu.extend(shapes.chain([32, 64, 144, 256].map(routed)).map(|shape| vec![shape]));
+        let shapes = shapes.chain([swapped(2, 1, 16)]).chain([32, 64, 144, 256].map(routed));
+        menu.extend(shapes.map(|shape| vec![shape]));
     }
     menu
 }

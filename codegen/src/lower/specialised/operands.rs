@@ -132,11 +132,11 @@ impl Operands {
 
     /// Whether the left operands may be fetched before the previous launch has ended.
     pub fn lefts_are_ready(&self) -> bool {
-        self.lefts.iter().all(is_ready)
+        self.lefts.iter().all(Source::is_ready)
     }
 
     pub fn rights_are_ready(&self) -> bool {
-        self.rights.iter().all(|right| is_ready(&right.codes))
+        self.rights.iter().all(|right| right.codes.is_ready())
     }
 
     /// What a stage must hold a multiple of, for the sake of scales and offsets.
@@ -198,10 +198,6 @@ impl Operands {
 /// Whether the unit can read a source's bytes as `elem`.
 pub fn holds(source: &Source, elem: Elem) -> bool {
     source.dense_elem() == Some(if elem == Elem::TF32 { Elem::F32 } else { elem })
-}
-
-fn is_ready(source: &Source) -> bool {
-    source.is_const && source.ids.is_none()
 }
 
 fn quantization(source: &Source) -> Option<(Elem, Option<u32>)> {

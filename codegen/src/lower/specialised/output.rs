@@ -14,7 +14,7 @@ use super::strip::BAND;
 use super::work::Place;
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
-use crate::lower::epilogue::{Epilogue, pack};
+use crate::lower::epilogue::Epilogue;
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::routing::Routing;
@@ -148,6 +148,8 @@ impl Output {
         let (b, &Tile { place, routing, first_slab, inputs, held, deferred }) = (&launch.b, tile);
         let warp = b.rem(b.special(Special::SubgroupIndex), 4);
         let first = b.sum(place.row.value(b), [b.mul(first_slab, SLAB), b.mul(warp, BAND)]);
+        let epilogue = Epilogue::new(launch);
+        let arrived = inputs.map_or(0, |arrived| arrived.inputs.count() as usize);
         for slab in 0..self.shape.slabs {
             let sums = sums.iter().map(|slabs| &slabs[slab as usize][..]).collect();
             let band = Band {
@@ -178,8 +180,7 @@ impl Output {
             );
             let in_chunk = staging.columns as usize / 2;
             // With nothing left to load, the first chunk need not wait for others.
-            let fetched = held.len() + inputs.map_or(0, Arrived::count);
-            let loads = Epilogue::new(launch).input_count() > fetched;
+            let loads = epilogue.input_count() > held.len() + arrived;
             let together =
                 if loads { (EVALUATED_TOGETHER / in_chunk).max(1) } else { 1 } * in_chunk;
             for first in (0..count).step_by(together) {
@@ -192,8 +193,7 @@ impl Output {
                 self.evaluate(&part, &fetched);
                 for (results, number) in part.sums[0].chunks(in_chunk).zip(earlier..) {
                     let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
-                    let words = pack(b, launch.problem.kernel.result_elem, &results);
-                    deferred.offer(&origin, number, &words);
+                    deferred.offer(&origin, number, &epilogue.pack(&results));
                 }
             }
         }

@@ -2,7 +2,7 @@
 //! turned through shared memory, after which a lane has whole columns: it then finds few places, and
 //! stores long runs.
 
-use super::design::Shape;
+use super::design::{LANES, Shape};
 use super::output::Band;
 use super::staging::position;
 use super::strip::BAND;
@@ -14,7 +14,6 @@ use crate::lower::routing::Routing;
 use gemmc_bundle::Check;
 use gemmc_ir::{Access, Op, Space, Special, Value, Var};
 
-const LANES: u32 = 32;
 /// Rows that are inside the result or outside it together.
 const RUN: u32 = 8;
 /// Bytes from one column to the next, which keeps both stores and loads free of bank conflicts.

@@ -147,7 +147,7 @@ impl<'p> Operands<'p> {
 
     /// Whether the weights may be read while the previous launch still runs.
     pub fn can_fetch_early(&self) -> bool {
-        self.tokens.ids.is_none() && self.weights.iter().all(|it| it.is_const && it.ids.is_none())
+        self.tokens.ids.is_none() && self.weights.iter().all(Source::is_ready)
     }
 
     pub fn weights_may_be_infinite(&self) -> bool {
