@@ -5,14 +5,16 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const COMPILER_CRATES: [&str; 5] = ["bundle", "codegen", "dsl", "element", "ir"];
+const COMPILER_CRATES: [&str; 5] =
+    ["codegen", "codegen/ir", "dsl", "dsl/element", "runtime/bundle"];
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
     println!("cargo::rerun-if-changed=build.rs");
-    for name in COMPILER_CRATES {
-        let sources = Path::new("..").join(name).join("src");
-        if sources.is_dir() {
+    // Cargo adds this file to a package. In a checkout, a folder that has moved fails the build.
+    if !Path::new("Cargo.toml.orig").exists() {
+        for name in COMPILER_CRATES {
+            let sources = Path::new("../..").join(name).join("src");
             println!("cargo::rerun-if-changed={}", sources.display());
             hash_tree(&sources, &mut hasher)?;
         }
