@@ -93,6 +93,7 @@ impl<'c> Session<'c> {
             tuning: tuning.unwrap_or_default(),
             cache: if how.no_cache { Cache::default() } else { Cache::of_user() },
             observer: console,
+            is_native_optional: false,
         };
         Ok(Session { program, kernels, compiler })
     }

@@ -40,6 +40,10 @@ pub struct Arch {
     /// `None` where the device decides.
     pub subgroup_size: Option<u32>,
     pub max_threads: u32,
+    /// The threads of a block on the least device. A launch that has no alternative keeps to it.
+    pub guaranteed_threads: u32,
+    /// The buffers that a launch may bind on the least device, where devices differ in that.
+    pub guaranteed_buffers: Option<usize>,
     /// The most that one block may use. On Vulkan a device may offer less.
     pub max_shared_bytes: u32,
     /// The unit whose lane layouts are known, if any.
@@ -83,6 +87,8 @@ pub const SM_75: Arch = Arch {
     target: Target::Ptx,
     subgroup_size: Some(32),
     max_threads: 1024,
+    guaranteed_threads: 1024,
+    guaranteed_buffers: None,
     max_shared_bytes: 64 * 1024,
     matrix_unit: Some(MatrixUnit::Nvidia),
     has_bf16: false,
@@ -138,6 +144,8 @@ pub const VULKAN: Arch = Arch {
     name: "vulkan1_2",
     target: Target::Spirv,
     subgroup_size: None,
+    guaranteed_threads: 128,
+    guaranteed_buffers: Some(4),
     max_shared_bytes: 48 * 1024,
     matrix_unit: None,
     has_device_fence: false,

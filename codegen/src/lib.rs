@@ -2,6 +2,7 @@
 //! program for its target. Nothing here touches a file or a device, or knows a format by name.
 
 pub mod arch;
+mod bindings;
 pub mod decode;
 pub mod emit;
 mod error;

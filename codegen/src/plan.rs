@@ -1,5 +1,6 @@
 //! Decides which variants a kernel gets on an architecture, and lowers them.
 
+use crate::bindings;
 use crate::lower::problem::{Problem, dim};
 use crate::repack::{Gather, layouts};
 use crate::{Arch, Error, Target};
@@ -115,6 +116,12 @@ pub fn plan_picked(
     for family in FAMILIES[offering].iter().filter(suits) {
         jobs.extend(own(*family, &problem, options).into_iter().map(|candidate| (None, candidate)));
     }
+    if jobs.iter().any(|(_, job)| job.name == bindings::GENERAL) && bindings::may_run_out(&problem)
+    {
+        let own = crate::lower::tiled::Tiled.own(&problem, Space::Default).into_iter();
+        let general = own.filter(|job| job.name == bindings::GENERAL);
+        jobs.extend(general.map(|job| (None, Candidate { name: bindings::COPIED.into(), ..job })));
+    }
     let picked = pick(&Vec::from_iter(jobs.iter().map(|(_, job)| &*job.name)));
     let mut positions = 0..;
     jobs.retain(|_| positions.next().is_some_and(|position| picked.contains(&position)));
@@ -124,7 +131,11 @@ pub fn plan_picked(
         Some(gather) => with_features(gather.surround(variant?)?, arch),
         None => variant,
     };
-    let variants = variants.into_iter().map(surround).collect::<Result<_, _>>()?;
+    let copy = |variant: Result<Variant, Error>| match variant? {
+        twin if twin.name == bindings::COPIED => bindings::with_copies(&problem, twin),
+        variant => Ok(variant),
+    };
+    let variants = variants.into_iter().map(surround).map(copy).collect::<Result<_, _>>()?;
     Ok(Build { arch: arch.name.into(), variants, layouts: layouts(&problem), tuned: Vec::new() })
 }
 
@@ -196,10 +207,10 @@ fn bounds_rows(when: &Graph<DimId>, node: usize, problem: &Problem) -> bool {
 
 /// Adds the optional features that a variant's programs turn out to use.
 fn with_features(mut variant: Variant, arch: &Arch) -> Result<Variant, Error> {
-    for step in variant.steps.iter().filter(|_| arch.target == Target::Spirv) {
+    for step in variant.steps.iter().filter(|_| arch.target == Target::Spirv || arch.is_hopper) {
         let function = Function::from_bytes(&step.program.ir)
             .map_err(|error| Error::Internal(error.to_string()))?;
-        for feature in crate::emit::spirv::features(&function) {
+        for feature in crate::emit::features(&function, arch) {
             if !variant.features.contains(&feature) {
                 variant.features.push(feature);
             }

@@ -1,7 +1,9 @@
-//! Formats are analysed, never recognised.
+//! What holds of every plan.
 
-use crate::testing::KERNELS;
-use crate::{Arch, plan};
+use crate::arch::{SM_90A, VULKAN};
+use crate::testing::{KERNELS, instances};
+use crate::{Arch, plan, plan_named};
+use gemmc_bundle::{Feature, Step, Variant};
 use gemmc_dsl::Program;
 use gemmc_element::Elem;
 use std::path::Path;
@@ -48,4 +50,44 @@ fn a_renamed_copy_of_each_standard_format_compiles_to_the_same_code() {
             arch.name
         );
     }
+}
+
+#[test]
+fn every_kernel_has_a_variant_and_conversions_within_vulkans_least_limits() {
+    let invent = |seed| {
+        let text = gemmc_generate::program(&gemmc_generate::Choices::new(seed));
+        Program::from_text(&text).unwrap().default_instances().to_vec()
+    };
+    let fits =
+        |step: &Step| step.threads <= 128 && step.shared_bytes <= 16 * 1024 && step.buffers() <= 4;
+    let is_general = |name: &str| ["tiled.general", "tiled.copied"].contains(&name);
+    for mut kernel in instances("repacked_half").into_iter().chain((0..100).flat_map(invent)) {
+        kernel.schedule.rules.clear();
+        let build = plan_named(&kernel, &VULKAN, &Default::default(), &is_general).unwrap();
+        let serves = |it: &Variant| it.features.is_empty() && it.steps.iter().all(fits);
+        assert!(build.variants.iter().any(serves), "{kernel:?}");
+        assert!(
+            build.layouts.iter().all(|it| it.pack.iter().chain(&it.unpack).all(fits)),
+            "{kernel:?}"
+        );
+    }
+}
+
+#[test]
+fn a_variant_names_any_ptx_that_cuda_12_0_lacks() {
+    let source = "kernel k(a: u8[M, K], b: i8[N, K]) -> f32[M, N] { dot(a, b) }";
+    let program = Program::from_text(source).unwrap();
+    let variants =
+        plan(&program.default_instances()[0], &SM_90A, &Default::default()).unwrap().variants;
+    for variant in &variants {
+        for step in &variant.steps {
+            let function = gemmc_ir::Function::from_bytes(&step.program.ir).unwrap();
+            let ptx = String::from_utf8(crate::emit(&function, &SM_90A).unwrap()).unwrap();
+            let version = ptx.lines().find_map(|line| line.strip_prefix(".version ")).unwrap();
+            let version = version.replace('.', "").parse().unwrap();
+            assert!(version == 80 || variant.features.contains(&Feature::Ptx(version)));
+        }
+    }
+    assert!(variants.iter().any(|it| it.features.contains(&Feature::Ptx(84))));
+    assert!(variants.iter().any(|it| it.features.is_empty() && it.needs.is_empty()));
 }

@@ -195,6 +195,7 @@ impl<'a> Chooser<'a> {
         over("threads in a block", step.threads, limits.threads)
             .or_else(|| over("bytes of shared memory", step.shared_bytes, limits.shared_bytes))
             .or_else(|| over("blocks in a cluster", step.cluster, limits.cluster))
+            .or_else(|| over("buffers", step.buffers() as u64, limits.buffers))
     }
 
     pub(crate) fn grid_limit(&self, step: &Step, facts: &Facts) -> Option<Obstacle<'a>> {
@@ -231,6 +232,14 @@ fn distance(a: &[u64], b: &[u64]) -> f64 {
 impl fmt::Display for Obstacle<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Obstacle::Feature(Feature::Ptx(version)) => {
+                let (major, minor) = (version / 10, version % 10);
+                write!(
+                    f,
+                    "needs PTX {major}.{minor}, and so a driver for CUDA {}.{minor}",
+                    major + 4
+                )
+            }
             Obstacle::Feature(feature) => write!(f, "needs {feature:?}, which the device lacks"),
             Obstacle::Limit(what, used, most) => write!(f, "needs {used} {what} (at most {most})"),
             Obstacle::Need(text) => write!(f, "needs that {text}"),

@@ -60,6 +60,8 @@ pub struct Limits {
     pub cluster: u32,
     /// Blocks in a launch, once the grid is folded.
     pub blocks: u32,
+    /// Buffer arguments of a program.
+    pub buffers: u32,
     /// Bytes that one buffer argument may span.
     pub buffer_bytes: u64,
     /// Offsets are 32 bits wide.
@@ -73,6 +75,7 @@ impl Limits {
         shared_bytes: u32::MAX,
         cluster: u32::MAX,
         blocks: i32::MAX as u32,
+        buffers: u32::MAX,
         buffer_bytes: i64::MAX as u64,
         narrow_addresses: false,
     };

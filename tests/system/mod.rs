@@ -19,3 +19,4 @@ mod tiled;
 mod trust;
 mod tune;
 mod versions;
+mod vulkan;

@@ -21,6 +21,8 @@ pub struct Compiler<'o> {
     pub variants: VariantFilter,
     /// The targets whose machine code is added, by the vendor's own compiler.
     pub native: Vec<Target>,
+    /// A program that the vendor's compiler refuses, as an old one may, is left to the driver.
+    pub is_native_optional: bool,
     /// The measured winners to compile in.
     pub tuning: Tuning,
     /// Where plans and code are kept between builds.
@@ -32,7 +34,8 @@ pub struct Compiler<'o> {
 impl Default for Compiler<'_> {
     fn default() -> Self {
         let (variants, tuning, cache) = Default::default();
-        Compiler { wide: false, variants, native: Vec::new(), tuning, cache, observer: &() }
+        let (native, is_native_optional) = (Vec::new(), false);
+        Compiler { wide: false, variants, native, is_native_optional, tuning, cache, observer: &() }
     }
 }
 
@@ -85,6 +88,7 @@ impl Compiler<'_> {
     pub fn native_if_possible(mut self, target: Target) -> Self {
         if !self.native.contains(&target) && Tool::find(target).is_ok() {
             self.native.push(target);
+            self.is_native_optional = true;
         }
         self
     }
@@ -197,15 +201,22 @@ impl Compiler<'_> {
     }
 
     fn emit_one(&self, arch: &Arch, ir: &[u8], tool: Option<&Tool>) -> Result<(Vec<u8>, Vec<u8>)> {
-        let code = self.cache.get_or_make(&[b"code", arch.name.as_bytes(), ir], || {
-            let function = Function::from_bytes(ir)
-                .map_err(|why| codegen::Error::Internal(why.to_string()))?;
-            guarded(|| codegen::emit(&function, arch))
-        });
-        let code = code.map_err(|error| explain(error, arch.name, None))?;
+        let emitted = |form: &[u8], emit: &dyn Fn(&Function) -> Result<Vec<u8>, codegen::Error>| {
+            let code = self.cache.get_or_make(&[form, arch.name.as_bytes(), ir], || {
+                let function = Function::from_bytes(ir)
+                    .map_err(|why| codegen::Error::Internal(why.to_string()))?;
+                guarded(|| emit(&function))
+            });
+            code.map_err(|error| explain(error, arch.name, None))
+        };
+        let code = emitted(b"code", &|function| codegen::emit(function, arch))?;
+        if arch.target == Target::Spirv {
+            return Ok((code, emitted(b"halves", &codegen::emit::emit_with_halves)?));
+        }
         let native = tool.map(|tool| {
             let key = [b"native", arch.name.as_bytes(), &tool.version, &code];
-            self.cache.get_or_make(&key, || tool.compile(&code, arch))
+            let native = self.cache.get_or_make(&key, || tool.compile(&code, arch));
+            if self.is_native_optional { Ok(native.unwrap_or_default()) } else { native }
         });
         Ok((code, native.transpose()?.unwrap_or_default()))
     }

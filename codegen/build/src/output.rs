@@ -23,7 +23,11 @@ pub fn write_programs(bundle: &Bundle, folder: &Path) -> Result<Vec<PathBuf>> {
                 continue;
             };
             let folder = folder.join(arch.name).join(file_name(&kernel.signature.name));
-            let native = if arch.target == Target::Msl { "metallib" } else { "cubin" };
+            let native = match arch.target {
+                Target::Msl => "metallib",
+                Target::Spirv => "f16.spv",
+                _ => "cubin",
+            };
             for (name, variant, step) in named_steps(build) {
                 let ir = Function::from_bytes(&step.program.ir);
                 let ir = ir.map(|function| function.to_string().into_bytes()).unwrap_or_default();

@@ -4,9 +4,10 @@
 pub mod amdgpu;
 mod msl;
 mod ptx;
-pub(crate) mod spirv;
+mod spirv;
 
 use crate::{Arch, Error, Target};
+use gemmc_bundle::Feature;
 use gemmc_ir::Function;
 
 /// PTX or MSL text, a SPIR-V module or an AMDGPU code object.
@@ -22,6 +23,21 @@ pub fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
             "AMDGPU code is built by the `gemmc` program, or with the cargo feature `amdgpu`"
                 .into(),
         )),
+    }
+}
+
+/// A faster form of [`emit`]'s SPIR-V, for devices that have [`Feature::HalfArithmetic`] although
+/// the function does not need it. It is empty where there is no such form.
+pub fn emit_with_halves(function: &Function) -> Result<Vec<u8>, Error> {
+    spirv::emit_with_halves(function)
+}
+
+/// What only some devices of `arch` have, and `function` needs.
+pub(crate) fn features(function: &Function, arch: &Arch) -> Vec<Feature> {
+    match arch.target {
+        Target::Spirv => spirv::features(function),
+        Target::Ptx => Vec::from_iter(ptx::newer_version(function).map(Feature::Ptx)),
+        Target::Amdgpu | Target::Msl => Vec::new(),
     }
 }
 

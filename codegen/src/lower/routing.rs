@@ -13,7 +13,7 @@ use gemmc_bundle::{Check, Formula, Step};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Access, Op, Space, Special, Type, Value};
 
-const THREADS: u32 = 256;
+const MOST_THREADS: u32 = 256;
 /// Ids that a thread has in flight, where there are many.
 const LOADED_TOGETHER: u32 = 8;
 const TILE_BYTES: u32 = 16;
@@ -100,7 +100,8 @@ impl Routing {
     /// A block for each group counts the rows before its own, then lists those. Their order within
     /// the group varies from run to run, which no row's result depends on.
     fn sort(&self, problem: &Problem) -> Step {
-        let launch = Launch::new(problem, THREADS);
+        let threads = MOST_THREADS.min(problem.arch.guaranteed_threads);
+        let launch = Launch::new(problem, threads);
         let b = &launch.b;
         launch.wait_for_previous();
         launch.release_next();
@@ -108,14 +109,14 @@ impl Routing {
         let experts = launch.dim(self.experts);
         let for_each_row = |visit: &dyn Fn(Value, Value)| {
             let count = launch.word(&self.rows);
-            let batch = LOADED_TOGETHER * THREADS;
+            let batch = LOADED_TOGETHER * threads;
             let batched = b.mul(b.div(count, batch), batch);
             b.for_range(thread, batched, batch, |first| {
-                let rows = (0..LOADED_TOGETHER).map(|turn| b.add(first, turn * THREADS));
+                let rows = (0..LOADED_TOGETHER).map(|turn| b.add(first, turn * threads));
                 let choices: Vec<_> = rows.map(|row| (row, choice(&launch, row))).collect();
                 choices.into_iter().for_each(|(row, chosen)| visit(row, chosen));
             });
-            b.for_range(b.add(batched, thread), count, THREADS, |row| {
+            b.for_range(b.add(batched, thread), count, threads, |row| {
                 visit(row, choice(&launch, row))
             });
         };
@@ -153,7 +154,7 @@ impl Routing {
         let first_tile = |row: Value, group: Value| b.add(b.div(row, self.tile_rows), group);
         let (first, end) =
             (first_tile(start, group), first_tile(b.add(start, count), b.add(group, 1)));
-        b.for_range(thread, b.sub(end, first), THREADS, |tile| {
+        b.for_range(thread, b.sub(end, first), threads, |tile| {
             let skipped = b.min(b.mul(tile, self.tile_rows), count);
             let rows = b.min(b.sub(count, skipped), self.tile_rows);
             let words = [b.min(group, b.sub(experts, 1)), b.add(start, skipped), rows, b.word(0)];

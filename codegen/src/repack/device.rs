@@ -11,8 +11,9 @@ use gemmc_bundle::{
     Check, Conversion, Coordinate, Digit, Direction, Formula, Input, Move, Placement, Step,
 };
 use gemmc_ir::{Access, Space, Special, Value};
+use std::collections::BTreeSet;
 
-const THREADS: u32 = 256;
+const THREADS: u32 = 128;
 
 /// Eight strides, in bits, must fit a word.
 const MAX_STRIDE: u32 = (1 << 29) - 1;
@@ -26,13 +27,36 @@ pub(super) fn steps(
     [Direction::Pack, Direction::Unpack].map(|direction| {
         let buffers = 0..direction.sides(sources).1.buffers.len();
         let fill = |buffer| {
-            let launch = Launch::new(problem, THREADS);
-            Converter { launch, conversion, sources, direction }.fill(buffer)
+            let groups = moves_into(problem, conversion, direction, buffer).into_iter().enumerate();
+            groups.map(move |(number, moves)| {
+                let launch = Launch::new(problem, THREADS);
+                Converter { launch, conversion, sources, direction }.fill(
+                    buffer,
+                    &moves,
+                    number > 0,
+                )
+            })
         };
         let sorting = conversion.sorting.filter(|_| direction == Direction::Pack);
         let sort = sorting.iter().flat_map(|it| sorted::steps(problem, it, sources));
-        sort.chain(buffers.filter_map(fill)).collect()
+        sort.chain(buffers.flat_map(fill)).collect()
     })
+}
+
+/// The moves that write `buffer`, in groups whose launches bind no more than every device can.
+fn moves_into<'c>(
+    problem: &Problem,
+    conversion: &'c Conversion,
+    direction: Direction,
+    buffer: usize,
+) -> Vec<Vec<&'c Move>> {
+    let sides = |it: &'c Move| direction.sides(&it.places);
+    let moves = || conversion.moves.iter().filter(|it| sides(it).1.buffer as usize == buffer);
+    let read = Vec::from_iter(BTreeSet::from_iter(moves().map(|it| sides(it).0.buffer)));
+    // A launch also binds its target, and the table of a sorting.
+    let others = 1 + usize::from(conversion.sorting.is_some());
+    let group = |some: &[u32]| moves().filter(|it| some.contains(&sides(it).0.buffer)).collect();
+    read.chunks(problem.arch.guaranteed_buffers.unwrap_or(usize::MAX) - others).map(group).collect()
 }
 
 pub(super) fn checks(conversion: &Conversion, source: &Source) -> Vec<Check> {
@@ -86,28 +110,26 @@ impl Converter<'_> {
         self.launch.word(at_launch(formula, &self.sources[0]))
     }
 
-    /// `None` if no move writes the buffer.
-    fn fill(self, buffer: usize) -> Option<Step> {
+    /// Writes the bits of `moves` to `buffer`. Its other bits are cleared, unless it `keeps` them.
+    fn fill(self, buffer: usize, moves: &[&Move], keeps: bool) -> Step {
         let (b, target) = (&self.launch.b, self.direction.sides(self.sources).1);
-        let writes = |it: &&Move| self.direction.sides(&it.places).1.buffer as usize == buffer;
-        let moves: Vec<&Move> = self.conversion.moves.iter().filter(writes).collect();
-        if moves.is_empty() {
-            return None;
-        }
         let bytes = target.matrix_bytes(buffer);
         let blocks = bytes.ceil_div(THREADS);
         let (block, in_matrix) = (b.special(Special::BlockIndex), self.launch.word(&blocks));
         let matrix = b.widen(b.div(block, in_matrix));
         let at = b.add(b.mul(b.rem(block, in_matrix), THREADS), b.special(Special::ThreadIndex));
         b.when(b.lt(at, self.launch.word(&bytes)), || {
-            let byte = self.gather(&moves, matrix, at);
+            let mut byte = self.gather(moves, matrix, at);
             let space =
                 Space::Buffer(self.launch.writable_buffer(target.buffers[buffer].arg.clone()));
             let offset = b.add(b.mul(matrix, self.launch.wide(&bytes)), b.widen(at));
+            if keeps {
+                byte = b.or(byte, b.load(Access::aligned(space, 1), offset)[0]);
+            }
             b.store(Access::aligned(space, 1), offset, &[byte]);
         });
         let matrices = product(&target.dims[..target.dims.len() - 2]);
-        Some(self.launch.finish(blocks * matrices))
+        self.launch.finish(blocks * matrices)
     }
 
     fn gather(&self, moves: &[&Move], matrix: Value, at: Value) -> Value {

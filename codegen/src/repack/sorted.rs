@@ -13,7 +13,7 @@ use gemmc_dsl::model::{
 use gemmc_ir::{Access, Alu, Op, Space, Special, Value};
 use std::sync::Arc;
 
-const THREADS: u32 = 256;
+const THREADS: u32 = 128;
 
 /// Whether a kernel can gather its activations into the sorted order: one dense tensor multiplies
 /// plain `const` matrices of one shape, and the result has just their dimensions.

@@ -1,10 +1,10 @@
 use super::{Repacking, layouts};
-use crate::arch::{SM_80, SM_90A};
+use crate::arch::{SM_80, SM_90A, VULKAN};
 use crate::decode::Lines;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
-use crate::plan_named;
 use crate::testing::{Bench, instances, invented, random_matrix};
+use crate::{Arch, plan_named};
 use gemmc_bundle::{Arg, RepackError, RepackedBytes, Tensor};
 use gemmc_dsl::model::{Format, Kernel};
 use gemmc_dsl::reference::Decoder;
@@ -17,9 +17,9 @@ fn values(format: &Format, [n, k]: [u64; 2], buffers: &[Vec<u8>]) -> Vec<u64> {
 }
 
 /// The device and the host agree, the values stay, and unpacking gives the bytes back.
-fn check_conversions(kernel: &Kernel, shape: [u64; 2]) {
+fn check_conversions(kernel: &Kernel, arch: &Arch, shape: [u64; 2]) {
     let (name, declared) = (&kernel.name, Source::param(kernel, 1).analysis.format.clone());
-    let layout = layouts(&Problem::new(kernel, &SM_80)).remove(0);
+    let layout = layouts(&Problem::new(kernel, arch)).remove(0);
     let mut buffers = random_matrix(&declared, shape, 1);
     for (bytes, buffer) in buffers.iter_mut().zip(&declared.buffers) {
         let spare = buffer.bits.eval(shape[0], shape[1]).wrapping_neg() % 8;
@@ -55,9 +55,15 @@ fn check_conversions(kernel: &Kernel, shape: [u64; 2]) {
 
 #[test]
 fn conversions_keep_every_value_and_can_be_undone() {
-    instances("repacked_half").iter().for_each(|kernel| check_conversions(kernel, [19, 259]));
-    instances("repacked_bytes").iter().for_each(|kernel| check_conversions(kernel, [9, 131]));
-    invented("repacked_half", 30).iter().for_each(|kernel| check_conversions(kernel, [17, 261]));
+    instances("repacked_half")
+        .iter()
+        .for_each(|kernel| check_conversions(kernel, &SM_80, [19, 259]));
+    instances("repacked_bytes")
+        .iter()
+        .for_each(|kernel| check_conversions(kernel, &VULKAN, [9, 131]));
+    invented("repacked_half", 30)
+        .iter()
+        .for_each(|kernel| check_conversions(kernel, &VULKAN, [17, 261]));
 }
 
 #[test]

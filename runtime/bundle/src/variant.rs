@@ -39,7 +39,7 @@ pub struct Variant {
 /// Something that only some devices of an architecture have.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Feature {
-    /// Arithmetic on pairs of `f16`.
+    /// Arithmetic on pairs of `f16`, which keeps subnormals and rounds to nearest even.
     HalfArithmetic,
     /// Shuffles and sums within a subgroup, at any size.
     SubgroupArithmetic,
@@ -59,6 +59,8 @@ pub enum Feature {
     /// The lanes of `f16` cooperative matrices of 16 x 8 x 16 hold the elements that they do in
     /// NVIDIA's `mma.sync`, numbered by rows.
     NvidiaLanes,
+    /// A CUDA driver that compiles this version of PTX, such as 84 for 8.4. Each has up to 8.0.
+    Ptx(u32),
 }
 
 /// One launch of one program over a one-dimensional grid.
@@ -80,6 +82,15 @@ pub struct Step {
     pub args: Vec<Arg>,
 }
 
+impl Step {
+    /// How many of its arguments are addresses, each of which takes a binding.
+    pub fn buffers(&self) -> usize {
+        let is_address =
+            |arg: &&Arg| matches!(arg, Arg::Buffer { .. } | Arg::Repacked { .. } | Arg::Workspace);
+        self.args.iter().filter(is_address).count()
+    }
+}
+
 /// AMD's grids hold under 2^32 threads along an axis, so they are folded into rows of this many
 /// blocks.
 pub const AMDGPU_GRID_WIDTH: u32 = 1 << 20;
@@ -93,7 +104,8 @@ pub struct Program {
     /// PTX or MSL text, a SPIR-V module, or an AMDGPU code object.
     #[serde(with = "serde_bytes")]
     pub code: Vec<u8>,
-    /// A cubin or metallib made from `code`; empty if there is none.
+    /// A form that is loaded instead where it suits the device; empty if there is none. It is a cubin
+    /// or metallib made from `code`, or SPIR-V for devices with [`Feature::HalfArithmetic`].
     #[serde(with = "serde_bytes")]
     pub native: Vec<u8>,
     /// The serialised IR that `code` was printed from, for the simulator.

@@ -78,6 +78,8 @@ type EncodeTiled = unsafe extern "C" fn(
 pub(super) struct Driver {
     /// `12.4`, as the CUDA version that it supports.
     pub version: String,
+    /// The same as a number: 12040.
+    pub number: i32,
     /// cudarc offers this under one of two names, by the toolkit that it was built beside.
     pub elapsed_time: ElapsedTime,
     /// cudarc would look these two up, and allocate, during the first launch.
@@ -112,6 +114,7 @@ impl Driver {
             let absent = |why: libloading::Error| why.to_string();
             Ok(Driver {
                 version,
+                number,
                 elapsed_time: *library.get("cuEventElapsedTime").map_err(absent)?,
                 launch_kernel: *library.get("cuLaunchKernelEx").map_err(absent)?,
                 encode_tiled: *library.get("cuTensorMapEncodeTiled").map_err(absent)?,

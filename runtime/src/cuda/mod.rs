@@ -15,7 +15,7 @@ use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 use cudarc::driver::{CudaContext, CudaStream};
 use driver::{Context, Driver, Owned};
-use gemmc_bundle::Step;
+use gemmc_bundle::{Feature, Step};
 use queue::{Graph, Queue};
 use std::any::Any;
 use std::ffi::CStr;
@@ -140,7 +140,11 @@ fn describe(context: &Context, only_arch: Option<&str>) -> Result<DeviceInfo> {
         ..Limits::NONE
     };
     let processors = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let (driver, features) = (format!("CUDA {}", Driver::get()?.version), Some(Vec::new()));
+    let Driver { version, number, .. } = Driver::get()?;
+    // CUDA 12.4 brought PTX 8.4.
+    let newest_ptx = (number / 1000 - 4) * 10 + number % 1000 / 10;
+    let features = Some((81..=newest_ptx as u32).map(Feature::Ptx).collect());
+    let driver = format!("CUDA {version}");
     Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors })
 }
 

@@ -2,7 +2,8 @@
 
 use super::Checked;
 use super::context::{Context, lock};
-use super::pipeline::{DescriptorSets, Pipeline};
+use super::memory::Allocation;
+use super::pipeline::{ARGUMENT_BYTES, DescriptorSets, Pipeline};
 use crate::backend::{Launch, Queue, Replay};
 use crate::{Error, Result};
 use ash::vk;
@@ -21,7 +22,7 @@ pub unsafe fn barrier(
     type Access = vk::AccessFlags;
     type Stage = vk::PipelineStageFlags;
     let accesses = match before {
-        Stage::COMPUTE_SHADER => Access::SHADER_READ | Access::SHADER_WRITE,
+        Stage::COMPUTE_SHADER => Access::SHADER_READ | Access::SHADER_WRITE | Access::UNIFORM_READ,
         Stage::TRANSFER => Access::TRANSFER_READ | Access::TRANSFER_WRITE,
         _ => Access::HOST_READ,
     };
@@ -121,12 +122,16 @@ pub struct Recorder {
     context: Arc<Context>,
     /// The buffer is gone once its recording has ended.
     target: Mutex<(Option<vk::CommandBuffer>, DescriptorSets)>,
+    /// Its own, since its command buffer may run on any queue.
+    arguments: Allocation,
 }
 
 impl Recorder {
     pub fn new(context: Arc<Context>, commands: vk::CommandBuffer) -> Result<Recorder> {
-        let sets = DescriptorSets::prepared(&context)?;
-        Ok(Recorder { context, target: Mutex::new((Some(commands), sets)) })
+        let target = Mutex::new((Some(commands), DescriptorSets::prepared(&context)?));
+        let mut new = Recorder { context, target, arguments: Allocation::default() };
+        new.arguments = Allocation::on_device(&new.context, ARGUMENT_BYTES.into())?;
+        Ok(new)
     }
 }
 
@@ -136,7 +141,7 @@ impl Queue for Recorder {
         let commands =
             commands.ok_or_else(|| Error::driver("launch", "the recording has ended"))?;
         // SAFETY: the caller vouches for the launch, and whoever made this for the buffer.
-        unsafe { Pipeline::dispatch(commands, sets, launch) }
+        unsafe { Pipeline::dispatch(commands, sets, &self.arguments, launch) }
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -147,7 +152,10 @@ impl Queue for Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         // SAFETY: a recorder lives until its command buffer has run for the last time.
-        unsafe { lock(&self.target).1.destroy(&self.context) }
+        unsafe {
+            lock(&self.target).1.destroy(&self.context);
+            self.arguments.destroy(&self.context);
+        }
     }
 }
 

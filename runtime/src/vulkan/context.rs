@@ -1,9 +1,10 @@
 //! What everything made from one device shares, and the device's own queue.
 
 use super::commands::Commands;
+use super::heaps::Heaps;
 use super::memory::Allocation;
 use super::open::Owned;
-use super::pipeline::Pipeline;
+use super::pipeline::{ARGUMENT_BYTES, Pipeline};
 use super::{Adopted, Checked, Support};
 use crate::Result;
 use crate::backend::{Launch, Queue};
@@ -15,13 +16,15 @@ pub struct Context {
     pub device: ash::Device,
     pub support: Support,
     pub push_descriptors: Option<khr::push_descriptor::Device>,
-    pub memory_types: vk::PhysicalDeviceMemoryProperties,
+    pub heaps: Heaps,
     pub queue_family: u32,
     pub timestamp_bits: u32,
     /// Written only to merge another into it.
     pub pipeline_cache: RwLock<vk::PipelineCache>,
     /// Bound in place of an empty buffer, since a descriptor's range cannot be empty.
     pub placeholder: Allocation,
+    /// For the launches on the device's own queue whose arguments outgrow its push constants.
+    pub arguments: Allocation,
     /// Made at the first upload or download.
     pub staging: Mutex<Option<Allocation>>,
     submissions: Mutex<Submissions>,
@@ -60,6 +63,7 @@ impl Context {
                 .map_or(0, |it| it.timestamp_valid_bits),
             pipeline_cache: RwLock::new(cache.checked("vkCreatePipelineCache")?),
             placeholder: Allocation::default(),
+            arguments: Allocation::default(),
             staging: Mutex::new(None),
             submissions: Mutex::new(Submissions {
                 queue,
@@ -68,11 +72,12 @@ impl Context {
             }),
             device,
             support,
-            memory_types,
+            heaps: Heaps::new(memory_types),
             queue_family,
             owned,
         };
         context.placeholder = Allocation::on_device(&context, 16)?;
+        context.arguments = Allocation::on_device(&context, ARGUMENT_BYTES.into())?;
         Ok(context)
     }
 
@@ -140,7 +145,9 @@ impl Queue for Context {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         self.submit(|commands| {
             // SAFETY: the caller vouches for the launch, and `submit` has begun the buffer.
-            unsafe { Pipeline::dispatch(commands.buffer, &mut commands.sets, launch) }
+            unsafe {
+                Pipeline::dispatch(commands.buffer, &mut commands.sets, &self.arguments, launch)
+            }
         })
     }
 
@@ -160,7 +167,8 @@ impl Drop for Context {
             for commands in submissions.idle.iter_mut().chain(&mut submissions.running) {
                 commands.destroy(self);
             }
-            for allocation in lock(&self.staging).iter().chain([&self.placeholder]) {
+            for allocation in lock(&self.staging).iter().chain([&self.placeholder, &self.arguments])
+            {
                 allocation.destroy(self);
             }
             self.device.destroy_pipeline_cache(*cache, None);

@@ -29,7 +29,9 @@ pub fn are_nvidias(context: &Arc<Context>) -> Result<bool> {
     context.submit(|commands| {
         let values = [Value::Buffer(buffer.region())];
         // SAFETY: `submit` has begun the command buffer, and all else is of this device.
-        unsafe { pipeline.record(commands.buffer, &mut commands.sets, &values, 1) }
+        unsafe {
+            pipeline.record(commands.buffer, &mut commands.sets, &context.arguments, &values, 1)
+        }
     })?;
     buffer.read(0, &mut data)?;
     Ok(data == bytes(elements(true)))

@@ -3,6 +3,7 @@
 use super::Checked;
 use super::commands::barrier;
 use super::context::{Context, lock};
+use super::heaps::Piece;
 use crate::backend::{Memory, Queue, Region};
 use crate::{Error, Result};
 use ash::vk::{self, Handle};
@@ -12,16 +13,20 @@ const STAGING_BYTES: usize = 8 << 20;
 
 type Flags = vk::MemoryPropertyFlags;
 
-/// A buffer with memory of its own. Its methods take the context that made it.
+/// A buffer with its memory. Its methods take the context that made it.
 #[derive(Default)]
 pub struct Allocation {
     pub buffer: vk::Buffer,
-    memory: vk::DeviceMemory,
+    piece: Piece,
 }
 
 impl Allocation {
+    /// An integrated GPU's local memory may be a small part of the system's, whose rest is as near.
+    /// A discrete one would read the system's across the bus, many times slower.
     pub fn on_device(context: &Context, bytes: u64) -> Result<Allocation> {
-        Allocation::new(context, bytes, [Flags::DEVICE_LOCAL, Flags::empty()])
+        let fallback =
+            if context.support.is_discrete { Flags::DEVICE_LOCAL } else { Flags::empty() };
+        Allocation::new(context, bytes, [Flags::DEVICE_LOCAL, fallback])
     }
 
     fn for_staging(context: &Context) -> Result<Allocation> {
@@ -29,39 +34,27 @@ impl Allocation {
         Allocation::new(context, STAGING_BYTES as u64, [mapped | Flags::HOST_CACHED, mapped])
     }
 
-    /// In the first kind of memory that has the first of `preferences` that any has.
     fn new(context: &Context, bytes: u64, preferences: [Flags; 2]) -> Result<Allocation> {
         type Usage = vk::BufferUsageFlags;
+        let limit = context.heaps.largest().min(context.support.largest_allocation);
+        if bytes > limit {
+            return Err(Error::Limit { what: "a buffer's size".into(), found: bytes, limit });
+        }
         let (device, mut new) = (&context.device, Allocation::default());
-        let usage = Usage::STORAGE_BUFFER | Usage::TRANSFER_SRC | Usage::TRANSFER_DST;
+        let usage = Usage::STORAGE_BUFFER
+            | Usage::UNIFORM_BUFFER
+            | Usage::TRANSFER_SRC
+            | Usage::TRANSFER_DST;
         let info = vk::BufferCreateInfo::default().size(bytes).usage(usage);
-        let memory_type = |allowed: u32, flags: Flags| {
-            let types = context.memory_types.memory_types_as_slice().iter().zip(0..);
-            types
-                .filter(|(_, index)| allowed >> index & 1 == 1)
-                .find(|(it, _)| it.property_flags.contains(flags))
-        };
         // SAFETY: the handles are this device's, and destroying a null one does nothing.
         unsafe {
             let mut create = || {
                 new.buffer = device.create_buffer(&info, None).checked("vkCreateBuffer")?;
                 let needs = device.get_buffer_memory_requirements(new.buffer);
-                let found =
-                    preferences.iter().find_map(|&it| memory_type(needs.memory_type_bits, it));
-                let (kind, index) =
-                    found.ok_or_else(|| Error::driver("vkAllocateMemory", "no memory suits"))?;
-                let limit = context.memory_types.memory_heaps[kind.heap_index as usize].size;
-                if needs.size > limit {
-                    return Err(Error::Limit {
-                        what: "a buffer's size".into(),
-                        found: bytes,
-                        limit,
-                    });
-                }
-                let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size);
-                let memory = device.allocate_memory(&info.memory_type_index(index), None);
-                new.memory = memory.checked("vkAllocateMemory")?;
-                device.bind_buffer_memory(new.buffer, new.memory, 0).checked("vkBindBufferMemory")
+                new.piece = context.heaps.take(context, needs, preferences)?;
+                let bound =
+                    device.bind_buffer_memory(new.buffer, new.piece.memory, new.piece.range.start);
+                bound.checked("vkBindBufferMemory")
             };
             create().inspect_err(|_| new.destroy(context))?;
         }
@@ -78,7 +71,7 @@ impl Allocation {
         // SAFETY: the caller vouches that these are idle.
         unsafe {
             context.device.destroy_buffer(self.buffer, None);
-            context.device.free_memory(self.memory, None);
+            context.heaps.give_back(context, &self.piece);
         }
     }
 }
@@ -111,12 +104,14 @@ pub struct DeviceBuffer {
 impl DeviceBuffer {
     pub fn zeroed(context: Arc<Context>, bytes: u64) -> Result<DeviceBuffer> {
         // Programs touch whole words.
-        let bytes = bytes.saturating_add(3) & !3;
+        let bytes = bytes.max(1).saturating_add(3) & !3;
         let allocation = Allocation::on_device(&context, bytes)?;
         let new = DeviceBuffer { context, allocation, bytes };
         new.context.submit(|commands| {
             // SAFETY: the command buffer is recording, and the range is the whole buffer.
             unsafe {
+                // Earlier work may have written this memory as another buffer's.
+                barrier(&new.context, commands.buffer, vk::PipelineStageFlags::TRANSFER);
                 new.context.device.cmd_fill_buffer(
                     commands.buffer,
                     new.allocation.buffer,
@@ -142,9 +137,10 @@ impl DeviceBuffer {
         let (context, mut slot) = (&*self.context, lock(&self.context.staging));
         let made = slot.take().map_or_else(|| Allocation::for_staging(context), Ok)?;
         let staging = slot.insert(made);
+        let Piece { memory, range } = staging.piece.clone();
         // SAFETY: the memory is visible to the host, and the lock keeps others from mapping it.
         let mapped = unsafe {
-            context.device.map_memory(staging.memory, 0, vk::WHOLE_SIZE, Default::default())
+            context.device.map_memory(memory, range.start, STAGING_BYTES as u64, Default::default())
         }
         .checked("vkMapMemory")?;
         let result = (0..bytes).step_by(STAGING_BYTES).try_for_each(|start| {
@@ -153,7 +149,7 @@ impl DeviceBuffer {
             transfer(start, mapped.cast(), staging.region(0, length), own)
         });
         // SAFETY: it is mapped, and the address is not used again.
-        unsafe { context.device.unmap_memory(staging.memory) };
+        unsafe { context.device.unmap_memory(memory) };
         result
     }
 }

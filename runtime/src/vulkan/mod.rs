@@ -3,8 +3,10 @@
 //! An engine asks [`Support::query`] what to enable, creates its device, and hands it to [`adopt`].
 //! Kernels then launch into its command buffers through [`stream`], on its buffers through [`view`].
 
+mod adapt;
 mod commands;
 mod context;
+mod heaps;
 mod lanes;
 mod memory;
 mod nv2;
@@ -21,7 +23,7 @@ use crate::{Device, DeviceInfo, Error, Result, Stream, View};
 use ash::prelude::VkResult;
 use ash::vk::{self, Handle};
 use context::Context;
-use gemmc_bundle::{Feature, Step};
+use gemmc_bundle::{Feature, Program, Step};
 use std::sync::Arc;
 
 /// A caller's device.
@@ -113,8 +115,9 @@ impl Vulkan {
     unsafe fn open(adopted: Adopted, owned: Option<open::Owned>) -> Result<Device> {
         // SAFETY: the caller vouches for the handles.
         let mut context = Arc::new(unsafe { Context::new(adopted, owned)? });
-        if context.support.features().contains(&Feature::NvidiaLanes)
-            && !lanes::are_nvidias(&context)?
+        // A driver that cannot even run the check has no such lanes, but serves all else.
+        if context.support.has(Feature::NvidiaLanes)
+            && !lanes::are_nvidias(&context).unwrap_or(false)
         {
             let context = Arc::get_mut(&mut context).expect("the check keeps nothing");
             context.support.retain(|feature| *feature != Feature::NvidiaLanes);
@@ -142,7 +145,10 @@ impl Backend for Vulkan {
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn Module>> {
-        Ok(Box::new(pipeline::Pipeline::new(self.0.clone(), &step.program.code, &step.args)?))
+        let Program { code, native, .. } = &step.program;
+        let has_halves = !native.is_empty() && self.0.support.has(Feature::HalfArithmetic);
+        let code = if has_halves { native } else { code };
+        Ok(Box::new(pipeline::Pipeline::new(self.0.clone(), code, &step.args)?))
     }
 
     fn queue(&self) -> Arc<dyn Queue> {

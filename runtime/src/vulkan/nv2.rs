@@ -11,7 +11,7 @@ pub const NAME: &CStr = c"VK_NV_cooperative_matrix2";
 #[derive(Clone, Copy)]
 pub struct Features {
     s_type: vk::StructureType,
-    p_next: *mut c_void,
+    pub p_next: *mut c_void,
     workgroup_scope: vk::Bool32,
     flexible_dimensions: vk::Bool32,
     reductions: vk::Bool32,

@@ -157,7 +157,7 @@ fn choose(
 
 /// Opens `vulkan`, with the options that follow colons in its name.
 pub(crate) fn open(options: &[&str]) -> Result<Device> {
-    const WORDS: [&str; 4] = ["validate", "baseline", "no-matrix", "no-nv2"];
+    const WORDS: [&str; 5] = ["validate", "baseline", "no-f16", "no-matrix", "no-nv2"];
     let number = |option: &&str| option.parse::<usize>().ok();
     if let Some(odd) = options.iter().find(|it| !WORDS.contains(it) && number(it).is_none()) {
         let known = WORDS.join(", ");
@@ -173,6 +173,7 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
     support.retain(|feature| match feature {
         Feature::CooperativeMatrix { .. } => !no_matrix,
         Feature::CooperativeMatrix2 => !no_matrix && !no_nv2,
+        Feature::HalfArithmetic => !options.contains(&"no-f16"),
         _ => true,
     });
     if options.contains(&"baseline") {

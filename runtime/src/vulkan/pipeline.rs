@@ -3,11 +3,14 @@
 //! Buffers are the bindings of set 0, in order. Push constants hold the scalars in order, and then
 //! a byte for each buffer: how far past the start of its binding it begins. Specialisation
 //! constant 0, where a program has it, is the subgroup size, and 0 by default if any will do.
+//!
+//! Arguments that outgrow the device's push constants go in a uniform buffer after those bindings.
 
 use super::Checked;
+use super::adapt::adapt;
 use super::commands::barrier;
 use super::context::Context;
-use super::support::FloatControls;
+use super::memory::Allocation;
 use crate::backend::{Launch, Module, Region, Value, downcast};
 use crate::{Error, Result};
 use ash::vk::{self, Handle};
@@ -17,59 +20,22 @@ use std::ffi::CString;
 use std::sync::{Arc, PoisonError};
 
 const STORAGE: vk::DescriptorType = vk::DescriptorType::STORAGE_BUFFER;
+const UNIFORM: vk::DescriptorType = vk::DescriptorType::UNIFORM_BUFFER;
 const COMPUTE: vk::ShaderStageFlags = vk::ShaderStageFlags::COMPUTE;
+
+/// The size of a buffer that holds one launch's arguments: the least range of a uniform buffer.
+pub const ARGUMENT_BYTES: u32 = 16 * 1024;
 
 pub struct Pipeline {
     context: Arc<Context>,
+    /// The binding of its arguments, where they are not push constants.
+    uniform: Option<u32>,
     set_layout: vk::DescriptorSetLayout,
     layout: vk::PipelineLayout,
     pipeline: vk::Pipeline,
 }
 
 impl Module for Pipeline {}
-
-/// A module without the float controls that the device lacks, and its default subgroup size.
-fn adapt(code: &[u8], floats: FloatControls) -> Result<(Vec<u32>, Option<u32>)> {
-    const EXECUTION_MODE: u32 = 16;
-    const CAPABILITY: u32 = 17;
-    const SPEC_CONSTANT: u32 = 50;
-    const FLOAT_MODES: std::ops::RangeInclusive<u32> = 4459..=4463;
-    const FLOAT_CAPABILITIES: std::ops::RangeInclusive<u32> = 4464..=4468;
-    const PRESERVE_SPECIALS: u32 = 4466;
-
-    let malformed = || Error::driver("vkCreateShaderModule", "the program is not SPIR-V");
-    let words = ash::util::read_spv(&mut std::io::Cursor::new(code)).map_err(|_| malformed())?;
-    let (header, mut rest) = words.split_at_checked(5).ok_or_else(malformed)?;
-    let (mut kept, mut subgroup_size) = (header.to_vec(), None);
-    while let Some(&first) = rest.first() {
-        let inst;
-        (inst, rest) =
-            rest.split_at_checked((first as usize >> 16).max(1)).ok_or_else(malformed)?;
-        let keep = match (first & 0xffff, &inst[1..]) {
-            (EXECUTION_MODE, &[_, mode, 32]) if FLOAT_MODES.contains(&mode) => {
-                floats.keeps_special_singles
-            }
-            (EXECUTION_MODE, &[_, mode, _]) if FLOAT_MODES.contains(&mode) => {
-                floats.has_exact_halves
-            }
-            (CAPABILITY, &[PRESERVE_SPECIALS]) => {
-                floats.keeps_special_singles || floats.has_exact_halves
-            }
-            (CAPABILITY, &[which]) if FLOAT_CAPABILITIES.contains(&which) => {
-                floats.has_exact_halves
-            }
-            (SPEC_CONSTANT, &[_, _, size]) => {
-                subgroup_size = Some(size);
-                true
-            }
-            _ => true,
-        };
-        if keep {
-            kept.extend(inst);
-        }
-    }
-    Ok((kept, subgroup_size))
-}
 
 fn at_most(what: &str, found: u32, limit: u32) -> Result<()> {
     if found <= limit {
@@ -81,7 +47,7 @@ fn at_most(what: &str, found: u32, limit: u32) -> Result<()> {
 impl Pipeline {
     pub fn new(context: Arc<Context>, code: &[u8], args: &[Arg]) -> Result<Pipeline> {
         let (set_layout, layout, pipeline) = Default::default();
-        let mut new = Pipeline { context, set_layout, layout, pipeline };
+        let mut new = Pipeline { context, uniform: None, set_layout, layout, pipeline };
         new.create_layouts(args)?;
         new.compile(code)?;
         new.context.check_validation()?;
@@ -94,31 +60,30 @@ impl Pipeline {
         let scalars = args.iter().filter(is_scalar).count() as u32;
         let buffers = args.len() as u32 - scalars;
         let push_bytes = 4 * scalars + buffers.next_multiple_of(4);
-        at_most(
-            "a program's push constant size",
-            push_bytes,
-            support.limits.max_push_constants_size,
-        )?;
-        let most = support.limits.max_per_stage_descriptor_storage_buffers.min(MOST_BUFFERS);
-        at_most("a program's number of buffers", buffers, most)?;
+        at_most("a program's bytes of arguments", push_bytes, ARGUMENT_BYTES)?;
+        at_most("a program's number of buffers", buffers, support.info.limits.buffers)?;
+        self.uniform = (push_bytes > support.limits.max_push_constants_size).then_some(buffers);
 
-        let binding = |index| {
+        let binding = |index, ty| {
             let binding = vk::DescriptorSetLayoutBinding::default().binding(index);
-            binding.descriptor_type(STORAGE).descriptor_count(1).stage_flags(COMPUTE)
+            binding.descriptor_type(ty).descriptor_count(1).stage_flags(COMPUTE)
         };
-        let bindings: Vec<_> = (0..buffers).map(binding).collect();
+        let storage = (0..buffers).map(|index| binding(index, STORAGE));
+        let bindings =
+            Vec::from_iter(storage.chain(self.uniform.map(|index| binding(index, UNIFORM))));
         let mut set = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
         if support.has_push_descriptors {
             set.flags = vk::DescriptorSetLayoutCreateFlags::PUSH_DESCRIPTOR_KHR;
         }
         let ranges = [vk::PushConstantRange { stage_flags: COMPUTE, offset: 0, size: push_bytes }];
+        let ranges = if self.uniform.is_some() { &[][..] } else { &ranges };
         // SAFETY: both descriptions are within the device's limits.
         unsafe {
             let set = device.create_descriptor_set_layout(&set, None);
             self.set_layout = set.checked("vkCreateDescriptorSetLayout")?;
             let sets = [self.set_layout];
             let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets);
-            let layout = device.create_pipeline_layout(&info.push_constant_ranges(&ranges), None);
+            let layout = device.create_pipeline_layout(&info.push_constant_ranges(ranges), None);
             self.layout = layout.checked("vkCreatePipelineLayout")?;
         }
         Ok(())
@@ -126,7 +91,7 @@ impl Pipeline {
 
     fn compile(&mut self, code: &[u8]) -> Result<()> {
         let Context { device, support, pipeline_cache, .. } = &*self.context;
-        let (words, wanted_size) = adapt(code, support.floats)?;
+        let (words, wanted_size) = adapt(code, support.floats, self.uniform)?;
         let size = wanted_size.filter(|&size| size != 0).unwrap_or(support.subgroup_size);
         let (entries, data) = ([vk::SpecializationMapEntry::default().size(4)], size.to_ne_bytes());
         let constants = vk::SpecializationInfo::default().map_entries(&entries).data(&data);
@@ -176,9 +141,11 @@ impl Pipeline {
     ///
     /// # Safety
     /// `commands` is recording. It, `sets` and all that the launch names are of one device.
+    /// `arguments` has [`ARGUMENT_BYTES`], and no other queue uses it while `commands` runs.
     pub unsafe fn dispatch(
         commands: vk::CommandBuffer,
         sets: &mut DescriptorSets,
+        arguments: &Allocation,
         launch: &Launch<'_>,
     ) -> Result<()> {
         // SAFETY: the caller vouches for all of them.
@@ -186,6 +153,7 @@ impl Pipeline {
             downcast::<Pipeline>(launch.module)?.record(
                 commands,
                 sets,
+                arguments,
                 launch.values,
                 launch.blocks,
             )
@@ -198,6 +166,7 @@ impl Pipeline {
         &self,
         commands: vk::CommandBuffer,
         sets: &mut DescriptorSets,
+        arguments: &Allocation,
         values: &[Value<'_>],
         blocks: u32,
     ) -> Result<()> {
@@ -222,15 +191,30 @@ impl Pipeline {
             Some(_) => vk::DescriptorSet::null(),
             None => sets.take(context, self.set_layout)?,
         };
+        let whole = [vk::DescriptorBufferInfo {
+            buffer: arguments.buffer,
+            offset: 0,
+            range: vk::WHOLE_SIZE,
+        }];
         let mut writes = SmallVec::<[_; MOST_BUFFERS as usize]>::new();
         for ((info, _), index) in bindings.iter().zip(0..) {
             let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(index);
             writes.push(write.descriptor_type(STORAGE).buffer_info(std::slice::from_ref(info)));
         }
+        writes.extend(self.uniform.map(|binding| {
+            let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(binding);
+            write.descriptor_type(UNIFORM).buffer_info(&whole)
+        }));
         let rows = blocks.div_ceil(context.support.limits.max_compute_work_group_count[0]);
         let device = &context.device;
         // SAFETY: the caller vouches for the handles, and the arguments match the layout.
         unsafe {
+            if self.uniform.is_some() {
+                barrier(context, commands, vk::PipelineStageFlags::TRANSFER);
+                device.cmd_update_buffer(commands, arguments.buffer, 0, &push);
+            } else {
+                device.cmd_push_constants(commands, self.layout, COMPUTE, 0, &push);
+            }
             barrier(context, commands, vk::PipelineStageFlags::COMPUTE_SHADER);
             device.cmd_bind_pipeline(commands, point, self.pipeline);
             match &context.push_descriptors {
@@ -242,7 +226,6 @@ impl Pipeline {
                     device.cmd_bind_descriptor_sets(commands, point, self.layout, 0, &[set], &[]);
                 }
             }
-            device.cmd_push_constants(commands, self.layout, COMPUTE, 0, &push);
             device.cmd_dispatch(commands, blocks.div_ceil(rows), rows, 1);
         }
         Ok(())
@@ -261,8 +244,8 @@ impl Drop for Pipeline {
     }
 }
 
-/// As many as every device with push descriptors can push.
-const MOST_BUFFERS: u32 = 32;
+/// With the uniform buffer, as many as every device with push descriptors can push.
+pub const MOST_BUFFERS: u32 = 31;
 const SETS_IN_A_POOL: u32 = 256;
 
 /// One command buffer's descriptor sets, on a device that cannot push descriptors. Its methods
@@ -284,10 +267,9 @@ impl DescriptorSets {
     }
 
     fn grow(&mut self, context: &Context) -> Result<()> {
-        let sizes = [vk::DescriptorPoolSize {
-            ty: STORAGE,
-            descriptor_count: SETS_IN_A_POOL * MOST_BUFFERS,
-        }];
+        let sizes = [(STORAGE, MOST_BUFFERS), (UNIFORM, 1)].map(|(ty, each)| {
+            vk::DescriptorPoolSize { ty, descriptor_count: SETS_IN_A_POOL * each }
+        });
         let info =
             vk::DescriptorPoolCreateInfo::default().max_sets(SETS_IN_A_POOL).pool_sizes(&sizes);
         // SAFETY: the description is valid.

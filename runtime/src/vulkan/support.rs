@@ -1,5 +1,6 @@
 //! What a physical device offers that kernels use, and how to enable it.
 
+use super::pipeline::MOST_BUFFERS;
 use super::{Checked, nv2, unavailable};
 use crate::{DeviceInfo, Limits, Result};
 use ash::{amd, ext, khr, nv, vk};
@@ -15,7 +16,10 @@ pub struct Support {
     pub(super) physical: vk::PhysicalDevice,
     pub(super) info: DeviceInfo,
     pub(super) limits: vk::PhysicalDeviceLimits,
+    /// A larger buffer is refused without asking the driver.
+    pub(super) largest_allocation: u64,
     pub(super) is_software: bool,
+    pub(super) is_discrete: bool,
     pub(super) has_push_descriptors: bool,
     /// What a program gets that does not ask for a size.
     pub(super) subgroup_size: u32,
@@ -24,11 +28,14 @@ pub struct Support {
 }
 
 /// Which execution modes the device accepts.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct FloatControls {
     pub keeps_special_singles: bool,
     /// Subnormals, signed zeros, infinities and NaNs are kept, and rounding is to nearest even.
     pub has_exact_halves: bool,
+    /// Subnormals, and rounding, must be asked for at 32 bits as they are at 16.
+    pub ties_subnormals: bool,
+    pub ties_rounding: bool,
 }
 
 /// Everything that is asked of the driver.
@@ -88,10 +95,22 @@ impl Enabler {
 
     /// A `VkDeviceCreateInfo` that lacks only its queues.
     pub fn create_info(&mut self) -> vk::DeviceCreateInfo<'_> {
+        // A structure that is still linked from an earlier call would be chained into a ring.
+        let links = [
+            &mut self.v12.p_next,
+            &mut self.sizes.p_next,
+            &mut self.dots.p_next,
+            &mut self.matrices.p_next,
+            &mut self.nv2.p_next,
+        ];
+        links.into_iter().for_each(|link| *link = std::ptr::null_mut());
         chain_features!(vk::DeviceCreateInfo::default(), self)
             .enabled_extension_names(&self.pointers)
     }
 }
+
+/// A PCI vendor.
+const AMD: u32 = 0x1002;
 
 const KNOWN_EXTENSIONS: [&CStr; 8] = [
     khr::portability_subset::NAME,
@@ -159,7 +178,9 @@ impl Support {
             physical,
             info: report.info(features),
             limits: core.limits,
+            largest_allocation: u64::MAX,
             is_software: report.is_software(),
+            is_discrete: core.device_type == vk::PhysicalDeviceType::DISCRETE_GPU,
             has_push_descriptors: has(khr::push_descriptor::NAME),
             subgroup_size: report.v11.subgroup_size,
             floats: report.floats(),
@@ -181,15 +202,29 @@ impl Support {
         }
     }
 
-    /// Gives up all that a Vulkan 1.2 device may lack, and keeps to 16 KB of shared memory.
+    /// Gives up all that a Vulkan 1.2 device may lack, and keeps to the least limits that the
+    /// specification's table "Required Limits" allows.
     pub fn keep_to_baseline(&mut self) {
         self.retain(|_| false);
         self.has_push_descriptors = false;
-        self.info.limits.shared_bytes = 16 * 1024;
-        self.limits.max_compute_work_group_count[0] = 65535;
+        self.floats = FloatControls::default();
+        self.largest_allocation = 1 << 30;
+        self.limits = vk::PhysicalDeviceLimits {
+            max_compute_shared_memory_size: 16 * 1024,
+            max_compute_work_group_count: [65535; 3],
+            max_compute_work_group_invocations: 128,
+            max_compute_work_group_size: [128, 128, 64],
+            max_memory_allocation_count: 4096,
+            max_per_stage_descriptor_storage_buffers: 4,
+            max_push_constants_size: 128,
+            max_storage_buffer_range: 1 << 27,
+            min_storage_buffer_offset_alignment: 256,
+            ..self.limits
+        };
+        self.info.limits = launch_limits(&self.limits);
     }
 
-    fn has(&self, feature: Feature) -> bool {
+    pub(super) fn has(&self, feature: Feature) -> bool {
         self.features().contains(&feature)
     }
 
@@ -248,6 +283,22 @@ impl Support {
     }
 }
 
+fn launch_limits(limits: &vk::PhysicalDeviceLimits) -> Limits {
+    let [columns, rows, _] = limits.max_compute_work_group_count;
+    Limits {
+        threads: limits
+            .max_compute_work_group_invocations
+            .min(limits.max_compute_work_group_size[0]),
+        shared_bytes: limits.max_compute_shared_memory_size,
+        cluster: 1,
+        blocks: columns.saturating_mul(rows).min(Limits::NONE.blocks),
+        buffers: limits.max_per_stage_descriptor_storage_buffers.min(MOST_BUFFERS),
+        // A binding starts up to 255 bytes early, and ends on a word.
+        buffer_bytes: u64::from(limits.max_storage_buffer_range).saturating_sub(260),
+        narrow_addresses: true,
+    }
+}
+
 /// Whether the device can run the check that decides, once it is open.
 fn may_have_nvidia_lanes(features: &[Feature]) -> bool {
     let matrices = Feature::CooperativeMatrix { shape: [16, 8, 16], input: Elem::F16 };
@@ -289,14 +340,19 @@ impl Report {
 
     fn floats(&self) -> FloatControls {
         let v12 = &self.v12;
+        let [ties_subnormals, ties_rounding] =
+            [v12.denorm_behavior_independence, v12.rounding_mode_independence]
+                .map(|it| it == vk::ShaderFloatControlsIndependence::NONE);
         let modes = v12.shader_denorm_preserve_float16
             & v12.shader_rounding_mode_rte_float16
             & v12.shader_signed_zero_inf_nan_preserve_float16;
-        let independence = [v12.denorm_behavior_independence, v12.rounding_mode_independence];
         FloatControls {
             keeps_special_singles: v12.shader_signed_zero_inf_nan_preserve_float32 == vk::TRUE,
             has_exact_halves: modes == vk::TRUE
-                && !independence.contains(&vk::ShaderFloatControlsIndependence::NONE),
+                && (!ties_subnormals || v12.shader_denorm_preserve_float32 == vk::TRUE)
+                && (!ties_rounding || v12.shader_rounding_mode_rte_float32 == vk::TRUE),
+            ties_subnormals,
+            ties_rounding,
         }
     }
 
@@ -325,7 +381,9 @@ impl Report {
             && self.v11.subgroup_size >= 4
             && self.v11.subgroup_supported_stages.contains(compute)
             && self.v11.subgroup_supported_operations.contains(Kinds::ARITHMETIC | Kinds::SHUFFLE);
-        if !usable {
+        // MoltenVK lists them on AMD's GPUs too, where they give wrong sums.
+        let are_broken = self.v12.driver_id == vk::DriverId::MOLTENVK && self.core.vendor_id == AMD;
+        if !usable || are_broken {
             return Vec::new();
         }
         let range = match self.sizes.required_subgroup_size_stages.contains(compute) {
@@ -369,8 +427,6 @@ impl Report {
     }
 
     fn info(&self, features: Vec<Feature>) -> DeviceInfo {
-        let limits = &self.core.limits;
-        let [columns, rows, _] = limits.max_compute_work_group_count;
         let reported = self.nvidia.shader_sm_count.max(self.amd.active_compute_unit_count);
         let estimate =
             if self.core.device_type == vk::PhysicalDeviceType::DISCRETE_GPU { 32 } else { 8 };
@@ -381,18 +437,11 @@ impl Report {
             driver: driver.join(" "),
             archs: vec!["vulkan1_2".into()],
             features: Some(features),
-            limits: Limits {
-                threads: limits
-                    .max_compute_work_group_invocations
-                    .min(limits.max_compute_work_group_size[0]),
-                shared_bytes: limits.max_compute_shared_memory_size,
-                cluster: 1,
-                blocks: columns.saturating_mul(rows).min(Limits::NONE.blocks),
-                // A binding starts up to 255 bytes early, and ends on a word.
-                buffer_bytes: u64::from(limits.max_storage_buffer_range).saturating_sub(260),
-                narrow_addresses: true,
-            },
+            limits: launch_limits(&self.core.limits),
             processors: if reported > 0 { reported } else { estimate },
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

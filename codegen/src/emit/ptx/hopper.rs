@@ -87,7 +87,6 @@ impl Printer<'_> {
     }
 
     fn store_remote(&mut self, values: &[Value], args: &[Operand]) {
-        self.require_version(81);
         let (to, barrier) = (self.remote(values[0], args[2]), self.remote(values[1], args[2]));
         let data = self.in_registers(&args[3..]);
         let (width, data) = (width(4 * data.len() as u8), words(&data));
@@ -193,8 +192,6 @@ impl Printer<'_> {
         if product.a.is_float() {
             // Neither operand is negated.
             operands += ", 1, 1";
-        } else if product.a != product.b {
-            self.require_version(84);
         }
         if product.a.bits() == 16 {
             for layout in product.a_shared.iter().chain([&product.b_shared]) {

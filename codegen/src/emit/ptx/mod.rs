@@ -18,7 +18,8 @@ mod tests;
 
 use crate::{Arch, Error};
 use gemmc_bundle::ENTRY_POINT;
-use gemmc_ir::{Alu, Function, Half, Inst, Op, Param, Space, Special, Type, Value};
+use gemmc_element::Elem;
+use gemmc_ir::{Alu, Function, Half, HopperOp, Inst, Op, Param, Space, Special, Type, Value};
 use rustc_hash::FxHashMap;
 use std::fmt;
 
@@ -28,6 +29,20 @@ pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
     printer.prologue();
     printer.block(&function.body)?;
     Ok(printer.module().into_bytes())
+}
+
+/// The version of PTX that `function` needs, if a driver for CUDA 12.0 does not have it.
+pub(super) fn newer_version(function: &Function) -> Option<u32> {
+    let mut version = None;
+    function.for_each_inst(|inst| {
+        version = version.max(match &inst.op {
+            Op::Hopper(HopperOp::StoreRemote) => Some(81),
+            Op::Hopper(HopperOp::Wgmma(it)) if !it.a.is_float() && it.a != it.b => Some(84),
+            Op::Mma(it) if matches!(it.a, Elem::E4M3 | Elem::E5M2) => Some(84),
+            _ => None,
+        })
+    });
+    version
 }
 
 fn lacks(arch: &Arch, alu: Alu) -> bool {
@@ -133,11 +148,13 @@ impl<'f> Printer<'f> {
             function,
             arch,
             text: String::new(),
-            version: match (arch.is_hopper, arch.has_async_copy) {
-                (true, _) => 80,
-                (_, true) => 70,
-                _ => 63,
-            },
+            version: newer_version(function).unwrap_or(
+                match (arch.is_hopper, arch.has_async_copy) {
+                    (true, _) => 80,
+                    (_, true) => 70,
+                    _ => 63,
+                },
+            ),
             register_counts: [0; 3],
             label_count: 0,
             values: vec![None; function.values.len()],

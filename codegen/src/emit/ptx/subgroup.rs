@@ -37,7 +37,7 @@ impl Printer<'_> {
         if mma.unit != MatrixUnit::Nvidia {
             return Err(self.unsupported(mma));
         }
-        self.require_version(if matches!(mma.a, Elem::E4M3 | Elem::E5M2) { 84 } else { 65 });
+        self.require_version(65);
         let [m, n, k] = mma.shape.map(u32::from);
         let args = self.in_registers(args);
         let (a, rest) = args.split_at((m * k * mma.a.bits() / 1024) as usize);

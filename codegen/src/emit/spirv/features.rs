@@ -1,12 +1,13 @@
 //! Which optional device features a function's operations call for.
 
 use gemmc_bundle::Feature;
+use gemmc_element::Elem;
 use gemmc_ir::{Alu, FragmentOp, Function, Half, Op, Special};
 
 /// What a Vulkan device must offer to run `function`.
 ///
-/// Subgroup operations bring `f16` arithmetic with them, since the two make up one tier. Without
-/// it, conversions of halves are done in integers, because a driver may flush their subnormals.
+/// Conversions of halves call for nothing: they can be done in integers, where a driver would flush
+/// their subnormals.
 pub fn features(function: &Function) -> Vec<Feature> {
     let mut features = Vec::new();
     let mut need = |feature: Feature| {
@@ -40,12 +41,15 @@ pub fn features(function: &Function) -> Vec<Feature> {
         Op::Mma(mma) => {
             need(Feature::CooperativeMatrix { shape: mma.shape.map(u32::from), input: mma.a });
             need(Feature::NvidiaLanes);
+            need(Feature::HalfArithmetic);
             uses_subgroups = true;
         }
         _ => {}
     });
-    if uses_subgroups {
+    if function.fragments.iter().any(|fragment| fragment.elem == Elem::F16) {
         need(Feature::HalfArithmetic);
+    }
+    if uses_subgroups {
         need(Feature::SubgroupArithmetic);
         if let Some(size) = function.subgroup_size {
             need(Feature::SubgroupSize(size));

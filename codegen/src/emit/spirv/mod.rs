@@ -32,7 +32,22 @@ use rustc_hash::{FxHashMap, FxHashSet};
 const MOST_HIDDEN: u32 = 0x7fff_0000;
 
 pub(super) fn emit(function: &Function) -> Result<Vec<u8>, Error> {
-    let features = features(function);
+    assemble(function, &features(function))
+}
+
+/// Only programs that use subgroups get a second form. The others serve the least devices.
+pub(super) fn emit_with_halves(function: &Function) -> Result<Vec<u8>, Error> {
+    let mut features = features(function);
+    if !features.contains(&Feature::SubgroupArithmetic)
+        || features.contains(&Feature::HalfArithmetic)
+    {
+        return Ok(Vec::new());
+    }
+    features.push(Feature::HalfArithmetic);
+    assemble(function, &features)
+}
+
+fn assemble(function: &Function, features: &[Feature]) -> Result<Vec<u8>, Error> {
     let has_halves = features.contains(&Feature::HalfArithmetic);
     let function =
         gemmc_ir::expand_some(function, |alu, last| alu::is_lacking(alu, last, has_halves));
@@ -42,7 +57,7 @@ pub(super) fn emit(function: &Function) -> Result<Vec<u8>, Error> {
     m.execution_mode(operands![main, ExecutionMode::LocalSize, function.threads, 1u32, 1u32]);
     control_floats(&m, main, has_halves);
 
-    let mut emitter = Emitter::new(&m, &function, &features);
+    let mut emitter = Emitter::new(&m, &function, features);
     emitter.skip_surplus();
     emitter.block(&function.body)?;
     m.effect(spirv::Op::Return, Vec::new());

@@ -14,12 +14,11 @@ use gemmc_ir::{Access, Builder, Caching, Function, Op, Param, Space, Special, Ty
 use gemmc_runtime::{Kernel, Recording};
 use std::collections::HashMap;
 
-const THREADS: u32 = 256;
+const MOST_THREADS: u32 = 256;
 const VECTOR_BYTES: u32 = 16;
 /// Loads that a thread has in flight.
 const DEPTH: u32 = 4;
-const VECTORS_PER_ROUND: u32 = THREADS * DEPTH;
-/// Beyond this, time is proportional to size.
+/// Beyond this, or beyond what one binding spans, time is taken as proportional to size.
 const LARGEST: u64 = 256 << 20;
 /// Sizes within a sixteenth of an octave share one measured rate.
 const STEPS_PER_OCTAVE: f64 = 16.0;
@@ -38,7 +37,8 @@ impl Probe {
 
     fn over(named: &NamedDevice, bytes: u64) -> Result<Probe> {
         let device = &named.device;
-        let kernel = Kernel::load(device, compile(named.arch()?)?)?;
+        let threads = MOST_THREADS.min(device.info().limits.threads);
+        let kernel = Kernel::load(device, compile(named.arch()?, threads)?)?;
         let memory = Slot::upload(device, &Bytes::random(Elem::F32, bytes / 4))?;
         Ok(Probe {
             kernel,
@@ -73,7 +73,8 @@ impl Probe {
 
     /// Microseconds to read `bytes`, with launches overlapping.
     pub fn time(&mut self, method: &Method, clock: &Clock, bytes: u64) -> Result<f64> {
-        let read = bytes.min(LARGEST).next_multiple_of(1024);
+        let largest = LARGEST.min(self.kernel.device().info().limits.buffer_bytes / 1024 * 1024);
+        let read = bytes.min(largest).next_multiple_of(1024);
         let step = ((read as f64).log2() * STEPS_PER_OCTAVE) as i32;
         if !self.microseconds_per_byte.contains_key(&step) {
             let copies = method.copies(read);
@@ -97,8 +98,8 @@ impl Probe {
 
 /// Parameters: the number of blocks, the data, a word that is almost never written, and the
 /// number of vectors.
-fn lower(arch: &Arch) -> Function {
-    let b = Builder::new(THREADS);
+fn lower(arch: &Arch, threads: u32) -> Function {
+    let (b, round) = (Builder::new(threads), threads * DEPTH);
     b.configure(|function| function.narrow_addresses = arch.narrow_addresses);
     let data = b.add_param(Param::Buffer { writable: false });
     let sink = b.add_param(Param::Buffer { writable: true });
@@ -114,13 +115,11 @@ fn lower(arch: &Arch) -> Function {
         b.effect(Op::ReleaseNext, &[]);
     }
     let seen = b.var(b.word(0));
-    let first = b.add(
-        b.mul(b.special(Special::BlockIndex), VECTORS_PER_ROUND),
-        b.special(Special::ThreadIndex),
-    );
-    b.for_range(first, vectors, b.mul(b.param(0, Type::Word), VECTORS_PER_ROUND), |start| {
+    let first =
+        b.add(b.mul(b.special(Special::BlockIndex), round), b.special(Special::ThreadIndex));
+    b.for_range(first, vectors, b.mul(b.param(0, Type::Word), round), |start| {
         let words = (0..DEPTH).flat_map(|index| {
-            let vector = b.min(b.add(start, index * THREADS), b.sub(vectors, 1));
+            let vector = b.min(b.add(start, index * threads), b.sub(vectors, 1));
             b.load(
                 access(data, VECTOR_BYTES as u8, Caching::Streamed),
                 b.widen(b.mul(vector, VECTOR_BYTES)),
@@ -139,11 +138,11 @@ fn lower(arch: &Arch) -> Function {
     b.finish()
 }
 
-fn compile(arch: &'static Arch) -> Result<bundle::Kernel> {
-    let mut program = bundle::Program { ir: lower(arch).to_bytes(), ..Default::default() };
+fn compile(arch: &'static Arch, threads: u32) -> Result<bundle::Kernel> {
+    let mut program = bundle::Program { ir: lower(arch, threads).to_bytes(), ..Default::default() };
     gemmc_build::Compiler::default().emit(vec![(arch, &mut program)])?;
     let vectors = Formula::from(Input::Dim(0)) / (VECTOR_BYTES / 4);
-    let rounds = vectors.ceil_div(VECTORS_PER_ROUND);
+    let rounds = vectors.ceil_div(threads * DEPTH);
     let variant = |name: &str, blocks: Formula| {
         let buffer = |tensor| Arg::Buffer { tensor, buffer: 0 };
         let args = [
@@ -156,7 +155,7 @@ fn compile(arch: &'static Arch) -> Result<bundle::Kernel> {
         let step = Step {
             program,
             blocks,
-            threads: THREADS,
+            threads,
             cluster: 1,
             shared_bytes: 0,
             overlaps,
@@ -192,9 +191,9 @@ fn single_step(name: &str, step: Step) -> Variant {
         family: "probe".into(),
         row_dims: vec![1],
         column_dims: Vec::new(),
-        tile: [1, 1, VECTORS_PER_ROUND],
+        tile: [1, 1, step.threads * DEPTH],
         split_k: 1,
-        warps: THREADS / 32,
+        warps: step.threads / 32,
         stages: 0,
         unit: "fma".into(),
     };
