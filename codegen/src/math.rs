@@ -23,9 +23,9 @@ pub fn unary(b: &Builder, op: Unary, x: Value) -> Value {
 pub fn binary(b: &Builder, op: Binary, x: Value, y: Value) -> Value {
     let of_bools = b.type_of(x) == gemmc_ir::Type::Bool;
     match op {
-        Binary::Add => b.add(x, y),
+        Binary::Add | Binary::WrappingAdd => b.add(x, y),
         Binary::Sub => b.sub(x, y),
-        Binary::Mul | Binary::Shl => b.mul(x, y),
+        Binary::Mul | Binary::WrappingMul | Binary::Shl => b.mul(x, y),
         Binary::Div | Binary::Shr | Binary::Rem => b.div(x, y),
         Binary::And => b.and(x, y),
         Binary::Or => b.or(x, y),

@@ -266,9 +266,10 @@ fn condition(graph: &Graph<DimId>) -> Formula {
 
 fn binary(op: Binary, x: &Formula, y: &Formula) -> Formula {
     let operator = match op {
-        Binary::Add => Operator::Add,
+        // The checker keeps wrapping arithmetic out of conditions.
+        Binary::Add | Binary::WrappingAdd => Operator::Add,
         Binary::Sub => Operator::Sub,
-        Binary::Mul => Operator::Mul,
+        Binary::Mul | Binary::WrappingMul => Operator::Mul,
         Binary::Div => Operator::Div,
         Binary::Rem => Operator::Rem,
         Binary::Shl => Operator::Shl,

@@ -18,6 +18,7 @@ const UNUSUAL: &str = "
     format float8 { q[n, k]: e5m2; s[n]: f32; value = s * q; }
     format columns { q[k, n]: u3; z[n]: i8; value = q - z; }
     format bytes_zero { split k = [g, j: 32]; q[n, k]: u8; z[n, g]: u8; s[n, g]: f16; value = (q - z) * s; }
+    format hashed { q[n, k]: u8; value = (q.wrapping_mul(0x9e3779b9).wrapping_add(0 - k % 3) >> 27) - 16; }
     format squares { q[n, k]: u4; value = q * q - 3; }
     table octave[8]: f16 = [-4.0, -2.0, -1.0, -0.25, 0.25, 1.0, 2.0, 4.0];
     format eight { split k = [g, j: 64]; r[n, g] { q[j]: u3, s: f16 } value = s * octave[q]; }

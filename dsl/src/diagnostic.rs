@@ -21,6 +21,7 @@ pub struct Diagnostic {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Diagnostics {
     errors: Vec<Diagnostic>,
+    places: Vec<Option<(String, usize, usize)>>,
     rendered: String,
 }
 
@@ -120,7 +121,19 @@ impl Diagnostics {
         source: impl Fn(u32) -> Option<(&'a str, &'a str)>,
     ) -> Diagnostics {
         let rendered: Vec<_> = errors.iter().map(|error| error.render(&source)).collect();
-        Diagnostics { errors: errors.to_vec(), rendered: rendered.join("\n\n") }
+        let place = |error: &Diagnostic| {
+            let (name, text) = source(error.span.file)?;
+            let mut lines = text.get(..error.span.start as usize)?.split('\n');
+            let column = lines.next_back()?.chars().count() + 1;
+            Some((name.into(), lines.count() + 1, column))
+        };
+        let places = errors.iter().map(place).collect();
+        Diagnostics { errors: errors.to_vec(), places, rendered: rendered.join("\n\n") }
+    }
+
+    /// The file, line and column at which each error starts, where it has a place.
+    pub fn places(&self) -> &[Option<(String, usize, usize)>] {
+        &self.places
     }
 
     /// At least one.

@@ -6,6 +6,7 @@ use crate::model::{Format, Kernel, Span};
 use crate::source::{Disk, Loader, Source};
 use crate::syntax::{self, ast, ast::Kind};
 use crate::{limits, standard};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -76,6 +77,51 @@ impl Program {
     /// The names of the program's own formats.
     pub fn format_names(&self) -> impl Iterator<Item = &str> {
         self.items.all().filter(|item| item.kind() == Kind::Format).map(|item| &*item.name.text)
+    }
+
+    /// The names of the program's kernels.
+    pub fn kernel_names(&self) -> impl Iterator<Item = &str> {
+        self.items.all().filter(|item| item.kind() == Kind::Kernel).map(|item| &*item.name.text)
+    }
+
+    /// Each parameter of the format called `name`, with its default if that is a number or a name.
+    pub fn format_parameters(&self, name: &str) -> Vec<(&str, Option<String>)> {
+        let found = self.items.find(Kind::Format, name, Span::SPEC);
+        let Ok(Some(ast::Item { body: ast::Body::Format(format), .. })) = found else {
+            return Vec::new();
+        };
+        let text = |term: &ast::Term| match term {
+            ast::Term::Int(value, _) => value.to_string(),
+            ast::Term::Named(name, _) => name.text.clone(),
+        };
+        let generics = format.generics.iter();
+        generics.map(|it| (&*it.name.text, it.defaults.first().map(text))).collect()
+    }
+
+    /// What the user wrote of the instance called `name`: the tokens of that name, and of each of
+    /// the program's items that it leads to. Spacing, comments, other instances and the text of
+    /// standard items are left out. Tuning files store its hash, so its form must never change.
+    pub fn source_of(&self, name: &str) -> String {
+        let words = |text: &str| syntax::words(text).unwrap_or_default();
+        let (mut pending, mut texts) = (words(name), BTreeMap::new());
+        let instance = pending.join(" ");
+        let kernel = pending.first().cloned();
+        while let Some(word) = pending.pop() {
+            let is_meant = |kind: &Kind| {
+                !matches!(kind, Kind::Kernel | Kind::Schedule) || Some(&word) == kernel.as_ref()
+            };
+            let kinds = Kind::ALL.into_iter().filter(is_meant);
+            for item in kinds.filter_map(|kind| self.items.anywhere(kind, &word)) {
+                texts.entry((item.kind().keyword(), &item.name.text)).or_insert_with(|| {
+                    let Span { file, start, end } = item.span;
+                    let own =
+                        words(&self.sources[file as usize].text[start as usize..end as usize]);
+                    pending.extend(own.iter().cloned());
+                    own.join(" ")
+                });
+            }
+        }
+        Vec::from_iter([instance].into_iter().chain(texts.into_values())).join("\n")
     }
 
     /// The names of the formats that are built in.

@@ -7,6 +7,7 @@ mod build;
 mod decoding;
 mod faults;
 mod formats;
+mod gptq;
 mod hopper;
 mod launches;
 #[cfg(unix)]

@@ -86,6 +86,11 @@ impl Bits {
     }
 
     pub fn value(&self, b: &Builder) -> Value {
+        // Eight nibbles meet in two planes of four bytes, each of which a permute lines up.
+        if self.0.len() == 8 && self.0.iter().all(|slice| slice.len == 4) {
+            let plane = |first: usize| self.0[first..].iter().step_by(2).copied().collect();
+            return (0..2).fold(b.word(0), |rest, first| gather_plane(b, rest, plane(first), 8));
+        }
         self.0.iter().fold(b.word(0), |rest, slice| insert(b, rest, slice.word, &[*slice]))
     }
 }

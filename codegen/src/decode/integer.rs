@@ -184,9 +184,9 @@ fn computed(b: &Builder, op: Binary, x: &Int, y: &Int) -> Value {
     let (first, second) = (x.value(b), y.value(b));
     let divisor = || b.max(y.magnitude(b), 1);
     match op {
-        Binary::Add => b.add(first, second),
+        Binary::Add | Binary::WrappingAdd => b.add(first, second),
         Binary::Sub => b.sub(first, second),
-        Binary::Mul => b.mul(first, second),
+        Binary::Mul | Binary::WrappingMul => b.mul(first, second),
         Binary::Div => {
             let signs_differ = b.xor(x.is_negative(b), y.is_negative(b));
             negated_if(b, signs_differ, b.div(x.magnitude(b), divisor()))

@@ -62,6 +62,9 @@ impl Printer<'_> {
             Expr::Binary(op @ (Binary::Min | Binary::Max), x, y) => {
                 self.join(&[(&format!("{}(", op.symbol()), x, 0), (", ", y, 0)], ")");
             }
+            Expr::Binary(op, x, y) if op.wraps() => {
+                self.join(&[("", x, PREFIX), (&format!(".{}(", op.symbol()), y, 0)], ")");
+            }
             Expr::Binary(op, x, y) => {
                 let own = precedence(op);
                 let (open, close) = if own < context { ("(", ")") } else { ("", "") };

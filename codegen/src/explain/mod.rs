@@ -55,7 +55,8 @@ pub fn layout(repacking: &Repacking) -> String {
     format!("repacked as {name}: {records}{sorted}, {} bits per weight", bits_per_weight(format))
 }
 
-fn bits_per_weight(format: &Format) -> f64 {
+/// What a large matrix takes, scales and padding included.
+pub fn bits_per_weight(format: &Format) -> f64 {
     let bits: f64 = format.buffers.iter().map(|buffer| buffer.bits.eval(SIDE, SIDE) as f64).sum();
     (bits / (SIDE * SIDE) as f64 * 1e4).round() / 1e4
 }
@@ -125,9 +126,16 @@ fn costs(format: &Arc<Format>) -> Vec<String> {
 fn slow(analysis: &Analysis, repacking: Option<&Repacking>) -> Vec<String> {
     let mut reasons = Vec::new();
     let repacked = repacking.map(|it| Analysis::new(it.format.clone()));
-    let remedy = |cures: &dyn Fn(&Analysis) -> bool| match repacked.as_ref().is_some_and(cures) {
-        true => "; `repacked` cures that",
-        false => "",
+    // Sorting helps only the kernels that can gather their activations.
+    let unsorted =
+        Repacking::of(&non_const(&analysis.format), 1).map(|it| Analysis::new(it.format));
+    let remedy = |cures: &dyn Fn(&Analysis) -> bool| match [&unsorted, &repacked] {
+        [Some(any), _] if cures(any) => "; `repacked` cures that",
+        [_, Some(sorted)] if cures(sorted) => {
+            "; `repacked` cures that for `const` weights of two dimensions, by activations that \
+             are not cast or quantized"
+        }
+        _ => "",
     };
     if analysis.code == Code::General {
         let part = expression::text(analysis, analysis.varying);
@@ -147,14 +155,25 @@ fn slow(analysis: &Analysis, repacking: Option<&Repacking>) -> Vec<String> {
             "factors change after {group} along K, inside a matrix instruction's 16"
         ));
     }
-    let codes = analysis.code_buffers().into_iter().zip(&analysis.format.buffers).enumerate();
-    for (_, (_, buffer)) in
-        codes.filter(|&(i, (is_fine, _))| is_fine && analysis.lines(i).is_none()).take(1)
-    {
-        let remedy = remedy(&|it| it.lines(0).is_some());
-        reasons.push(format!("a row of `{}` is not one run of bytes along K{remedy}", buffer.name));
+    if let Some(buffer) = scattered_codes(analysis) {
+        let remedy = remedy(&|it| scattered_codes(it).is_none());
+        reasons.push(format!("a row of `{buffer}` is not one run of bytes along K{remedy}"));
     }
     reasons
+}
+
+/// The first buffer of codes in which a row is not one run of bytes.
+fn scattered_codes(analysis: &Analysis) -> Option<&str> {
+    let mut buffers = analysis.code_buffers().into_iter().enumerate();
+    let (index, _) = buffers.find(|&(i, is_fine)| is_fine && analysis.lines(i).is_none())?;
+    Some(&analysis.format.buffers[index].name)
+}
+
+/// A kernel whose repacked weights cannot be sorted.
+fn non_const(format: &Arc<Format>) -> Kernel {
+    let mut kernel = product(format, true, Precision::Half(Elem::F16));
+    kernel.params[1].is_const = false;
+    kernel
 }
 
 /// The plainest kernel that reads `format`.

@@ -24,13 +24,21 @@ fn a_format_is_drawn_and_its_decoding_and_slowness_explained() {
         ("q6_k", "code   = hi << 4 | lo "),
         ("q6_k", "scale  = d * scale   (once for 16 along K)"),
         ("awq", "slow: a row of `qweight` is not one run of bytes along K; `repacked` cures that"),
+        ("gptq", "each change within 4 along K; `repacked` cures that for `const` weights of two"),
         (
-            "gptq",
-            "scales[g = g_idx]` has two parts that each change within 4 along K; `repacked` cures",
+            "gptq_ordered",
+            "zero   = -(qzeros.wrapping_add(286331153) >> 4 * i & 15)   (once for 128",
         ),
         ("wide12", "needs more than 10 bits"),
     ] {
         assert!(of(name).contains(expected), "no `{expected}` in\n{}", of(name));
     }
     assert!(!of("q4_k").contains("slow"));
+}
+
+#[test]
+fn repacking_is_not_offered_for_codes_that_it_leaves_in_place() {
+    let text = "format f { split k = [g, j: 32]; q[k, n]: u4; s[n, g]: f16; value = s * q[k = K - 1 - k]; }";
+    let format = gemmc_dsl::Program::from_text(text).unwrap().format("f").unwrap();
+    assert!(super::format(&format).ends_with("a row of `q` is not one run of bytes along K"));
 }

@@ -2,6 +2,7 @@
 
 use super::formula;
 use super::record::ROWS;
+use super::shared::{SHARE_BITS, SHARERS, is_shared};
 use gemmc_bundle::{Coordinate, Digit, Placement};
 use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Binary, Expr, Format, FormatLeaf, NodeId, Size};
 
@@ -12,6 +13,8 @@ const MOST_BITS: u64 = 64;
 #[derive(Clone)]
 pub(super) struct Tiling {
     pub place: Placement,
+    /// The bits of one number, which are a row's share where rows share a word.
+    pub bits: u32,
     /// The rows and the depth of a cell.
     pub cell: [u32; 2],
     /// The dimensions that pick among a cell's numbers, with their extents.
@@ -73,9 +76,15 @@ fn tiling(format: &Format, id: usize) -> Option<Tiling> {
             digits.insert(0, Digit { coordinate, step, extent, stride, is_reversed });
         }
     }
+    let mut bits = field.elem.bits();
+    if is_shared(format, id) {
+        let rows = field.dims.last()?.extent.clone().times(Size::Const(SHARERS.into()));
+        let (digit, stride) = (digits.last_mut()?, i64::from(SHARE_BITS).into());
+        (digit.step, digit.extent, digit.stride, bits) = (1, formula(&rows), stride, SHARE_BITS);
+    }
     let cell = [cell(&digits, Coordinate::Row)?, cell(&digits, Coordinate::Depth)?];
     let weights = u64::from(cell[0]) * u64::from(cell[1]);
-    if (u64::from(others) * u64::from(field.elem.bits())).div_ceil(weights) > MOST_BITS {
+    if (u64::from(others) * u64::from(bits)).div_ceil(weights) > MOST_BITS {
         return None;
     }
     let offset = u32::try_from(field.offset.constant()?).ok()?;
@@ -85,7 +94,7 @@ fn tiling(format: &Format, id: usize) -> Option<Tiling> {
         .iter()
         .find(|dim| dim.extent.constant() != Some(1))
         .is_some_and(|dim| dim.stride.eval(1, 1) > offset.into());
-    is_nested.then_some(Tiling { place, cell, within })
+    is_nested.then_some(Tiling { place, bits, cell, within })
 }
 
 fn grows_with(size: &Size, extent: &Size) -> bool {

@@ -10,6 +10,7 @@ mod device;
 mod gather;
 mod record;
 mod rewrite;
+mod shared;
 mod sorted;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,6 @@ mod tests;
 use crate::decode::{Analysis, Code};
 use crate::lower::problem::Problem;
 use crate::lower::source::{Source, size_formula};
-use declared::Tiling;
 pub(crate) use gather::Gather;
 use gemmc_bundle::{Arg, Check, Conversion, Formula, Layout, PackedBuffer, Sorting};
 use gemmc_dsl::model::{Format, Kernel, ParamId, Precision, Storage};
@@ -49,6 +49,7 @@ pub struct Repacking {
     pub format: Arc<Format>,
     pub conversion: Conversion,
     lane_run: Option<u32>,
+    name: String,
 }
 
 impl Repacking {
@@ -75,14 +76,19 @@ impl Repacking {
     }
 
     fn new(analysis: &Analysis, class: Class, sorting: Option<Sorting>) -> Repacking {
-        let records = DEPTHS
-            .map(|depth| Record::new(analysis, Tiling::of(&analysis.format, depth), depth, class));
-        let [shallow, deep] = records;
-        let suffices = shallow.fields() == deep.fields() && shallow.wastes_little();
-        let record = if suffices { shallow } else { deep };
-        let (format, conversion) = rewrite::rewrite(&analysis.format, &record, sorting);
-        let lane_run = record.follows_lanes.then(|| class.run());
-        Repacking { format: Arc::new(format), conversion, lane_run }
+        let derive = |declared: &Format| {
+            let record = |depth| Record::new(declared, analysis.code, depth, class);
+            let [shallow, deep] = DEPTHS.map(record);
+            let suffices = shallow.fields() == deep.fields() && shallow.wastes_little();
+            let record = if suffices { shallow } else { deep };
+            (rewrite::rewrite(declared, &record, sorting), record.follows_lanes)
+        };
+        let ((format, conversion), follows_lanes) = derive(&analysis.format);
+        let plain = shared::as_nibbles(&analysis.format).map(|plain| derive(&plain).0.1);
+        let fingerprint = plain.as_ref().unwrap_or(&conversion).fingerprint();
+        let name = format!("rows{}-{fingerprint}", record::ROWS);
+        let lane_run = follows_lanes.then(|| class.run());
+        Repacking { format: Arc::new(format), conversion, lane_run, name }
     }
 
     /// The parameter, as the variants read it.
@@ -94,7 +100,7 @@ impl Repacking {
     }
 
     pub fn name(&self) -> String {
-        format!("rows{}-{}", record::ROWS, self.conversion.fingerprint())
+        self.name.clone()
     }
 
     /// What the conversion on the device asks of the dimensions.

@@ -7,8 +7,9 @@
 
 use super::Class;
 use super::declared::Tiling;
-use crate::decode::{Analysis, Code};
+use crate::decode::Code;
 use gemmc_bundle::Coordinate::{self, Depth, Other, Row};
+use gemmc_dsl::model::Format;
 use gemmc_element::Elem;
 
 pub(super) const ROWS: u32 = 16;
@@ -58,16 +59,12 @@ enum WordOrder {
 }
 
 impl Record {
-    pub fn new(
-        analysis: &Analysis,
-        tilings: Vec<Option<Tiling>>,
-        depth: u32,
-        class: Class,
-    ) -> Record {
+    pub fn new(format: &Format, code: Code, depth: u32, class: Class) -> Record {
+        let tilings = Tiling::of(format, depth);
         let (mut fine, mut coarse) = (Vec::new(), Vec::new());
         for (field, tiling) in tilings.iter().enumerate() {
             let Some(tiling) = tiling else { continue };
-            let bits = analysis.format.fields[field].elem.bits();
+            let bits = tiling.bits;
             if !tiling.is_elementwise() || bits > 16 {
                 coarse.push(Plane {
                     field,
@@ -83,7 +80,7 @@ impl Record {
                 fine.push(Plane { field, lowest_bit, bits: width, offset: 0, dims: Vec::new() });
             }
         }
-        let order = match (analysis.code, class) {
+        let order = match (code, class) {
             (Code::Lookup { .. }, _) | (Code::Float(Elem::E2M1), Class::Bytes) => {
                 WordOrder::Natural
             }

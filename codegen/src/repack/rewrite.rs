@@ -3,6 +3,7 @@
 use super::declared::Tiling;
 use super::formula;
 use super::record::{Plane, ROWS, Record};
+use super::shared::SHARERS;
 use gemmc_bundle::{Conversion, Coordinate, Formula, Move, Placement, Sorting};
 use gemmc_dsl::model::{
     AXIS_K, AXIS_N, Axis, AxisId, Binary, Buffer, Digit, Expr, Field, FieldDim, Format, FormatLeaf,
@@ -195,11 +196,17 @@ impl Rewriter<'_> {
         let planes = record.planes.iter().enumerate().filter(|(_, plane)| plane.field == field);
         let (elem, mut joined) = (self.declared.fields[field].elem, None);
         let unsigned = |bits: u32| Type::Int { min: 0, max: (1 << bits) - 1 };
-        for (id, plane) in planes {
+        // A word that rows share is put together from each one's share.
+        let shares = 0..elem.bits() / tiling.bits;
+        for (share, (id, plane)) in shares.flat_map(|it| planes.clone().map(move |at| (it, at))) {
+            let sharer = (tiling.bits < elem.bits()).then(|| self.axis(AXIS_N, 1, Some(SHARERS)));
             let axes: Vec<AxisId> =
                 self.format.fields[id].dims.iter().filter_map(|dim| dim.axis).collect();
-            let mut indices: Vec<NodeId> =
-                axes.into_iter().map(|axis| self.axis_value(axis)).collect();
+            let index = |axis| match Some(axis) == sharer {
+                true => self.constant(share),
+                false => self.axis_value(axis),
+            };
+            let mut indices: Vec<NodeId> = axes.into_iter().map(index).collect();
             indices.extend(&within);
             let read = Expr::Leaf(FormatLeaf::Field { field: id, indices });
             if plane.bits == elem.bits() {
@@ -207,9 +214,8 @@ impl Rewriter<'_> {
             }
             let mut bits = self.push(read, unsigned(plane.bits));
             if let Some(lower) = joined {
-                let (shift, ty) =
-                    (plane.lowest_bit.into(), unsigned(plane.lowest_bit + plane.bits));
-                let shift = self.push(Expr::Int(shift), Type::Int { min: shift, max: shift });
+                let lowest_bit = share * tiling.bits + plane.lowest_bit;
+                let (shift, ty) = (self.constant(lowest_bit), unsigned(lowest_bit + plane.bits));
                 bits = self.push(Expr::Binary(Binary::Shl, bits, shift), ty);
                 bits = self.push(Expr::Binary(Binary::Or, bits, lower), ty);
             }
@@ -219,6 +225,11 @@ impl Rewriter<'_> {
             (Elem::UInt(_), bits) => bits,
             (_, bits) => self.push(Expr::Unary(Unary::FromBits(elem), bits), ty),
         }
+    }
+
+    fn constant(&mut self, value: u32) -> NodeId {
+        let value = value.into();
+        self.push(Expr::Int(value), Type::Int { min: value, max: value })
     }
 
     fn axis_value(&mut self, axis: AxisId) -> NodeId {

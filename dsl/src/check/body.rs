@@ -21,7 +21,7 @@ pub enum Builtin {
 }
 
 /// Each built-in function, and how many arguments it takes.
-pub const BUILTINS: [(&str, Builtin, usize); 11] = [
+pub const BUILTINS: [(&str, Builtin, usize); 13] = [
     ("abs", Builtin::Unary(Unary::Abs), 1),
     ("popcount", Builtin::Unary(Unary::Popcount), 1),
     ("exp", Builtin::Unary(Unary::Exp), 1),
@@ -31,6 +31,8 @@ pub const BUILTINS: [(&str, Builtin, usize); 11] = [
     ("sqrt", Builtin::Unary(Unary::Sqrt), 1),
     ("min", Builtin::Binary(Binary::Min), 2),
     ("max", Builtin::Binary(Binary::Max), 2),
+    ("wrapping_add", Builtin::Binary(Binary::WrappingAdd), 2),
+    ("wrapping_mul", Builtin::Binary(Binary::WrappingMul), 2),
     ("dot", Builtin::Dot, 2),
     ("quantize", Builtin::Quantize, 3),
 ];

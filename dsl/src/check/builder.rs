@@ -191,11 +191,16 @@ impl<L: Leaf + Eq + Hash> Builder<L> {
         span: Span,
     ) -> Result<NodeId> {
         use Binary::*;
+        if op.wraps() && self.numbers != Numbers::Mixed {
+            return Err(error(span, format!("only a format's value can use `{}`", op.symbol())));
+        }
         let on_bools = operands.iter().all(|&(id, _)| self.nodes[id].ty == Type::Bool);
         for (id, at) in operands {
             match op {
                 And | Or | Xor | Eq | Ne if on_bools => id,
-                And | Or | Xor | Rem | Shl | Shr => self.require_int(id, at)?,
+                And | Or | Xor | Rem | Shl | Shr | WrappingAdd | WrappingMul => {
+                    self.require_int(id, at)?
+                }
                 _ => self.require_number(id, at)?,
             };
         }

@@ -92,6 +92,8 @@ impl Interval {
             Binary::Add => a.corners(b, i64::saturating_add),
             Binary::Sub => a.corners(b, i64::saturating_sub),
             Binary::Mul => a.corners(b, i64::saturating_mul),
+            Binary::WrappingAdd => a.binary(Binary::Add, b).wrapped(),
+            Binary::WrappingMul => a.binary(Binary::Mul, b).wrapped(),
             Binary::Min => a.corners(b, i64::min),
             Binary::Max => a.corners(b, i64::max),
             Binary::Shl => a.corners(shifts, |a, bits| a.saturating_mul(1 << bits)),
@@ -109,6 +111,10 @@ impl Interval {
             Binary::Eq | Binary::Ne => Interval::EITHER,
             _ => a.corners(b, |a, b| (op.compare(a, b) == Some(true)).into()),
         }
+    }
+
+    fn wrapped(self) -> Interval {
+        if self.within(Interval::U32) { self } else { Interval::U32 }
     }
 
     /// For a function that is monotonic in each operand.
@@ -153,8 +159,8 @@ mod tests {
     fn every_result_lies_in_its_range() {
         use Binary::*;
         for (a, b) in intervals().flat_map(|a| intervals().map(move |b| (a, b))) {
-            for op in
-                [Add, Sub, Mul, Div, Rem, Shl, Shr, And, Or, Xor, Min, Max, Eq, Ne, Lt, Le, Gt, Ge]
+            let arithmetic = [Add, Sub, Mul, Div, Rem, Min, Max, WrappingAdd, WrappingMul];
+            for op in arithmetic.into_iter().chain([Shl, Shr, And, Or, Xor, Eq, Ne, Lt, Le, Gt, Ge])
             {
                 let results = (a.min..=a.max)
                     .flat_map(|x| (b.min..=b.max).filter_map(move |y| op.on_ints(x, y)));

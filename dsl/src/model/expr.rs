@@ -73,8 +73,8 @@ pub enum Unary {
     Sqrt,
 }
 
-/// Operators with Rust's meaning. `And`, `Or` and `Xor` also take bools; `Rem` and the shifts take
-/// only integers.
+/// Operators with Rust's meaning. `And`, `Or` and `Xor` also take bools; `Rem`, the shifts and the
+/// wrapping ones take only integers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Binary {
     Add,
@@ -95,6 +95,10 @@ pub enum Binary {
     Le,
     Gt,
     Ge,
+    /// The low 32 bits of the sum, as a `u32`.
+    WrappingAdd,
+    /// The low 32 bits of the product, as a `u32`.
+    WrappingMul,
 }
 
 /// What a [`Graph`] reads.
@@ -192,6 +196,10 @@ impl Binary {
         self.compare(0, 0).is_some()
     }
 
+    pub fn wraps(self) -> bool {
+        matches!(self, Binary::WrappingAdd | Binary::WrappingMul)
+    }
+
     /// The result of a comparison; `None` for other operators.
     #[inline]
     pub fn compare<T: PartialOrd>(self, a: T, b: T) -> Option<bool> {
@@ -223,6 +231,8 @@ impl Binary {
             Binary::Xor => Some(a ^ b),
             Binary::Min => Some(a.min(b)),
             Binary::Max => Some(a.max(b)),
+            Binary::WrappingAdd => Some((a as u32).wrapping_add(b as u32).into()),
+            Binary::WrappingMul => Some((a as u32).wrapping_mul(b as u32).into()),
             _ => self.compare(a, b).map(i64::from),
         }
     }
@@ -243,9 +253,27 @@ impl Binary {
 
     /// How the language writes it.
     pub fn symbol(self) -> &'static str {
-        const SYMBOLS: [&str; 18] = [
-            "+", "-", "*", "/", "%", "<<", ">>", "&", "|", "^", "min", "max", "==", "!=", "<",
-            "<=", ">", ">=",
+        const SYMBOLS: [&str; 20] = [
+            "+",
+            "-",
+            "*",
+            "/",
+            "%",
+            "<<",
+            ">>",
+            "&",
+            "|",
+            "^",
+            "min",
+            "max",
+            "==",
+            "!=",
+            "<",
+            "<=",
+            ">",
+            ">=",
+            "wrapping_add",
+            "wrapping_mul",
         ];
         SYMBOLS[self as usize]
     }

@@ -19,6 +19,8 @@ pub struct File {
 pub struct Item {
     pub name: Name,
     pub doc: String,
+    /// All of its text, from its keyword on.
+    pub span: Span,
     pub body: Body,
 }
 

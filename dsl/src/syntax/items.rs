@@ -22,7 +22,7 @@ pub fn file(cursor: &mut Cursor) -> Result<File> {
 }
 
 fn item(cursor: &mut Cursor) -> Result<Item> {
-    let doc = cursor.doc();
+    let (doc, start) = (cursor.doc(), cursor.span());
     let Some(kind) = Kind::ALL.into_iter().find(|kind| cursor.eat_word(kind.keyword())) else {
         let stray = cursor.expected("`format`, `table`, `fn`, `kernel`, `schedule` or `use`");
         return Err(
@@ -37,7 +37,7 @@ fn item(cursor: &mut Cursor) -> Result<Item> {
         Kind::Kernel => Body::Kernel(kernel::kernel(cursor)?),
         Kind::Schedule => Body::Schedule(kernel::schedule(cursor)?),
     };
-    Ok(Item { name, doc, body })
+    Ok(Item { name, doc, span: cursor.since(start), body })
 }
 
 fn literal(cursor: &Cursor) -> Option<syn::Lit> {

@@ -11,7 +11,7 @@ use crate::diagnostic::{Result, error};
 use crate::model::Span;
 use crate::{limits, source};
 use cursor::Cursor;
-use proc_macro2::TokenStream;
+use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
 /// Enough for `syn` to recurse once for each token of the longest expression, unoptimised.
 const PARSER_STACK_BYTES: usize = 256 << 20;
@@ -26,6 +26,34 @@ pub fn parse_spec(text: &str) -> Result<ast::Spec> {
 
 pub fn parse_term(text: &str) -> Result<ast::Term> {
     parse(Span::SPEC, text, |cursor| items::term(cursor, 0))
+}
+
+/// The tokens of a valid text, without its comments and without any list that follows `in`.
+pub fn words(text: &str) -> Result<Vec<String>> {
+    parse(Span::SPEC, text, |cursor| {
+        let mut words = Vec::new();
+        add_words(cursor, &mut words);
+        Ok(words)
+    })
+}
+
+fn add_words(cursor: &mut Cursor, words: &mut Vec<String>) {
+    while let Some(token) = cursor.peek(0).cloned() {
+        cursor.advance();
+        let TokenTree::Group(group) = token else {
+            words.push(token.to_string());
+            continue;
+        };
+        let [open, close] = match group.delimiter() {
+            Delimiter::Bracket if words.last().is_some_and(|word| word == "in") => continue,
+            Delimiter::Bracket => ["[", "]"],
+            Delimiter::Brace => ["{", "}"],
+            _ => ["(", ")"],
+        };
+        words.push(open.into());
+        add_words(&mut Cursor::new(group.stream(), Span::default(), 0), words);
+        words.push(close.into());
+    }
 }
 
 /// Parses on a thread of its own, which has a known stack, and whose end frees the copy that

@@ -147,3 +147,27 @@ fn what_grows_with_the_matrix_is_checked_at_launch() {
     let bounded = "split k = [a: 4, b: 8]; q[32]: u8; value = q[k];";
     assert!(allows(bounded, 9, 32) && !allows(bounded, 9, 33));
 }
+
+/// Tuning files hold a hash of this text, so it may never change.
+#[test]
+fn an_instance_s_source_is_the_tokens_of_what_it_uses() {
+    let text = "
+        /// A comment.
+        kernel k<W in [own, q4_0]>(x: f16[M, K], w: W[N, K]) -> f16[M, N] { twice(dot(x, w)) }
+        kernel other(x: f16[M, K], w: f16[N, K]) -> f16[M, N] { dot(x, w) } // Another.
+        schedule k { only { split_k = 2; } }
+        fn twice(v) { 2.0*v }
+        table t[2]: f16 = [-1, 1];
+        format own { split k = [g, j: 8]; /** Codes. */ q[n, k]: u1; value = t[q]; }";
+    let program = Program::from_text(text).unwrap();
+    let shared = "fn twice ( v ) { 2.0 * v }";
+    let kernel = "kernel k < W in > ( x : f16 [ M , K ] , w : W [ N , K ] ) - > f16 [ M , N ] \
+        { twice ( dot ( x , w ) ) }\nschedule k { only { split_k = 2 ; } }";
+    assert_eq!(program.source_of("k<q4_0>"), format!("k < q4_0 >\n{shared}\n{kernel}"));
+    let own = "format own { split k = [ g , j : 8 ] ; q [ n , k ] : u1 ; value = t [ q ] ; }";
+    let table = "table t [ 2 ] : f16 = [ - 1 , 1 ] ;";
+    assert_eq!(
+        program.source_of("k<own>"),
+        format!("k < own >\n{shared}\n{own}\n{kernel}\n{table}")
+    );
+}

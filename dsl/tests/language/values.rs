@@ -33,6 +33,15 @@ fn integers_follow_rust() {
 }
 
 #[test]
+fn wrapping_arithmetic_keeps_the_low_32_bits() {
+    let values = |value: &str| row(&format!("q[k]: i4; value = {value};"), 2, &[&[0x79]]);
+    assert_eq!(values("q.wrapping_add(0)"), [4294967289.0, 7.0]);
+    assert_eq!(values("q.wrapping_add(0xffffffff) >> 28"), [15.0, 0.0]);
+    assert_eq!(values("q.wrapping_mul(0x9e3779b9)"), [2893786097.0, 1401181199.0]);
+    assert_eq!(values("0xffffffff.wrapping_mul(0xffffffff) + q"), [-6.0, 8.0]);
+}
+
+#[test]
 fn an_index_from_data_is_clamped() {
     let body = "q[k]: i8; t[2]: u8; value = t[q];";
     assert_eq!(row(body, 4, &[&[0x80, 0, 1, 99], &[5, 6]]), [5.0, 5.0, 6.0, 6.0]);
