@@ -94,7 +94,8 @@ fn compare(device: &Device) -> Result<()> {
     let mut typed = |stream: &Stream| linear.launch(stream, &x, &w, &mut y, &workspace);
 
     let (stream, spy) = (device.stream().without_overlap(), Arc::new(Spy::default()));
-    typed(&Stream::from_queue(device, spy.clone()))?;
+    // SAFETY: the spy launches nothing.
+    typed(&unsafe { Stream::from_queue(device, spy.clone()) })?;
     let launches = spy.0.lock().unwrap();
     let [(step, blocks, bits)] = &launches[..] else {
         return Err("the variant has several steps".into());

@@ -1,6 +1,6 @@
 //! An engine's own CUDA stream and memory, with the launch captured in the engine's own graph.
 //!
-//! `cargo run --example cuda_graph`. It needs an NVIDIA card.
+//! `cargo run --example cuda_graph`. It needs an NVIDIA card. An engine turns on the feature `cuda`.
 
 use gemmc::cuda::cudarc::driver::CudaContext;
 use gemmc::cuda::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};

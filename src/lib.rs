@@ -20,11 +20,12 @@
 //! # Features
 //!
 //! Each one selects both the code that [`gemm!`] makes and the devices that [`Device::open`] has.
-//! All but `hip` are on by default; turn off those that you do not ship, to build sooner.
+//! All but `cuda` and `hip` are on by default; turn off those that you do not ship, to build sooner.
 //!
 //! | Feature | Device | Needed to build |
 //! |---|---|---|
-//! | `cuda` | NVIDIA, from Turing on | nothing |
+//! | `cuda-driver` | NVIDIA, from Turing on | nothing |
+//! | `cuda` | the same, with cudarc's types | no `nvcc`, or one that cudarc knows |
 //! | `vulkan` | Vulkan 1.2 | nothing |
 //! | `metal` | Metal 3 | nothing |
 //! | `hip` | AMD | the `gemmc` program |
@@ -50,7 +51,7 @@ pub use element::{E4M3, E5M2, E8M0};
 pub use gemmc_macros::{Format, gemm, include_bundle};
 pub use gemmc_runtime as runtime;
 pub use gemmc_runtime::backend::Region;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cuda-driver")]
 pub use gemmc_runtime::cuda;
 #[cfg(feature = "hip")]
 pub use gemmc_runtime::hip;

@@ -86,7 +86,7 @@ impl<T, const RANK: usize, S> Tensor<T, RANK, S> {
 
 impl<const RANK: usize> Placement<RANK> {
     fn bind<'a>(&'a self, Loan(view, receipt): Loan<'a>) -> Result<Bound<'a>> {
-        let rest = view.region().bytes.saturating_sub(self.offset_bytes);
+        let rest = view.bytes().saturating_sub(self.offset_bytes);
         let mut view: View = view.slice(self.offset_bytes, rest)?;
         if let Some((&last, outer)) = self.strides.as_ref().and_then(|all| all.split_last()) {
             if last != 1 && self.shape[RANK - 1] > 1 {

@@ -39,7 +39,8 @@ void gemmc_device_free(gemmc_device *device);
 /* The device's own stream. */
 gemmc_status gemmc_stream_own(const gemmc_device *device, gemmc_stream **stream);
 /* The caller's cudaStream_t, hipStream_t, recording VkCommandBuffer or MTLComputeCommandEncoder.
- * For a command buffer, free the stream only after that has run for the last time. */
+ * Free the stream before a cudaStream_t or hipStream_t is destroyed, and after a command buffer has
+ * run for the last time. */
 gemmc_status gemmc_stream_adopt(const gemmc_device *device, void *handle, gemmc_stream **stream);
 gemmc_status gemmc_stream_synchronize(const gemmc_stream *stream);
 void gemmc_stream_free(gemmc_stream *stream);
@@ -60,7 +61,8 @@ typedef struct gemmc_view {
 
 typedef struct gemmc_buffer gemmc_buffer;
 
-/* Zeroed memory, which also serves as a workspace. Reads and writes wait for earlier launches. */
+/* Zeroed memory, which also serves as a workspace. Reads and writes wait for the device's own stream,
+ * for those that it has adopted and for the default one, unless they are being captured. */
 gemmc_status gemmc_buffer_new(const gemmc_device *device, uint64_t bytes, gemmc_buffer **buffer);
 gemmc_status gemmc_buffer_write(const gemmc_buffer *buffer, uint64_t offset, const void *data, size_t bytes);
 gemmc_status gemmc_buffer_read(const gemmc_buffer *buffer, uint64_t offset, void *data, size_t bytes);
@@ -91,7 +93,7 @@ void gemmc_kernel_free(gemmc_kernel *kernel);
 
 typedef struct gemmc_repacked gemmc_repacked;
 
-/* Converts a `repacked` parameter from its format's buffers, which must be ready, and waits.
+/* Converts a `repacked` parameter from its format's buffers, after the same work as a read, and waits.
  * `shape` has the sizes of the parameter's own dimensions. */
 gemmc_status gemmc_repack(const gemmc_kernel *kernel, const char *param, const uint64_t *shape, size_t rank,
                           const gemmc_view *buffers, size_t buffer_count, gemmc_repacked **repacked);

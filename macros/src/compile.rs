@@ -126,7 +126,7 @@ fn architectures() -> Result<Vec<&'static str>, Error> {
     match archs[..] {
         [] if cfg!(feature = "sim") => Ok(vec![SIMULATED]),
         [] if targets.is_empty() => Err(Error::Input(
-            "no target is selected: turn on gemmc's feature `cuda`, `vulkan`, `metal`, `hip` or `sim`".into(),
+            "no target is selected: turn on gemmc's feature `cuda-driver`, `vulkan`, `metal`, `hip` or `sim`".into(),
         )),
         [] => Err(Error::Input("GEMMC_ARCHS leaves none of the targets that features select".into())),
         _ => Ok(archs.iter().map(|arch| arch.name).collect()),

@@ -48,21 +48,40 @@ pub trait Backend: Any + Send + Sync {
     /// The device's own queue: the same one each time.
     fn queue(&self) -> Arc<dyn Queue>;
 
+    /// Waits for the device's earlier work: that of its own queue, and of any other that it can see.
+    fn wait(&self) -> Result<()> {
+        self.queue().synchronize()
+    }
+
     /// Calls `work` once with a queue whose launches are kept for replay instead of being run.
     fn record(&self, work: &mut dyn FnMut(Arc<dyn Queue>) -> Result<()>)
     -> Result<Box<dyn Replay>>;
 }
 
 /// One allocation. Dropping it frees it, once launches on the device's own queue are done with it.
+///
+/// Nothing here checks a range, so safe code goes through [`crate::Buffer`]:
+///
+/// ```compile_fail,E0133
+/// fn overrun(device: &gemmc_runtime::Device) -> gemmc_runtime::Result<()> {
+///     device.backend().allocate(16)?.write(0, &[1; 4096])
+/// }
+/// ```
 pub trait Memory: Any + Send + Sync {
     /// All of it.
     fn region(&self) -> Region;
 
-    /// Uploads after the device's earlier work, and waits. The range is in bounds and not empty.
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
+    /// Uploads after the device's earlier work, and waits.
+    ///
+    /// # Safety
+    /// The range is in bounds and not empty.
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
 
-    /// Downloads after the device's earlier work, and waits. The range is in bounds and not empty.
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()>;
+    /// Downloads after the device's earlier work, and waits.
+    ///
+    /// # Safety
+    /// As for [`Memory::write`].
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()>;
 }
 
 /// A loaded program: a function or a pipeline. It is dropped as [`Memory`] is.

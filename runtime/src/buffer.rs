@@ -7,6 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Bytes on a device. Clones share them. They are not Rust's memory, so a shared reference may write.
+///
+/// Its reads, writes and copies come after earlier work on the device's own stream. On CUDA and HIP
+/// they also come after that on adopted streams and the default one, unless those are being captured.
 #[derive(Clone)]
 pub struct Buffer(Arc<Allocation>);
 
@@ -14,8 +17,9 @@ struct Allocation {
     memory: Box<dyn Memory>,
     region: Region,
     device: Device,
-    /// A launch has been told to write it, and a recording may do so again at any time.
-    is_output: AtomicBool,
+    /// A launch has been told to write it, or its address has been given out. A recording, or
+    /// another library, may then write it at any time.
+    may_be_written: AtomicBool,
 }
 
 impl Device {
@@ -23,8 +27,8 @@ impl Device {
     pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
         let memory = self.backend().allocate(bytes.max(1))?;
         let region = Region { bytes, ..memory.region() };
-        let (device, is_output) = (self.clone(), AtomicBool::new(false));
-        Ok(Buffer(Arc::new(Allocation { memory, region, device, is_output })))
+        let (device, may_be_written) = (self.clone(), AtomicBool::new(false));
+        Ok(Buffer(Arc::new(Allocation { memory, region, device, may_be_written })))
     }
 
     /// A new buffer that holds `data`.
@@ -54,13 +58,15 @@ impl Buffer {
     /// Uploads `data` at `offset` after earlier launches, and waits.
     pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.view().slice(offset, data.len() as u64)?;
-        if data.is_empty() { Ok(()) } else { self.0.memory.write(offset, data) }
+        // SAFETY: the range has just been checked.
+        if data.is_empty() { Ok(()) } else { unsafe { self.0.memory.write(offset, data) } }
     }
 
     /// Waits for earlier launches, and fills `data` from `offset` on.
     pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
         self.view().slice(offset, data.len() as u64)?;
-        if data.is_empty() { Ok(()) } else { self.0.memory.read(offset, data) }
+        // SAFETY: the range has just been checked.
+        if data.is_empty() { Ok(()) } else { unsafe { self.0.memory.read(offset, data) } }
     }
 
     /// Waits for earlier launches, and downloads all of it.
@@ -82,10 +88,6 @@ impl Buffer {
         }
         // SAFETY: both views are of this device, and borrow their memory until the copy has ended.
         unsafe { self.device().backend().copy(source.region, target.region) }
-    }
-
-    pub(crate) fn mark_as_output(&self) {
-        self.0.is_output.store(true, Ordering::Relaxed);
     }
 }
 
@@ -131,18 +133,32 @@ impl<'a> View<'a> {
 
     /// Promises that no work in flight writes it, so that a kernel which takes it as `const` may
     /// fetch it before the previous launch has ended. The runtime knows this of its own buffers
-    /// until they are a launch's result.
+    /// until a launch writes them, or [`View::region`] gives their address.
     pub fn settled(self) -> View<'a> {
         View { settled: true, ..self }
     }
 
-    /// The memory that it names.
+    /// Its length.
+    pub fn bytes(&self) -> u64 {
+        self.region.bytes
+    }
+
+    /// The memory that it names, for another library. That may write it, so a [`Buffer`] no longer
+    /// counts as [settled](View::settled) by itself.
     pub fn region(&self) -> Region {
+        self.mark_as_writable();
         self.region
     }
 
+    pub(crate) fn mark_as_writable(&self) {
+        if let Some(owner) = self.owner {
+            owner.0.may_be_written.store(true, Ordering::Relaxed);
+        }
+    }
+
     pub(crate) fn is_settled(&self) -> bool {
-        self.settled || self.owner.is_some_and(|owner| !owner.0.is_output.load(Ordering::Relaxed))
+        self.settled
+            || self.owner.is_some_and(|owner| !owner.0.may_be_written.load(Ordering::Relaxed))
     }
 
     pub(crate) fn require_on(&self, device: &Device, what: impl fmt::Display) -> Result<()> {

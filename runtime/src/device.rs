@@ -2,6 +2,7 @@
 
 use crate::backend::Backend;
 use crate::error::list;
+use crate::turns::Turns;
 use crate::{Error, Result};
 use gemmc_bundle::Feature;
 use std::fmt;
@@ -12,7 +13,7 @@ type Open = fn(&[&str]) -> Result<Device>;
 
 /// The kinds that this program has, best first.
 const KINDS: &[(&str, Open)] = &[
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "cuda-driver")]
     ("cuda", crate::cuda::open),
     #[cfg(feature = "hip")]
     ("hip", crate::hip::open),
@@ -28,7 +29,12 @@ const KINDS: &[(&str, Open)] = &[
 
 /// An open device. Clones are the same device.
 #[derive(Clone)]
-pub struct Device(Arc<dyn Backend>);
+pub struct Device(Arc<Shared<dyn Backend>>);
+
+struct Shared<B: ?Sized> {
+    turns: Turns,
+    backend: B,
+}
 
 /// What a device is and can do.
 #[derive(Clone, Debug, PartialEq)]
@@ -100,7 +106,7 @@ impl Device {
         let mut errors = Vec::new();
         for (_, opened) in Device::all() {
             match opened {
-                Ok(device) if !device.0.is_stand_in() => return Ok(device),
+                Ok(device) if !device.backend().is_stand_in() => return Ok(device),
                 Ok(device) => errors.push(format!("{} is not a GPU", device.info().name)),
                 Err(error) => errors.push(error.to_string()),
             }
@@ -115,22 +121,26 @@ impl Device {
 
     /// A device of any kind, such as one defined outside this crate.
     pub fn from_backend(backend: impl Backend) -> Device {
-        Device(Arc::new(backend))
+        Device(Arc::new(Shared { turns: Turns::default(), backend }))
     }
 
     /// The implementation, for [`crate::backend::downcast`].
     pub fn backend(&self) -> &dyn Backend {
-        &*self.0
+        &self.0.backend
     }
 
     /// What it is and can do.
     pub fn info(&self) -> &DeviceInfo {
-        self.0.info()
+        self.backend().info()
     }
 
     /// The architecture whose builds suit it best.
     pub fn arch(&self) -> &str {
         &self.info().archs[0]
+    }
+
+    pub(crate) fn turns(&self) -> &Turns {
+        &self.0.turns
     }
 
     pub(crate) fn require_same(&self, other: &Device, what: impl fmt::Display) -> Result<()> {
@@ -139,6 +149,27 @@ impl Device {
         }
         Err(Error::WrongDevice { what: what.to_string() })
     }
+}
+
+/// The first of a driver's `count` cards that `describe` accepts, or only the one that is `named`.
+/// An integrated GPU or an old card often comes before the one that is meant.
+#[cfg(any(feature = "cuda-driver", feature = "hip"))]
+pub(crate) fn pick_card(
+    kind: &str,
+    count: i32,
+    named: Option<u16>,
+    describe: impl Fn(i32) -> Result<DeviceInfo>,
+) -> Result<(i32, DeviceInfo)> {
+    let first = named.map_or(0, i32::from);
+    if first >= count {
+        return Err(Error::unavailable(
+            kind,
+            format!("there is no card {first}: the driver sees {count}"),
+        ));
+    }
+    let describe = |ordinal| describe(ordinal).map(|info| (ordinal, info));
+    let mut others = (1..count).filter(|_| named.is_none());
+    describe(first).or_else(|error| others.find_map(|ordinal| describe(ordinal).ok()).ok_or(error))
 }
 
 impl fmt::Debug for Device {

@@ -3,7 +3,7 @@
 use crate::args::Facts;
 use crate::backend::{Launch, Module, Region, TiledView, Value};
 use crate::memo::Tape;
-use crate::{Args, Error, Kernel, Operand, Result, Stream, validate};
+use crate::{Args, Error, Kernel, Operand, Result, Stream, View, validate};
 use gemmc_bundle::{Arg, Step, Tensor, TensorMap};
 use smallvec::SmallVec;
 
@@ -59,7 +59,9 @@ impl Kernel {
         let modules = modules.ok_or_else(|| Error::NotLoaded { variant: name() })?;
 
         let settled = self.constants_are_settled(args);
-        self.note_uses(stream, args);
+        self.note_uses(stream, args, bound.workspace);
+        let workspace = [bound.workspace];
+        let _turn = (needed > 0).then(|| device.turns().take(&workspace));
         let region = |arg: &Arg| match *arg {
             Arg::Buffer { tensor: Tensor::Result, .. } => bound.result,
             Arg::Buffer { tensor: Tensor::Param(param), buffer }
@@ -76,12 +78,11 @@ impl Kernel {
         constants.all(|(_, operand)| operand.views().all(|view| view.is_settled()))
     }
 
-    fn note_uses(&self, stream: &Stream, args: &Args) {
-        if let Some(owner) = args.result.owner {
-            owner.mark_as_output();
-        }
+    fn note_uses(&self, stream: &Stream, args: &Args, workspace: Region) {
+        [args.result].iter().chain(&args.workspace).for_each(View::mark_as_writable);
         if stream.is_recording() {
             stream.retain(self);
+            stream.note_workspace(workspace);
             let views = args.params.iter().flat_map(Operand::views);
             let views = views.chain([args.result]).chain(args.workspace);
             views.filter_map(|view| view.owner).for_each(|owner| stream.retain(owner));

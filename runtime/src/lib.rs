@@ -7,7 +7,7 @@
 #![warn(missing_docs)]
 
 pub mod backend;
-#[cfg(feature = "cuda")]
+#[cfg(feature = "cuda-driver")]
 pub mod cuda;
 #[cfg(feature = "hip")]
 pub mod hip;
@@ -19,17 +19,24 @@ pub mod sim;
 pub mod vulkan;
 
 mod args;
+#[cfg(any(test, all(feature = "metal", target_os = "macos")))]
+mod batch;
 mod buffer;
 mod choice;
 mod device;
 mod error;
 mod kernel;
 mod launch;
+#[cfg(any(feature = "cuda-driver", feature = "hip"))]
+mod library;
 mod memo;
 #[cfg(any(feature = "hip", all(feature = "metal", target_os = "macos")))]
 mod packed;
 mod repack;
 mod stream;
+#[cfg(any(feature = "cuda-driver", feature = "hip"))]
+mod transfers;
+mod turns;
 mod validate;
 
 pub use args::{Args, Operand, Problem};

@@ -137,6 +137,8 @@ impl Kernel {
         };
         let modules =
             self.load_steps(&self.loaded.conversions[index][direction as usize], steps)?;
+        // The source may still be on its way, as after a `cudaMemcpy` from pageable memory.
+        device.backend().wait()?;
         let stream = device.stream().without_overlap();
         // SAFETY: both sides were checked against the layout, and outlive the wait below.
         unsafe {

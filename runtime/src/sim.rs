@@ -218,11 +218,11 @@ impl backend::Memory for Memory {
         self.region
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.machine.state().memory.write(self.region.offset + offset, data).map_err(fault)
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
         self.machine.state().memory.read(self.region.offset + offset, data).map_err(fault)
     }
 }

@@ -1,13 +1,22 @@
 //! Where launches go, and recordings of them.
 
-use crate::backend::{Queue, Replay};
+use crate::backend::{Queue, Region, Replay};
 use crate::{Device, Result};
 use std::any::Any;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// What recorded launches use, kept alive for as long as they can be replayed.
-type Retained = Mutex<Vec<Box<dyn Any + Send>>>;
+/// What recorded launches use.
+#[derive(Default)]
+struct Uses {
+    /// Kept alive for as long as they can be replayed.
+    retained: Vec<Box<dyn Any + Send>>,
+    workspaces: Vec<Region>,
+}
+
+fn lock(uses: &Mutex<Uses>) -> MutexGuard<'_, Uses> {
+    uses.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An ordered queue of launches: the device's own, or a caller's stream, command buffer or encoder.
 #[derive(Clone)]
@@ -15,13 +24,17 @@ pub struct Stream {
     pub(crate) device: Device,
     pub(crate) queue: Arc<dyn Queue>,
     pub(crate) overlap: bool,
-    retained: Option<Arc<Retained>>,
+    /// `Some` in a recording.
+    uses: Option<Arc<Mutex<Uses>>>,
 }
 
 impl Stream {
     /// How a backend wraps a queue that it has adopted from a caller.
-    pub fn from_queue(device: &Device, queue: Arc<dyn Queue>) -> Stream {
-        Stream { device: device.clone(), queue, overlap: true, retained: None }
+    ///
+    /// # Safety
+    /// The queue can launch the device's programs on the device's memory.
+    pub unsafe fn from_queue(device: &Device, queue: Arc<dyn Queue>) -> Stream {
+        Stream { device: device.clone(), queue, overlap: true, uses: None }
     }
 
     /// The implementation, for [`crate::backend::downcast`].
@@ -41,13 +54,19 @@ impl Stream {
     }
 
     pub(crate) fn is_recording(&self) -> bool {
-        self.retained.is_some()
+        self.uses.is_some()
     }
 
     pub(crate) fn retain(&self, resource: &(impl Any + Clone + Send)) {
-        if let Some(retained) = &self.retained {
-            let mut retained = retained.lock().unwrap_or_else(PoisonError::into_inner);
-            retained.push(Box::new(resource.clone()));
+        if let Some(uses) = &self.uses {
+            lock(uses).retained.push(Box::new(resource.clone()));
+        }
+    }
+
+    pub(crate) fn note_workspace(&self, workspace: Region) {
+        let uses = self.uses.as_deref().filter(|_| workspace.bytes > 0).map(lock);
+        if let Some(mut uses) = uses.filter(|uses| !uses.workspaces.contains(&workspace)) {
+            uses.workspaces.push(workspace);
         }
     }
 }
@@ -56,12 +75,15 @@ impl Stream {
 /// and the runtime's own buffers alive.
 pub struct Recording {
     replay: Box<dyn Replay>,
-    _retained: Arc<Retained>,
+    device: Device,
+    uses: Arc<Mutex<Uses>>,
 }
 
 impl Recording {
     /// Runs the launches, waits, and gives the time that they took on the device.
     pub fn replay(&mut self) -> Result<Duration> {
+        let uses = lock(&self.uses);
+        let _turn = self.device.turns().take(&uses.workspaces);
         self.replay.run()
     }
 }
@@ -69,16 +91,17 @@ impl Recording {
 impl Device {
     /// The device's own stream.
     pub fn stream(&self) -> Stream {
-        Stream::from_queue(self, self.backend().queue())
+        // SAFETY: it is the device's own queue.
+        unsafe { Stream::from_queue(self, self.backend().queue()) }
     }
 
     /// Records what `work` launches on the stream that it is given, without running it. `work`
     /// must not allocate, upload, download or wait.
     pub fn record(&self, mut work: impl FnMut(&Stream) -> Result<()>) -> Result<Recording> {
-        let retained = Arc::<Retained>::default();
+        let uses = Arc::<Mutex<Uses>>::default();
         let replay = self.backend().record(&mut |queue| {
-            work(&Stream { retained: Some(retained.clone()), ..Stream::from_queue(self, queue) })
+            work(&Stream { queue, uses: Some(uses.clone()), ..self.stream() })
         })?;
-        Ok(Recording { replay, _retained: retained })
+        Ok(Recording { replay, device: self.clone(), uses })
     }
 }

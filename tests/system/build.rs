@@ -1,6 +1,6 @@
 //! `gemmc check`, `build`, `test`, `bench` and `devices`, as scripts use them.
 
-use crate::program::{Folder, Outcome, SMALL, skip};
+use crate::program::{Folder, Outcome, SMALL};
 use gemmc_bundle::Bundle;
 use std::fs;
 use std::path::PathBuf;
@@ -31,11 +31,10 @@ fn builds_in_other_folders_and_on_other_cores_give_the_same_bytes() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
 fn all_four_targets_are_built_by_default_and_emitted_on_request() {
     let [folder, other] = [SMALL; 2].map(Folder::with);
-    if folder.gemmc(&format!("{BUILD} --emit")).succeeds().stderr.contains("is left out") {
-        return skip("LLVM 22 was not found");
-    }
+    folder.gemmc(&format!("{BUILD} --emit")).succeeds();
     assert_eq!(archs(&folder).len(), 8);
     let files = files_under(folder.path("k.programs"));
     for extension in ["ptx", "hsaco", "spv", "metal", "ir"] {
@@ -50,10 +49,7 @@ fn without_llvm_the_other_targets_are_built() {
     let folder = Folder::with(SMALL);
     let without =
         |args: &str| Outcome::of(folder.prepare(args).env("GEMMC_LLVM", folder.path("no")));
-    without(BUILD)
-        .succeeds()
-        .says("the amdgpu target is left out")
-        .says("rustup toolchain install");
+    without(BUILD).succeeds().says("the amdgpu target is left out").says("set GEMMC_LLVM");
     assert_eq!(archs(&folder), ["sm_75", "sm_80", "sm_90a", "vulkan1_2", "metal3"]);
     without(&format!("{BUILD} --target amdgpu")).refuses("needs LLVM 22");
     assert_eq!(archs(&folder).len(), 5);

@@ -73,11 +73,12 @@ fn every_vector_reads_out_as_its_library_decodes_it() {
 }
 
 #[test]
-fn every_element_of_every_vector_reads_out_on_every_path() {
+#[ignore = "needs a GPU"]
+fn every_element_of_every_vector_reads_out_on_every_path_on_a_gpu() {
     let devices = fast_devices();
     let paths =
         [("product<f32", SINGLE_ERROR), ("product<f16", HALF_ERROR), ("packed<f16", HALF_ERROR)];
-    let jobs = if devices.is_empty() { Vec::new() } else { vectors() };
+    let jobs = vectors();
     std::thread::scope(|scope| {
         for vector in &jobs {
             scope.spawn(|| {
@@ -150,7 +151,8 @@ fn every_8_bit_scale_decodes() {
 }
 
 #[test]
-fn every_16_bit_scale_decodes() {
+#[ignore = "needs a GPU"]
+fn every_16_bit_scale_decodes_on_a_gpu() {
     let ieee = |widths: [u32; 2]| {
         move |bits: u64| {
             let past = (bits & 0x7fff).checked_sub(0x7fff >> widths[1] << widths[1]);

@@ -84,14 +84,16 @@ fn the_least_and_greatest_e8m0_bytes_are_a_number_and_nan() {
 }
 
 #[test]
-fn a_routing_pass_takes_more_than_65535_rows() {
+#[ignore = "needs a GPU"]
+fn a_routing_pass_takes_more_than_65535_rows_on_a_gpu() {
     Case::on("routed<q8_0>", &fast_devices())
         .vary("ids", |at| at[1] as f64)
         .gives("T=8191,8192,S=8,E=8,N=1,K=32", |_| 32.0);
 }
 
 #[test]
-fn a_grid_of_more_than_65535_blocks_is_folded() {
+#[ignore = "needs a GPU"]
+fn a_grid_of_more_than_65535_blocks_is_folded_on_a_gpu() {
     let long = 65535 * 32 + 1;
     for (axis, sizes) in
         [format!("B={long},M=1,N=1"), format!("B=1,M={long},N=1")].iter().enumerate()
@@ -192,9 +194,14 @@ fn empty_products_and_experts_have_defined_results() {
 
 #[test]
 fn one_expert_of_many_may_take_every_token() {
-    let sizes = |tokens| format!("T={tokens},S=1,E=512,N=8,K=32");
-    Case::of("routed<f16>").set("ids", 511.0).gives_only(&sizes(513), |_| 32.0);
-    Case::on("routed<f16>", &fast_devices()).set("ids", 511.0).gives(&sizes(4097), |_| 32.0);
+    Case::of("routed<f16>").set("ids", 511.0).gives_only("T=513,S=1,E=512,N=8,K=32", |_| 32.0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_expert_of_many_may_take_thousands_of_tokens_on_a_gpu() {
+    let case = Case::on("routed<f16>", &fast_devices()).set("ids", 511.0);
+    case.gives("T=4097,S=1,E=512,N=8,K=32", |_| 32.0);
 }
 
 #[test]

@@ -60,7 +60,20 @@ fn dense_weights_that_outgrow_the_cache_are_shared_in_runs_only_to_spare_most_of
 #[test]
 fn lines_that_end_within_a_byte_are_left_to_another_family() {
     let folder = Folder::with(include_str!("hopper.gemm"));
-    let run =
-        folder.gemmc("test k.gemm --json --device sim:sm_90a -k unaligned --dims M=1,N=19,K=32");
-    assert_eq!(run.json()[0]["failed"], 0);
+    let unaligned = "k.gemm --json --device sim:sm_90a -k unaligned --dims M=1,N=19,K=32";
+    let report = folder.gemmc(&format!("test {unaligned}")).json();
+    assert!(report[0]["failed"] == 0 && report[0]["cases"].as_u64() > Some(0), "{report:?}");
+
+    let program = Program::from_text(include_str!("hopper.gemm")).unwrap();
+    let job = (&program.instance("unaligned").unwrap(), &gemmc_codegen::arch::SM_90A);
+    let build = &Compiler::default().plan(&program, &[job]).unwrap()[0];
+    let (signature, device) =
+        (&gemmc_codegen::signature(job.0), Device::open("sim:sm_90a").unwrap());
+    let chooser = Chooser { signature, build, device: device.info() };
+    let takes_wgmma = |n: u64| {
+        let mut own = build.variants.iter().filter(|it| it.geometry.family == "specialised");
+        own.any(|variant| chooser.obstacle(variant, &[1, 32, n][..]).unwrap().is_none())
+    };
+    // A line of 19 records is 47.5 bytes, which rounds up to a multiple of 16.
+    assert_eq!([32, 19].map(takes_wgmma), [true, false]);
 }

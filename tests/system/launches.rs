@@ -5,8 +5,7 @@ use gemmc_build::Compiler;
 use gemmc_element::Elem;
 use gemmc_harness::data::Bytes;
 use gemmc_harness::{NamedDevice, Subject, run};
-use gemmc_runtime::cuda::{self, cudarc::driver::CudaContext};
-use gemmc_runtime::{Args, Buffer, Device, Error, Kernel, Operand, Stream};
+use gemmc_runtime::{Args, Buffer, Device, Error, Kernel, Operand, Stream, cuda};
 
 const SPLIT: &str = "product<f16, f16, split_k = 4>";
 
@@ -104,15 +103,56 @@ fn callers_with_separate_workspaces_do_not_interfere() {
 }
 
 #[test]
-fn two_cuda_streams_with_separate_workspaces_do_not_interfere() {
-    if let Err(why) = Device::open("cuda") {
-        return eprintln!("skipped two streams at once: {why}");
+fn callers_may_share_a_stream_and_a_workspace() {
+    // On Vulkan a split is two launches, with the partial sums in the workspace between them.
+    let all = [devices(SPLIT), vec![NamedDevice::open("sim:vulkan1_2").unwrap()]].concat();
+    for Subject { kernel, .. } in &compile(SPLIT, &all) {
+        let workspace = Ones::new(kernel, 1).buffers[3].clone();
+        let call = |value: f64| {
+            let mut ones = Ones::new(kernel, 1);
+            ones.buffers[3] = workspace.clone();
+            ones.buffers[0].write(0, &repeated(Elem::F16, value, 512)).unwrap();
+            for _ in 0..20 {
+                ones.launch(kernel, &kernel.device().stream()).unwrap();
+                require_all(&ones.buffers[2], 512.0 * value);
+            }
+        };
+        std::thread::scope(|scope| _ = [1.0, 2.0].map(|value| scope.spawn(move || call(value))));
     }
-    let context = CudaContext::new(0).unwrap();
-    let card = NamedDevice { name: "adopted".into(), device: cuda::adopt(&context).unwrap() };
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn buffers_leave_another_threads_capture_alone_on_a_gpu() {
+    let Subject { kernel, .. } = compile(SPLIT, &[NamedDevice::open("cuda").unwrap()]).remove(0);
+    let (device, ones) = (kernel.device(), Ones::new(&kernel, 1));
+    let meddle = || {
+        let other = Ones::new(&kernel, 1);
+        other.launch(&kernel, &device.stream()).unwrap();
+        require_all(&other.buffers[2], 512.0);
+    };
+    let record = |stream: &Stream| {
+        ones.launch(&kernel, stream)?;
+        std::thread::scope(|scope| _ = scope.spawn(meddle));
+        ones.launch(&kernel, stream)
+    };
+    device.record(record).unwrap().replay().unwrap();
+    require_all(&ones.buffers[2], 512.0);
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn two_cuda_streams_with_separate_workspaces_do_not_interfere_on_a_gpu() {
+    // Each device has a stream of its own, in the card's one primary context.
+    let others = [(); 2].map(|()| Device::open("cuda").unwrap().stream());
+    let card = NamedDevice { name: "adopting".into(), device: Device::open("cuda").unwrap() };
     let Subject { kernel, .. } = compile(SPLIT, &[card]).remove(0);
-    let stream = || cuda::adopt_stream(kernel.device(), &context.new_stream().unwrap()).unwrap();
-    let callers = [1.0, -1.0].map(|sign| (sign, Ones::new(&kernel, 1), stream()));
+    let stream = |sign: f64| {
+        let raw = cuda::raw_stream(&others[usize::from(sign > 0.0)]).unwrap();
+        // SAFETY: it is of the same context, and `others` is dropped last.
+        unsafe { cuda::adopt_raw_stream(kernel.device(), raw) }.unwrap()
+    };
+    let callers = [1.0, -1.0].map(|sign| (sign, Ones::new(&kernel, 1), stream(sign)));
     for round in (1..=20).map(f64::from) {
         for (sign, ones, _) in &callers {
             ones.buffers[0].write(0, &repeated(Elem::F16, sign * round, 512)).unwrap();
@@ -120,8 +160,8 @@ fn two_cuda_streams_with_separate_workspaces_do_not_interfere() {
         for (_, ones, stream) in callers.iter().cycle().take(100) {
             ones.launch(&kernel, stream).unwrap();
         }
-        for (sign, ones, stream) in &callers {
-            stream.synchronize().unwrap();
+        // A read waits for adopted streams by itself.
+        for (sign, ones, _) in &callers {
             require_all(&ones.buffers[2], 512.0 * sign * round);
         }
     }

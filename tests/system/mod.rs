@@ -1,7 +1,8 @@
 //! Tests of the whole product: generated kernels on devices, and the `gemmc` program.
 //!
 //! They run on any GPU that is found and on some of the simulator's architectures.
-//! `GEMMC_TEST_DEVICES=cuda,sim:gfx942` names the devices instead.
+//! `GEMMC_TEST_DEVICES=cuda,sim:gfx942` names the devices instead. Those that need more than Rust
+//! are ignored: add `-- --include-ignored`.
 
 mod build;
 mod decoding;
@@ -10,6 +11,8 @@ mod formats;
 mod gptq;
 mod hopper;
 mod launches;
+#[cfg(target_os = "linux")]
+mod machines;
 #[cfg(unix)]
 mod manual;
 mod program;

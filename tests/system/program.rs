@@ -15,12 +15,6 @@ pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
-/// Passes where a tool is missing only outside CI, and says so.
-pub fn skip(why: &str) {
-    assert!(std::env::var("GEMMC_REQUIRE_TOOLS").as_deref() != Ok("1"), "{why}");
-    eprintln!("skipped: {why}");
-}
-
 /// A temporary folder that holds `k.gemm` and the cache.
 pub struct Folder(tempfile::TempDir);
 

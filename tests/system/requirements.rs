@@ -79,28 +79,37 @@ fn activation_functions_are_finite_where_their_values_are() {
 }
 
 /// Every element is held to `3e-5 + 3e-6 * sum|terms|`, which the reference's bound never passes.
-#[test]
-fn speech_kernels_keep_their_tolerance_with_garbage_past_k() {
+/// Without `fast` devices, which take every shape with every kernel, the kernels share them out.
+fn require_speech_tolerance(fast: &[gemmc_harness::NamedDevice]) {
     #[rustfmt::skip]
     const SHAPES: [[u64; 3]; 16] = [
         [1, 1, 1], [3, 7, 4], [7, 31, 2], [7, 32, 1], [9, 33, 4], [65, 65, 1], [5, 1057, 4],
         [1, 1, 5], [7, 31, 5], [63, 32, 63], [65, 33, 67], [69, 96, 71], [7, 1057, 5],
         [9, 256, 31], [65, 1280, 32], [7, 512, 33],
     ];
-    let fast = rig::fast_devices();
     for (turn, format) in ["q8_0", "q4_k", "q5_k"].into_iter().enumerate() {
         for (half, kernel) in ["speech", "quantized"].into_iter().enumerate() {
-            // A GPU takes every shape with every kernel; without one, the kernels share them out.
             let spec = format!("{kernel}<{format}>");
             let (case, step) = match fast.is_empty() {
                 true => (Case::on(&spec, &devices(&spec)[half..][..1]), 6),
-                false => (Case::on(&spec, &fast), 1),
+                false => (Case::on(&spec, fast), 1),
             };
             for [n, k, m] in SHAPES.into_iter().skip((2 * turn + half) % step).step_by(step) {
                 case.passes(&format!("M={m},N={n},K={k}"), Data::Random);
             }
         }
     }
+}
+
+#[test]
+fn speech_kernels_keep_their_tolerance_with_garbage_past_k() {
+    require_speech_tolerance(&[]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn speech_kernels_keep_their_tolerance_at_every_shape_on_a_gpu() {
+    require_speech_tolerance(&rig::fast_devices());
 }
 
 /// Puts the one row of `alone` at several places among other rows, and requires its own bits there

@@ -36,12 +36,11 @@ pub fn devices(topic: &str) -> Vec<NamedDevice> {
     NAMED.clone().unwrap_or_else(|| [GPUS.clone(), [0, 1 + turn].map(simulator).into()].concat())
 }
 
-/// For work that takes an emulator minutes: the GPUs, or whatever devices were named.
+/// For work that takes an emulator minutes: the GPUs, or whatever devices were named. A test that
+/// calls it is ignored by default, and has `on_a_gpu` in its name for CI to leave it out by.
 pub fn fast_devices() -> Vec<NamedDevice> {
     let devices = NAMED.clone().unwrap_or_else(|| GPUS.clone());
-    if devices.is_empty() {
-        eprintln!("skipped a large case: it needs a GPU, or devices named in GEMMC_TEST_DEVICES");
-    }
+    assert!(!devices.is_empty(), "this needs a GPU, or devices named in GEMMC_TEST_DEVICES");
     devices
 }
 
@@ -153,10 +152,6 @@ impl Case {
         list.combinations(&self.model.name, &self.model.dims).unwrap()
     }
 
-    fn sizes_to_run(&self, sizes: &str) -> Vec<Vec<u64>> {
-        if self.subjects.is_empty() { Vec::new() } else { self.sizes(sizes) }
-    }
-
     pub fn inputs(&self, dims: &[u64]) -> Inputs {
         let value = |name: &str, at: &[u64]| self.values.get(name).map_or(1.0, |value| value(at));
         Inputs::from_fn(&self.model, dims, value)
@@ -176,7 +171,7 @@ impl Case {
 
     #[track_caller]
     pub fn gives_only(&self, sizes: &str, expected: impl Fn(&Element) -> f64) {
-        for dims in self.sizes_to_run(sizes) {
+        for dims in self.sizes(sizes) {
             let element = |mut position: u64| {
                 let mut indices = Vec::new();
                 for &dim in self.model.result_dims.iter().rev() {
@@ -197,7 +192,7 @@ impl Case {
     /// Requires the reference's result on generated data.
     #[track_caller]
     pub fn passes(&self, sizes: &str, data: Data) {
-        for dims in self.sizes_to_run(sizes) {
+        for dims in self.sizes(sizes) {
             self.results(self.generated(&dims, data));
         }
     }
@@ -206,6 +201,7 @@ impl Case {
     /// checks: the reference, the guards, the replay and the workspace.
     #[track_caller]
     pub fn results(&self, inputs: Inputs) -> Vec<(String, Vec<f64>)> {
+        assert!(!self.subjects.is_empty(), "there is nothing to run");
         let mut placement = Placement::contiguous(&self.model, &inputs.dims);
         (self.place)(&mut placement);
         let (sizes, mut results) = (Sizes::new(&self.model.dims, &inputs.dims), Vec::new());

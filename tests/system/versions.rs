@@ -85,10 +85,13 @@ fn old_tuning_files_are_read_whole() {
     }
 }
 
+/// With `GEMMC_RECORD_RELEASE=1` it writes this release's folder, which is done once.
 #[test]
-#[ignore = "it writes this release's folder, which is done once"]
-fn record_this_release() {
-    let (work, folder) = (Folder::with(SOURCE), root().join("tests/versions"));
+#[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
+fn this_releases_files_can_be_recorded() {
+    let work = Folder::with(SOURCE);
+    let is_kept = std::env::var_os("GEMMC_RECORD_RELEASE").is_some();
+    let folder = if is_kept { root().join("tests/versions") } else { work.path("") };
     let folder = folder.join(env!("CARGO_PKG_VERSION"));
     fs::create_dir(&folder).unwrap();
     work.gemmc(&format!("tune k.gemm --device {DEVICE} --dims M=1,N=3,K=32")).succeeds();

@@ -201,8 +201,9 @@ impl Compiler<'_> {
     }
 
     fn emit_one(&self, arch: &Arch, ir: &[u8], tool: Option<&Tool>) -> Result<(Vec<u8>, Vec<u8>)> {
+        let version = codegen::emit::tool_version(arch).to_le_bytes();
         let emitted = |form: &[u8], emit: &dyn Fn(&Function) -> Result<Vec<u8>, codegen::Error>| {
-            let code = self.cache.get_or_make(&[form, arch.name.as_bytes(), ir], || {
+            let code = self.cache.get_or_make(&[form, arch.name.as_bytes(), &version, ir], || {
                 let function = Function::from_bytes(ir)
                     .map_err(|why| codegen::Error::Internal(why.to_string()))?;
                 guarded(|| emit(&function))

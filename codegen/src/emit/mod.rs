@@ -32,6 +32,15 @@ pub fn emit_with_halves(function: &Function) -> Result<Vec<u8>, Error> {
     spirv::emit_with_halves(function)
 }
 
+/// The version of the tool that [`emit`] runs for `arch`, which its output depends on; 0 for none.
+pub fn tool_version(arch: &Arch) -> u32 {
+    match arch.target {
+        #[cfg(feature = "amdgpu")]
+        Target::Amdgpu => amdgpu::llvm_version().unwrap_or(0),
+        _ => 0,
+    }
+}
+
 /// What only some devices of `arch` have, and `function` needs.
 pub(crate) fn features(function: &Function, arch: &Arch) -> Vec<Feature> {
     match arch.target {

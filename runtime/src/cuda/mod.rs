@@ -1,20 +1,23 @@
 //! NVIDIA cards, through the driver alone. A device address is a [`Region`]'s `offset`.
 //!
 //! `Device::open("cuda")` uses the card's primary context, as CUDA's runtime API and cudarc do, so
-//! their memory and streams work with it.
+//! their memory and streams work with it. The feature `cuda` adds what takes cudarc's own types.
 
 #[macro_use]
-mod driver;
+mod context;
+#[cfg(feature = "cuda")]
+mod adopt;
 mod module;
 mod queue;
+mod sys;
 
-pub use cudarc;
+#[cfg(feature = "cuda")]
+pub use {adopt::*, cudarc, cudarc::driver::sys::CUstream};
 
 use crate::backend::{self, Backend, Region, downcast};
+use crate::device::pick_card;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
-use cudarc::driver::{CudaContext, CudaStream};
-use driver::{Context, Driver, Owned};
+use context::{Context, Owned};
 use gemmc_bundle::{Feature, Step};
 use queue::{Graph, Queue};
 use std::any::Any;
@@ -22,61 +25,54 @@ use std::ffi::CStr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+/// The driver's handle for a stream. With the feature `cuda` it is cudarc's type of that name.
+#[cfg(not(feature = "cuda"))]
+pub type CUstream = *mut std::ffi::c_void;
+
 /// Each architecture, best first, with the compute capabilities that run it.
 const ARCHS: [(&str, RangeInclusive<u32>); 3] =
     [("sm_90a", 90..=90), ("sm_80", 80..=u32::MAX), ("sm_75", 75..=u32::MAX)];
 
 pub(crate) fn open(options: &[&str]) -> Result<Device> {
-    let (mut ordinal, mut arch) = (0, None);
+    let (mut ordinal, mut arch) = (None, None);
     for &option in options {
         match option.parse::<u16>() {
-            Ok(number) => ordinal = number,
+            Ok(number) => ordinal = Some(number),
             Err(_) => arch = Some(option),
         }
     }
-    Cuda::open(Context::primary(ordinal.into())?, arch)
-}
-
-/// A device in the caller's context.
-pub fn adopt(context: &Arc<CudaContext>) -> Result<Device> {
-    Cuda::open(Context::adopt(context)?, None)
-}
-
-/// Launches on the caller's stream, which may be capturing a graph.
-pub fn adopt_stream(device: &Device, stream: &Arc<CudaStream>) -> Result<Stream> {
-    if stream.context().cu_ctx() != downcast::<Cuda>(device.backend())?.context().raw {
-        return Err(Error::WrongDevice { what: "the stream".into() });
-    }
-    wrap_stream(device, stream.cu_stream(), Some(stream.clone()))
+    // SAFETY: the driver checks the ordinal.
+    let card = |ordinal| unsafe { fetch!(cuDeviceGet(ordinal)) };
+    let (ordinal, info) =
+        pick_card("cuda", context::start()?, ordinal, |it| describe(card(it)?, arch))?;
+    Cuda::open(info, Context::primary(card(ordinal)?)?)
 }
 
 /// Launches on the caller's `CUstream` or `cudaStream_t`; null is the default stream.
 ///
 /// # Safety
 /// It belongs to the device's context, and outlives the [`Stream`].
-pub unsafe fn adopt_raw_stream(device: &Device, stream: sys::CUstream) -> Result<Stream> {
-    wrap_stream(device, stream, None)
+pub unsafe fn adopt_raw_stream(device: &Device, stream: CUstream) -> Result<Stream> {
+    // SAFETY: the caller's promise.
+    unsafe { wrap_stream(device, stream.cast(), None) }
 }
 
-fn wrap_stream(
+/// # Safety
+/// `raw` belongs to the device's context. It outlives the [`Stream`], or `owner` keeps it alive.
+unsafe fn wrap_stream(
     device: &Device,
-    raw: sys::CUstream,
+    raw: sys::Handle,
     owner: Option<Arc<dyn Any + Send + Sync>>,
 ) -> Result<Stream> {
-    let own = &downcast::<Cuda>(device.backend())?.queue;
-    let queue = Queue { raw, context: own.context.clone(), zeros: own.zeros.clone(), owner };
-    Ok(Stream::from_queue(device, Arc::new(queue)))
+    let zeros = &downcast::<Cuda>(device.backend())?.queue.zeros;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Stream::from_queue(device, Arc::new(Queue::new(zeros, raw, owner))) })
 }
 
 /// The driver's handle for a stream, to enqueue other work on it. In [`Device::record`] that work
 /// is recorded too.
-pub fn raw_stream(stream: &Stream) -> Result<sys::CUstream> {
-    Ok(downcast::<Queue>(stream.queue())?.raw)
-}
-
-/// What [`adopt_stream`] made a stream from, if it did.
-pub fn adopted_stream(stream: &Stream) -> Option<&CudaStream> {
-    downcast::<Queue>(stream.queue()).ok()?.owner.as_deref()?.downcast_ref()
+pub fn raw_stream(stream: &Stream) -> Result<CUstream> {
+    Ok(downcast::<Queue>(stream.queue())?.raw.cast())
 }
 
 /// Runs `work` with the device's context current, as other CUDA libraries expect.
@@ -97,12 +93,10 @@ struct Cuda {
 }
 
 impl Cuda {
-    fn open(context: Context, only_arch: Option<&str>) -> Result<Device> {
-        let (info, context) = (describe(&context, only_arch)?, Arc::new(context));
-        let queue = context.with(|| {
-            let queue = Queue::create(&Arc::new(allocate(&context, 256)?))?;
-            zero(&queue, queue.zeros.raw, 256).map(|()| Arc::new(queue))
-        })?;
+    fn open(info: DeviceInfo, context: Context) -> Result<Device> {
+        // Like a stream of `cudaStreamCreate`, it keeps order with the default one.
+        let zeros = Arc::new(allocate(&Arc::new(context), 256)?);
+        let queue = Arc::new(Queue::create(&zeros, sys::STREAM_DEFAULT)?);
         Ok(Device::from_backend(Cuda { info, queue }))
     }
 
@@ -111,17 +105,16 @@ impl Cuda {
     }
 }
 
-fn describe(context: &Context, only_arch: Option<&str>) -> Result<DeviceInfo> {
+fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
     // SAFETY: the device is one of the driver's.
-    let get =
-        |what| unsafe { fetch!(cuDeviceGetAttribute(what, context.device)).map(|n| n as u32) };
+    let get = |what| unsafe { fetch!(cuDeviceGetAttribute(what, device)).map(|n| n as u32) };
     let mut name = [0u8; 256];
     // SAFETY: the buffer is longer than is stated.
-    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, context.device))? };
+    unsafe { sys::cuDeviceGetName(name.as_mut_ptr(), 255, device)? };
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
 
-    let major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    let minor = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let major = get(sys::COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = get(sys::COMPUTE_CAPABILITY_MINOR)?;
     let runs = ARCHS.iter().filter(|(_, cards)| cards.contains(&(10 * major + minor)));
     let runs: Vec<_> = runs.map(|(arch, _)| arch.to_string()).collect();
     let wanted = |arch: &&String| only_arch.is_none_or(|only| only == *arch);
@@ -133,35 +126,32 @@ fn describe(context: &Context, only_arch: Option<&str>) -> Result<DeviceInfo> {
         return Err(Error::unavailable("cuda", reason));
     }
     let limits = Limits {
-        threads: get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-        shared_bytes: get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        threads: get(sys::MAX_THREADS_PER_BLOCK)?,
+        shared_bytes: get(sys::MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         cluster: if major >= 9 { 8 } else { 1 },
-        blocks: get(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)?,
+        blocks: get(sys::MAX_GRID_DIM_X)?,
         ..Limits::NONE
     };
-    let processors = get(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-    let Driver { version, number, .. } = Driver::get()?;
+    let processors = get(sys::MULTIPROCESSOR_COUNT)?;
+    // SAFETY: it writes one number.
+    let number = unsafe { fetch!(cuDriverGetVersion())? };
     // CUDA 12.4 brought PTX 8.4.
     let newest_ptx = (number / 1000 - 4) * 10 + number % 1000 / 10;
     let features = Some((81..=newest_ptx as u32).map(Feature::Ptx).collect());
-    let driver = format!("CUDA {version}");
+    let driver = format!("CUDA {}", sys::version_text(number));
     Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors })
 }
 
-/// The context is current.
-fn allocate(context: &Arc<Context>, bytes: u64) -> Result<Owned<sys::CUdeviceptr>> {
-    // SAFETY: the new memory has one owner.
+/// Zeroed memory.
+fn allocate(context: &Arc<Context>, bytes: u64) -> Result<Owned<sys::Address>> {
+    let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
+    // SAFETY: the new memory has one owner, and nothing else uses it yet.
     unsafe {
-        let address = fetch!(cuMemAlloc_v2(usize::try_from(bytes).unwrap_or(usize::MAX)))?;
-        Ok(Owned::new(context, address, sys::cuMemFree_v2).used_by_launches())
+        let address = context.beside_captures(|| fetch!(cuMemAlloc_v2(bytes)))?;
+        let memory = Owned::new(context, address, sys::cuMemFree_v2).used_by_launches();
+        context.transfer(|stream| sys::cuMemsetD8Async(address, 0, bytes, stream))?;
+        Ok(memory)
     }
-}
-
-/// Clears memory that [`allocate`] has just given, and waits.
-fn zero(queue: &Queue, address: sys::CUdeviceptr, bytes: u64) -> Result<()> {
-    // SAFETY: the range is one allocation, which nothing else uses yet.
-    unsafe { call!(cuMemsetD8Async(address, 0, bytes as usize, queue.raw))? };
-    backend::Queue::synchronize(queue)
 }
 
 impl Backend for Cuda {
@@ -170,23 +160,22 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, bytes: u64) -> Result<Box<dyn backend::Memory>> {
-        self.context().with(|| {
-            let address = allocate(self.context(), bytes)?;
-            zero(&self.queue, address.raw, bytes)?;
-            Ok(Box::new(Memory { address, bytes }) as _)
-        })
+        Ok(Box::new(Memory { address: allocate(self.context(), bytes)?, bytes }))
     }
 
     unsafe fn copy(&self, from: Region, to: Region) -> Result<()> {
-        self.context().when_idle(|| {
-            // SAFETY: the caller's promise.
-            unsafe { call!(cuMemcpyDtoD_v2(to.offset, from.offset, from.bytes as usize))? };
-            self.context().wait()
+        // SAFETY: the caller's promise.
+        self.context().transfer_in_order(|stream| unsafe {
+            sys::cuMemcpyDtoDAsync_v2(to.offset, from.offset, from.bytes as usize, stream)
         })
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
-        Ok(Box::new(self.context().with(|| module::Module::load(self.context(), step))?))
+        Ok(Box::new(self.context().beside_captures(|| module::Module::load(self.context(), step))?))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.context().wait()
     }
 
     fn queue(&self) -> Arc<dyn backend::Queue> {
@@ -202,7 +191,7 @@ impl Backend for Cuda {
 }
 
 struct Memory {
-    address: Owned<sys::CUdeviceptr>,
+    address: Owned<sys::Address>,
     bytes: u64,
 }
 
@@ -211,21 +200,22 @@ impl backend::Memory for Memory {
         Region { object: 0, offset: self.address.raw, bytes: self.bytes }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        let (context, to) = (&self.address.context, self.address.raw + offset);
-        context.when_idle(|| {
-            // SAFETY: the range is in bounds.
-            unsafe { call!(cuMemcpyHtoD_v2(to, data.as_ptr().cast(), data.len()))? };
-            // A copy from pageable memory may return before it has landed.
-            context.wait()
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy has ended before `data` is given back.
+        self.address.context.transfer_in_order(|stream| unsafe {
+            sys::cuMemcpyHtoDAsync_v2(self.address.raw + offset, data.as_ptr(), data.len(), stream)
         })
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
-        let (context, from) = (&self.address.context, self.address.raw + offset);
-        // SAFETY: the range is in bounds, and this copy returns only when it is done.
-        context.when_idle(|| unsafe {
-            call!(cuMemcpyDtoH_v2(data.as_mut_ptr().cast(), from, data.len()))
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: as for a write.
+        self.address.context.transfer_in_order(|stream| unsafe {
+            sys::cuMemcpyDtoHAsync_v2(
+                data.as_mut_ptr(),
+                self.address.raw + offset,
+                data.len(),
+                stream,
+            )
         })
     }
 }

@@ -1,8 +1,8 @@
 //! Loading a cubin or PTX.
 
-use super::driver::{Context, Owned};
+use super::context::{Context, Owned};
+use super::sys::{self, Handle};
 use crate::{Error, Result, backend};
-use cudarc::driver::sys::{self, CUfunction_attribute::*, CUjit_option::*};
 use gemmc_bundle::{ENTRY_POINT, Step};
 use std::ffi::{CStr, c_void};
 use std::ptr;
@@ -12,8 +12,8 @@ use std::sync::Arc;
 const STAGED_BYTES: u32 = 16 * 1024;
 
 pub(super) struct Module {
-    pub function: sys::CUfunction,
-    _module: Owned<sys::CUmodule>,
+    pub function: Handle,
+    _module: Owned<Handle>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -33,34 +33,34 @@ impl Module {
         let name = [ENTRY_POINT.as_bytes(), b"\0"].concat();
         // SAFETY: the module is loaded, and the name ends in a zero.
         unsafe {
-            let function = fetch!(cuModuleGetFunction(module.raw, name.as_ptr().cast()))?;
-            let set = |attribute, value| call!(cuFuncSetAttribute(function, attribute, value));
-            set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes as i32)?;
+            let function = fetch!(cuModuleGetFunction(module.raw, name.as_ptr()))?;
+            let set = |attribute, value| sys::cuFuncSetAttribute(function, attribute, value);
+            set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes as i32)?;
             let has_partners = step.overlaps && step.args.contains(&gemmc_bundle::Arg::Workspace);
             if step.shared_bytes >= STAGED_BYTES || has_partners {
                 // Blocks of two launches can share a processor only under one carve-out.
-                set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
+                set(sys::PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }
             Ok(Module { function, _module: module.used_by_launches() })
         }
     }
 }
 
-fn load_image(context: &Arc<Context>, image: &[u8]) -> Result<Owned<sys::CUmodule>> {
+fn load_image(context: &Arc<Context>, image: &[u8]) -> Result<Owned<Handle>> {
     const CALL: &str = "cuModuleLoadDataEx";
     if image.is_empty() {
         return Err(Error::driver(CALL, "the program has no code"));
     }
     let terminated = [image, b"\0"].concat();
     let mut log = vec![0u8; 8192];
-    let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut options = [sys::ERROR_LOG_BUFFER, sys::ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values: [*mut c_void; 2] =
         [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
     // SAFETY: the image ends in a zero, and the log has the length that is stated.
     let loaded = unsafe {
         let (image, options, values) =
             (terminated.as_ptr(), options.as_mut_ptr(), values.as_mut_ptr());
-        let module = fetch!(cuModuleLoadDataEx(image.cast(), 2, options, values));
+        let module = fetch!(cuModuleLoadDataEx(image, 2, options, values));
         module.map(|module| Owned::new(context, module, sys::cuModuleUnload))
     };
     loaded.map_err(|error| {

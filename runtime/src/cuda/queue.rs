@@ -1,23 +1,28 @@
 //! Launching on a stream, and capturing one into a graph.
 
-use super::driver::{Context, Driver, Owned, check, written};
+use super::context::{Context, Owned};
 use super::module::Module;
+use super::sys::{self, Handle, LaunchAttribute};
 use crate::Result;
 use crate::backend::{self, Launch, TiledView, Value, downcast};
-use cudarc::driver::sys::{self, CUlaunchAttributeID::*};
+use crate::transfers::Transfers;
 use smallvec::SmallVec;
 use std::any::Any;
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{mem, ptr};
+
+/// CUDA 12.3, the first whose graphs have the edges that overlapping launches are captured as.
+const CAPTURES_OVERLAP: i32 = 12030;
 
 pub(super) struct Queue {
-    pub raw: sys::CUstream,
+    pub raw: Handle,
     pub context: Arc<Context>,
     /// Zeroed memory, which stands in for a tensor that has no elements.
-    pub zeros: Arc<Owned<sys::CUdeviceptr>>,
+    pub zeros: Arc<Owned<sys::Address>>,
     /// Whatever keeps the stream alive.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -27,20 +32,30 @@ unsafe impl Send for Queue {}
 unsafe impl Sync for Queue {}
 
 impl Queue {
-    /// A new stream, which does not wait for the default one. The context is current.
-    pub fn create(zeros: &Arc<Owned<sys::CUdeviceptr>>) -> Result<Queue> {
-        let context = &zeros.context;
-        // SAFETY: the flag is one of the driver's, and the new stream has one owner.
-        let stream = unsafe {
-            let raw = fetch!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            Arc::new(Owned::new(context, raw, sys::cuStreamDestroy_v2))
-        };
-        let (raw, context, zeros) = (stream.raw, context.clone(), zeros.clone());
-        Ok(Queue { raw, context, zeros, owner: Some(stream) })
+    /// # Safety
+    /// `raw` is a stream of the context of `zeros`. It outlives this, or `owner` keeps it alive.
+    pub unsafe fn new(
+        zeros: &Arc<Owned<sys::Address>>,
+        raw: Handle,
+        owner: Option<Arc<dyn Any + Send + Sync>>,
+    ) -> Queue {
+        // SAFETY: the caller's promise, and the drop forgets it.
+        unsafe { zeros.context.watch(raw) };
+        Queue { raw, context: zeros.context.clone(), zeros: zeros.clone(), owner }
     }
 
-    fn encode(&self, view: &TiledView) -> Result<sys::CUtensorMap> {
-        use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
+    /// A new stream with these flags.
+    pub fn create(zeros: &Arc<Owned<sys::Address>>, flags: u32) -> Result<Queue> {
+        let context = &zeros.context;
+        // SAFETY: the driver checks the flags, and the new stream has one owner.
+        unsafe {
+            let raw = context.beside_captures(|| fetch!(cuStreamCreate(flags)))?;
+            let stream = Arc::new(Owned::new(context, raw, sys::cuStreamDestroy_v2));
+            Ok(Queue::new(zeros, raw, Some(stream)))
+        }
+    }
+
+    fn encode(&self, view: &TiledView) -> Result<sys::TensorMap> {
         let TiledView { map, region, mut extents, mut strides } = *view;
         let mut address = region.offset;
         // The driver refuses an extent of 0. One element of zeros reads the same.
@@ -55,46 +70,32 @@ impl Queue {
             }
             covered = covered.max(stride.saturating_mul(extent)).min(1 << 39);
         }
-        let elem = match map.elem_bytes {
-            1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            _ => CU_TENSOR_MAP_DATA_TYPE_UINT32,
-        };
-        let swizzle = match map.swizzle_bytes {
-            32 => CU_TENSOR_MAP_SWIZZLE_32B,
-            64 => CU_TENSOR_MAP_SWIZZLE_64B,
-            128 => CU_TENSOR_MAP_SWIZZLE_128B,
-            _ => CU_TENSOR_MAP_SWIZZLE_NONE,
-        };
-        let encode = Driver::get()?.encode_tiled;
+        // Unsigned types count from 0 for one byte, and swizzles from 1 for 32 bytes.
+        let elem = map.elem_bytes.ilog2() as i32;
+        let swizzle = (map.swizzle_bytes / 16).checked_ilog2().unwrap_or(0) as i32;
+        let (rank, steps, [no_interleave, zero_fill]) = (map.tile.len() as u32, [1; 5], [0; 2]);
         // SAFETY: each array has at least as many entries as the rank asks for.
         unsafe {
-            written(|out| {
-                check(
-                    "cuTensorMapEncodeTiled",
-                    encode(
-                        out,
-                        elem,
-                        map.tile.len() as u32,
-                        address as *mut c_void,
-                        extents.as_ptr(),
-                        strides.as_ptr(),
-                        map.tile.as_ptr(),
-                        [1; 5].as_ptr(),
-                        sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        swizzle,
-                        sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                        sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-                    ),
-                )
-            })
+            fetch!(cuTensorMapEncodeTiled(
+                elem,
+                rank,
+                address as *mut c_void,
+                extents.as_ptr(),
+                strides.as_ptr(),
+                map.tile.as_ptr(),
+                steps.as_ptr(),
+                no_interleave,
+                swizzle,
+                sys::L2_PROMOTION_128B,
+                zero_fill,
+            ))
         }
     }
 
     /// # Safety
     /// As for [`backend::Queue::launch`], and the context is current.
     unsafe fn launch_here(&self, launch: &Launch) -> Result<()> {
-        let mut maps = SmallVec::<[sys::CUtensorMap; 8]>::new();
+        let mut maps = SmallVec::<[sys::TensorMap; 8]>::new();
         for value in launch.values {
             if let Value::TensorMap(view) = value {
                 maps.push(self.encode(view)?);
@@ -112,44 +113,41 @@ impl Queue {
         };
         let mut params = SmallVec::<[_; 64]>::new();
         params.extend(launch.values.iter().map(pointer));
-        let mut attributes = attributes(launch);
-        let config = sys::CUlaunchConfig {
-            gridDimX: launch.blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: launch.step.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: launch.step.shared_bytes,
-            hStream: self.raw,
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
+        let attributes = self.attributes(launch);
+        let config = sys::LaunchConfig {
+            grid: [launch.blocks, 1, 1],
+            block: [launch.step.threads, 1, 1],
+            shared_bytes: launch.step.shared_bytes,
+            stream: self.raw,
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as u32,
         };
         let function = downcast::<Module>(launch.module)?.function;
-        let launch_kernel = Driver::get()?.launch_kernel;
         // SAFETY: there is one pointer for each parameter, and the driver only reads through them.
-        let launched = unsafe { launch_kernel(&config, function, params.as_ptr(), ptr::null()) };
-        check("cuLaunchKernelEx", launched)
+        unsafe { sys::cuLaunchKernelEx(&config, function, params.as_ptr(), ptr::null()) }
+    }
+
+    /// The context is current.
+    fn attributes(&self, launch: &Launch) -> SmallVec<[LaunchAttribute; 2]> {
+        let (context, mut attributes) = (&self.context, SmallVec::new());
+        // SAFETY: the stream is alive.
+        let is_lost =
+            || context.version < CAPTURES_OVERLAP && unsafe { context.is_captured(self.raw) };
+        if launch.overlap && !is_lost() {
+            attributes.push(LaunchAttribute::new(sys::PROGRAMMATIC_STREAM_SERIALIZATION, &[1]));
+        }
+        if launch.step.cluster > 1 {
+            attributes
+                .push(LaunchAttribute::new(sys::CLUSTER_DIMENSION, &[launch.step.cluster, 1, 1]));
+        }
+        attributes
     }
 }
 
-fn attributes(launch: &Launch) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
-    // SAFETY: an attribute is plain numbers, and an id of 0 means "ignore".
-    let blank = |id| sys::CUlaunchAttribute { id, ..unsafe { mem::zeroed() } };
-    let mut attributes = SmallVec::new();
-    if launch.overlap {
-        let mut overlap = blank(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        attributes.push(overlap);
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let _ = self.context.beside_captures(|| self.context.forget(self.raw));
     }
-    if launch.step.cluster > 1 {
-        let mut cluster = blank(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-        cluster.value.clusterDim.x = launch.step.cluster;
-        cluster.value.clusterDim.y = 1;
-        cluster.value.clusterDim.z = 1;
-        attributes.push(cluster);
-    }
-    attributes
 }
 
 impl backend::Queue for Queue {
@@ -160,14 +158,14 @@ impl backend::Queue for Queue {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.context.with(|| unsafe { call!(cuStreamSynchronize(self.raw)) })
+        self.context.beside_captures(|| unsafe { sys::cuStreamSynchronize(self.raw) })
     }
 }
 
 /// Captured launches, with the events that time them.
 pub(super) struct Graph {
-    executable: Owned<sys::CUgraphExec>,
-    events: [Owned<sys::CUevent>; 2],
+    executable: Owned<Handle>,
+    events: [Owned<Handle>; 2],
     queue: Arc<Queue>,
 }
 
@@ -177,20 +175,22 @@ impl Graph {
         queue: &Arc<Queue>,
         work: &mut dyn FnMut(Arc<dyn backend::Queue>) -> Result<()>,
     ) -> Result<Graph> {
-        let (context, capturing) = (&queue.context, Arc::new(Queue::create(&queue.zeros)?));
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        let (context, mode) = (&queue.context, sys::CAPTURE_THREAD_LOCAL);
+        let capturing = Arc::new(Queue::create(&queue.zeros, sys::STREAM_NON_BLOCKING)?);
+        // It runs nothing, so no transfer need wait for it.
+        context.forget(capturing.raw)?;
         // SAFETY: each handle comes from the call before, and is given one owner at once.
         unsafe {
-            call!(cuStreamBeginCapture_v2(capturing.raw, mode))?;
+            sys::cuStreamBeginCapture_v2(capturing.raw, mode)?;
             let worked = work(capturing.clone());
             let mut graph = ptr::null_mut();
-            let ended = call!(cuStreamEndCapture(capturing.raw, &mut graph));
+            let ended = sys::cuStreamEndCapture(capturing.raw, &mut graph);
             let graph = ended.map(|()| Owned::new(context, graph, sys::cuGraphDestroy));
             let graph = worked.and(graph)?;
 
             let executable = fetch!(cuGraphInstantiateWithFlags(graph.raw, 0))?;
             let executable = Owned::new(context, executable, sys::cuGraphExecDestroy);
-            call!(cuGraphUpload(executable.raw, queue.raw))?;
+            sys::cuGraphUpload(executable.raw, queue.raw)?;
             let event = || {
                 fetch!(cuEventCreate(0)).map(|raw| Owned::new(context, raw, sys::cuEventDestroy_v2))
             };
@@ -204,13 +204,12 @@ impl backend::Replay for Graph {
         let ([start, end], stream) = (&self.events, self.queue.raw);
         let mut milliseconds = 0.0;
         // SAFETY: the graph, events and stream are alive, and a `Recording` keeps what the graph uses.
-        self.queue.context.with(|| unsafe {
-            call!(cuEventRecord(start.raw, stream))?;
-            call!(cuGraphLaunch(self.executable.raw, stream))?;
-            call!(cuEventRecord(end.raw, stream))?;
-            call!(cuEventSynchronize(end.raw))?;
-            let elapsed = (Driver::get()?.elapsed_time)(&mut milliseconds, start.raw, end.raw);
-            check("cuEventElapsedTime", elapsed)
+        self.queue.context.beside_captures(|| unsafe {
+            sys::cuEventRecord(start.raw, stream)?;
+            sys::cuGraphLaunch(self.executable.raw, stream)?;
+            sys::cuEventRecord(end.raw, stream)?;
+            sys::cuEventSynchronize(end.raw)?;
+            sys::cuEventElapsedTime(&mut milliseconds, start.raw, end.raw)
         })?;
         Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }

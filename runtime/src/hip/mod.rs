@@ -7,6 +7,7 @@ mod api;
 mod queue;
 
 use crate::backend::{self, Backend, Region, downcast};
+use crate::device::pick_card;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use api::{Api, Card, Handle, Owned};
 use gemmc_bundle::{ENTRY_POINT, Step};
@@ -16,6 +17,11 @@ use std::sync::Arc;
 
 /// A code object runs only on the very architecture that it was built for.
 const ARCHS: [&str; 3] = ["gfx1100", "gfx1201", "gfx942"];
+
+/// Releases of ROCm. Those between the two are let try.
+const TOO_OLD: (c_int, c_int) = (5, 2);
+const KNOWN_TO_WORK: (c_int, c_int) = (6, 3);
+const ADVICE: &str = "ROCm 6.3 and later can";
 
 const MAX_THREADS_PER_BLOCK: c_int = 56;
 const MULTIPROCESSOR_COUNT: c_int = 63;
@@ -27,19 +33,35 @@ const DEVICE_TO_DEVICE: c_int = 3;
 
 pub(crate) fn open(options: &[&str]) -> Result<Device> {
     let ordinal = match options {
-        [] => Some(0),
-        [number] => number.parse().ok(),
+        [] => Some(None),
+        [number] => number.parse().ok().map(Some),
         _ => None,
     };
     let ordinal = ordinal.ok_or(Error::unavailable("hip", "its only option is a card's number"))?;
     open_card(std::env::var_os("GEMMC_HIP").filter(|path| !path.is_empty()).as_deref(), ordinal)
 }
 
-/// Opens a card through the HIP library at `library`, or else the system's.
-pub fn open_card(library: Option<&OsStr>, ordinal: u16) -> Result<Device> {
-    let card = Arc::new(Card { api: Api::load(library)?, ordinal: ordinal.into() });
-    let info = describe(&card)?;
-    Ok(Device::from_backend(Hip { info, queue: Arc::new(Queue::create(&card)?) }))
+/// Opens a card through the HIP library at `library`, or else the system's. With no `ordinal` it
+/// is the first that kernels are built for.
+pub fn open_card(library: Option<&OsStr>, ordinal: impl Into<Option<u16>>) -> Result<Device> {
+    let (api, mut count, mut version) = (Api::load(library)?, 0, 0);
+    // SAFETY: each writes one number.
+    let asked =
+        unsafe { api.hipGetDeviceCount(&mut count).and(api.hipRuntimeGetVersion(&mut version)) };
+    asked.map_err(|why| Error::unavailable("hip", why))?;
+    let version = (version / 10_000_000, version / 100_000 % 100);
+    let driver = format!("HIP {}.{}", version.0, version.1);
+    if version <= TOO_OLD {
+        return Err(Error::unavailable(
+            "hip",
+            format!("{driver} cannot read code objects of version 5; {ADVICE}"),
+        ));
+    }
+    let (ordinal, info) =
+        pick_card("hip", count, ordinal.into(), |it| describe(&api, it, &driver))?;
+    // Like a stream of `hipStreamCreate`, it keeps order with the default one.
+    let queue = Arc::new(Queue::create(&Arc::new(Card::new(api, ordinal)?), api::STREAM_DEFAULT)?);
+    Ok(Device::from_backend(Hip { info, queue, is_known_to_work: version >= KNOWN_TO_WORK }))
 }
 
 /// Launches on the caller's `hipStream_t`, which may be capturing a graph; null is the default one.
@@ -48,7 +70,8 @@ pub fn open_card(library: Option<&OsStr>, ordinal: u16) -> Result<Device> {
 /// It belongs to the device's card, and outlives the [`Stream`].
 pub unsafe fn adopt_stream(device: &Device, stream: *mut c_void) -> Result<Stream> {
     let card = downcast::<Hip>(device.backend())?.queue.card.clone();
-    Ok(Stream::from_queue(device, Arc::new(Queue::adopt(card, stream))))
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Stream::from_queue(device, Arc::new(Queue::new(card, stream, None))) })
 }
 
 /// The `hipStream_t` of a stream, to enqueue other work on it.
@@ -56,34 +79,22 @@ pub fn raw_stream(stream: &Stream) -> Result<*mut c_void> {
     Ok(downcast::<Queue>(stream.queue())?.raw)
 }
 
-fn describe(Card { api, ordinal }: &Card) -> Result<DeviceInfo> {
-    let number = |get: &dyn Fn(&mut c_int) -> Result<()>| {
-        let mut value = 0;
-        get(&mut value).map(|()| value as u32)
-    };
-    // SAFETY: it writes one number.
-    let count = number(&|count| unsafe { api.hipGetDeviceCount(count) });
-    let count = count.map_err(|why| Error::unavailable("hip", why))?;
-    if *ordinal as u32 >= count {
-        return Err(Error::unavailable(
-            "hip",
-            format!("there is no card {ordinal}: HIP sees {count}"),
-        ));
-    }
-    let (name, arch) = api.names(*ordinal)?;
+fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<DeviceInfo> {
+    let (name, arch) = api.names(ordinal)?;
     if !ARCHS.contains(&arch.as_str()) {
         let reason = format!("{name} is a {arch}, and code is built for {}", ARCHS.join(", "));
         return Err(Error::unavailable("hip", reason));
     }
-    // SAFETY: it writes one number.
-    let get = |what| number(&|value| unsafe { api.hipDeviceGetAttribute(value, what, *ordinal) });
-    // SAFETY: it writes one number.
-    let version = number(&|version| unsafe { api.hipRuntimeGetVersion(version) })?;
+    let get = |what| {
+        let mut value = 0;
+        // SAFETY: it writes one number.
+        unsafe { api.hipDeviceGetAttribute(&mut value, what, ordinal) }.map(|()| value as u32)
+    };
     let (threads, shared_bytes) = (get(MAX_THREADS_PER_BLOCK)?, get(MAX_SHARED_MEMORY_PER_BLOCK)?);
     Ok(DeviceInfo {
         kind: "hip",
         name,
-        driver: format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100),
+        driver: driver.into(),
         archs: vec![arch],
         features: Some(Vec::new()),
         limits: Limits { threads, shared_bytes, cluster: 1, ..Limits::NONE },
@@ -94,6 +105,20 @@ fn describe(Card { api, ordinal }: &Card) -> Result<DeviceInfo> {
 struct Hip {
     info: DeviceInfo,
     queue: Arc<Queue>,
+    is_known_to_work: bool,
+}
+
+impl Hip {
+    /// Adds the likely cause to the refusal of a code object.
+    fn advise(&self, error: Error) -> Error {
+        match error {
+            Error::Driver { call, message } if !self.is_known_to_work => Error::driver(
+                call,
+                format!("{message}. This HIP may not read code objects of version 5; {ADVICE}"),
+            ),
+            other => other,
+        }
+    }
 }
 
 impl Backend for Hip {
@@ -106,7 +131,7 @@ impl Backend for Hip {
         // SAFETY: `hipFree`, which waits for the card, takes what `hipMalloc` gives.
         unsafe {
             let address = Owned::new(card, |api, new| api.hipMalloc(new, size), Api::hipFree)?;
-            card.when_idle(|api| api.hipMemset(address.raw, 0, size))?;
+            card.transfer(|api, stream| api.hipMemsetAsync(address.raw, 0, size, stream))?;
             Ok(Box::new(Memory { address, bytes }))
         }
     }
@@ -114,9 +139,9 @@ impl Backend for Hip {
     unsafe fn copy(&self, from: Region, to: Region) -> Result<()> {
         let (source, target, bytes) = (from.offset as Handle, to.offset as Handle, from.bytes);
         // SAFETY: the caller's promise.
-        let copy =
-            |api: &Api| unsafe { api.hipMemcpy(target, source, bytes as usize, DEVICE_TO_DEVICE) };
-        self.queue.card.when_idle(copy)
+        self.queue.card.transfer(|api, stream| unsafe {
+            api.hipMemcpyAsync(target, source, bytes as usize, DEVICE_TO_DEVICE, stream)
+        })
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
@@ -130,11 +155,18 @@ impl Backend for Hip {
         // SAFETY: the image outlives the module, and the name ends in NUL.
         let module = unsafe {
             let load = |api: &Api, new: &mut Handle| api.hipModuleLoadData(new, image.as_ptr());
-            let module = Owned::new(card, load, unload)?;
-            card.with(|api| api.hipModuleGetFunction(&mut function, module.raw, name.as_ptr()))?;
+            let module =
+                Owned::new(card, load, Api::hipModuleUnload).map_err(|it| self.advise(it))?;
+            card.beside_captures(|api| {
+                api.hipModuleGetFunction(&mut function, module.raw, name.as_ptr())
+            })?;
             module
         };
-        Ok(Box::new(Module { function: function as usize, _module: module, _image: image }))
+        Ok(Box::new(Module { function: function as usize, module, _image: image }))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.queue.card.wait()
     }
 
     fn queue(&self) -> Arc<dyn backend::Queue> {
@@ -149,21 +181,21 @@ impl Backend for Hip {
     }
 }
 
-/// # Safety
-/// `module` is loaded, and is not used again.
-unsafe fn unload(api: &Api, module: Handle) -> Result<()> {
-    // SAFETY: the caller's promise, and no launch is still running its code.
-    unsafe { api.hipDeviceSynchronize().and_then(|()| api.hipModuleUnload(module)) }
-}
-
 struct Module {
     function: usize,
-    _module: Owned,
+    module: Owned,
     /// Some releases of HIP read the image again after loading it.
     _image: Vec<u8>,
 }
 
 impl backend::Module for Module {}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // Launches may still be running its code.
+        let _ = self.module.card.wait();
+    }
+}
 
 struct Memory {
     address: Owned,
@@ -181,17 +213,29 @@ impl backend::Memory for Memory {
         Region { object: 0, offset: self.address.raw as u64, bytes: self.bytes }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the runtime has checked the range.
-        self.address.card.when_idle(|api| unsafe {
-            api.hipMemcpy(self.at(offset), data.as_ptr().cast(), data.len(), HOST_TO_DEVICE)
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy has ended before `data` is given back.
+        self.address.card.transfer(|api, stream| unsafe {
+            api.hipMemcpyAsync(
+                self.at(offset),
+                data.as_ptr().cast(),
+                data.len(),
+                HOST_TO_DEVICE,
+                stream,
+            )
         })
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
-        // SAFETY: the runtime has checked the range.
-        self.address.card.when_idle(|api| unsafe {
-            api.hipMemcpy(data.as_mut_ptr().cast(), self.at(offset), data.len(), DEVICE_TO_HOST)
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the copy has ended before `data` is given back.
+        self.address.card.transfer(|api, stream| unsafe {
+            api.hipMemcpyAsync(
+                data.as_mut_ptr().cast(),
+                self.at(offset),
+                data.len(),
+                DEVICE_TO_HOST,
+                stream,
+            )
         })
     }
 }

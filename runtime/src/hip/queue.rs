@@ -1,17 +1,17 @@
 //! Launching on a stream, and capturing one into a graph.
 
 use super::Module;
-use super::api::{Api, Card, Handle, Owned};
+use super::api::{Api, Card, Handle, Owned, STREAM_NON_BLOCKING};
 use crate::Result;
 use crate::backend::{self, Launch, downcast};
 use crate::packed::pack;
+use crate::transfers::Transfers;
 use gemmc_bundle::AMDGPU_GRID_WIDTH;
 use std::ffi::{c_int, c_uint};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 use std::time::Duration;
 
-const NON_BLOCKING: c_uint = 1;
 const CAPTURE_THIS_THREAD: c_int = 1;
 
 /// Tags in the `extra` list of a launch.
@@ -31,19 +31,28 @@ unsafe impl Send for Queue {}
 unsafe impl Sync for Queue {}
 
 impl Queue {
-    /// A new stream, which does not wait for the default one.
-    pub fn create(card: &Arc<Card>) -> Result<Queue> {
-        // SAFETY: the two functions are a pair.
-        let stream = unsafe {
-            let create =
-                |api: &Api, new: &mut Handle| api.hipStreamCreateWithFlags(new, NON_BLOCKING);
-            Owned::new(card, create, Api::hipStreamDestroy)?
-        };
-        Ok(Queue { raw: stream.raw, card: card.clone(), _owner: Some(stream) })
+    /// # Safety
+    /// `raw` is a stream of the card. It outlives this, or is `owner`.
+    pub unsafe fn new(card: Arc<Card>, raw: Handle, owner: Option<Owned>) -> Queue {
+        // SAFETY: the caller's promise, and the drop forgets it.
+        unsafe { card.watch(raw) };
+        Queue { raw, card, _owner: owner }
     }
 
-    pub fn adopt(card: Arc<Card>, raw: Handle) -> Queue {
-        Queue { raw, card, _owner: None }
+    /// A new stream with these flags.
+    pub fn create(card: &Arc<Card>, flags: c_uint) -> Result<Queue> {
+        // SAFETY: the two functions are a pair.
+        unsafe {
+            let create = |api: &Api, new: &mut Handle| api.hipStreamCreateWithFlags(new, flags);
+            let stream = Owned::new(card, create, Api::hipStreamDestroy)?;
+            Ok(Queue::new(card.clone(), stream.raw, Some(stream)))
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let _ = self.card.beside_captures(|_| self.card.forget(self.raw));
     }
 }
 
@@ -77,7 +86,7 @@ impl backend::Queue for Queue {
 
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.card.with(|api| unsafe { api.hipStreamSynchronize(self.raw) })
+        self.card.beside_captures(|api| unsafe { api.hipStreamSynchronize(self.raw) })
     }
 }
 
@@ -96,7 +105,10 @@ impl Graph {
         queue: &Arc<Queue>,
         work: &mut dyn FnMut(Arc<dyn backend::Queue>) -> Result<()>,
     ) -> Result<Graph> {
-        let (card, capturing) = (&queue.card, Arc::new(Queue::create(&queue.card)?));
+        let (card, capturing) =
+            (&queue.card, Arc::new(Queue::create(&queue.card, STREAM_NON_BLOCKING)?));
+        // It runs nothing, so no transfer need wait for it.
+        card.with(|_| card.forget(capturing.raw))?;
         // SAFETY: each handle is destroyed by its own kind's function, and used only while alive.
         unsafe {
             card.with(|api| api.hipStreamBeginCapture(capturing.raw, CAPTURE_THIS_THREAD))?;
@@ -107,8 +119,13 @@ impl Graph {
                 api.hipGraphInstantiate(new, graph.raw, null_mut(), null_mut(), 0)
             };
             let executable = Owned::new(card, instantiate, Api::hipGraphExecDestroy)?;
-            let event =
-                || Owned::new(card, |api, new| api.hipEventCreate(new), Api::hipEventDestroy);
+            let event = || {
+                Owned::new(
+                    card,
+                    |api, new| api.hipEventCreateWithFlags(new, 0),
+                    Api::hipEventDestroy,
+                )
+            };
             Ok(Graph {
                 executable,
                 _graph: graph,
@@ -124,7 +141,7 @@ impl backend::Replay for Graph {
         let ([start, end], stream) = (&self.events, self.queue.raw);
         let mut milliseconds = 0.0;
         // SAFETY: the handles are alive, and a `Recording` keeps what the graph uses.
-        self.queue.card.with(|api| unsafe {
+        self.queue.card.beside_captures(|api| unsafe {
             api.hipEventRecord(start.raw, stream)?;
             api.hipGraphLaunch(self.executable.raw, stream)?;
             api.hipEventRecord(end.raw, stream)?;

@@ -82,7 +82,8 @@ pub unsafe fn adopt_encoder(
     encoder: Retained<ProtocolObject<dyn MTLComputeCommandEncoder>>,
 ) -> Result<Stream> {
     let placeholder = downcast::<Metal>(device.backend())?.queue.placeholder.clone();
-    Ok(Stream::from_queue(device, Arc::new(Adopted { encoder, placeholder })))
+    // SAFETY: the caller vouches that the encoder is the device's.
+    Ok(unsafe { Stream::from_queue(device, Arc::new(Adopted { encoder, placeholder })) })
 }
 
 /// As [`adopt_encoder`], from an `id<MTLComputeCommandEncoder>`, which it retains.
@@ -216,14 +217,14 @@ impl backend::Memory for Memory {
         region_of(&self.buffer)
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the runtime has checked the range.
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
         unsafe { self.settled(offset)?.copy_from(data.as_ptr(), data.len()) };
         Ok(())
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
-        // SAFETY: the runtime has checked the range.
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
         unsafe { self.settled(offset)?.copy_to(data.as_mut_ptr(), data.len()) };
         Ok(())
     }

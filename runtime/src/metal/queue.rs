@@ -3,6 +3,7 @@
 use super::pipeline::Pipeline;
 use super::{Id, buffer_of};
 use crate::backend::{self, Launch, Value, downcast};
+use crate::batch::{Batch, Commit};
 use crate::packed::{Packed, pack};
 use crate::{Error, Result};
 use objc2::Message;
@@ -16,7 +17,7 @@ use objc2_metal::{
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// Threadgroups in a row of the grid, which keeps each axis below 2^32 threads.
@@ -79,13 +80,66 @@ impl Dispatch {
     }
 }
 
+/// Command buffers, of which the queue holds this many before it blocks. Its default is 64.
+const QUEUE_DEPTH: usize = 1024;
+
+struct Committed {
+    queue: Id<dyn MTLCommandQueue>,
+    /// Not yet seen to succeed; oldest first.
+    pending: VecDeque<Id<dyn MTLCommandBuffer>>,
+}
+
+impl Committed {
+    /// Commits a command buffer that `fill` has encoded into.
+    fn submit(
+        &mut self,
+        fill: impl FnOnce(&ProtocolObject<dyn MTLCommandBuffer>) -> Result<()>,
+    ) -> Result<Id<dyn MTLCommandBuffer>> {
+        autoreleasepool(|_| {
+            let commands = self.queue.commandBuffer();
+            let commands =
+                commands.ok_or_else(|| Error::driver("commandBuffer", "Metal gave none"))?;
+            fill(&commands)?;
+            commands.commit();
+            self.pending.push_back(commands.clone());
+            Ok(commands)
+        })
+    }
+}
+
+fn encode_all(
+    commands: &ProtocolObject<dyn MTLCommandBuffer>,
+    dispatches: &[Dispatch],
+) -> Result<()> {
+    let none = || Error::driver("computeCommandEncoder", "Metal gave none");
+    let encoder = commands.computeCommandEncoder().ok_or_else(none)?;
+    dispatches.iter().for_each(|dispatch| dispatch.encode(&encoder));
+    encoder.endEncoding();
+    Ok(())
+}
+
+impl Commit for Committed {
+    type Launch = Dispatch;
+
+    fn running(&mut self) -> usize {
+        while self
+            .pending
+            .pop_front_if(|it| it.status() == MTLCommandBufferStatus::Completed)
+            .is_some()
+        {}
+        self.pending.len()
+    }
+
+    fn commit(&mut self, dispatches: &[Dispatch]) -> Result<()> {
+        self.submit(|commands| encode_all(commands, dispatches)).map(drop)
+    }
+}
+
 pub(super) struct OwnQueue {
     pub device: Id<dyn MTLDevice>,
     /// Bound in place of a buffer that has no bytes.
     pub placeholder: Id<dyn MTLBuffer>,
-    queue: Id<dyn MTLCommandQueue>,
-    /// Committed, and not yet seen to succeed; oldest first.
-    pending: Mutex<VecDeque<Id<dyn MTLCommandBuffer>>>,
+    batch: Mutex<Batch<Committed>>,
 }
 
 // SAFETY: devices and queues are thread-safe, and committed command buffers are only waited for.
@@ -95,45 +149,28 @@ unsafe impl Sync for OwnQueue {}
 
 impl OwnQueue {
     pub fn new(device: Id<dyn MTLDevice>, placeholder: Id<dyn MTLBuffer>) -> Result<OwnQueue> {
-        let queue = device.newCommandQueue();
+        let queue = device.newCommandQueueWithMaxCommandBufferCount(QUEUE_DEPTH);
         let queue = queue.ok_or_else(|| Error::driver("newCommandQueue", "Metal gave none"))?;
-        Ok(OwnQueue { device, placeholder, queue, pending: Mutex::default() })
+        let batch = Mutex::new(Batch::new(Committed { queue, pending: VecDeque::new() }));
+        Ok(OwnQueue { device, placeholder, batch })
     }
 
-    /// Commits a command buffer that `fill` has encoded into.
+    fn batch(&self) -> MutexGuard<'_, Batch<Committed>> {
+        self.batch.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Commits a command buffer that `fill` has encoded into, after earlier launches.
     pub fn submit(
         &self,
         fill: impl FnOnce(&ProtocolObject<dyn MTLCommandBuffer>) -> Result<()>,
     ) -> Result<Id<dyn MTLCommandBuffer>> {
-        autoreleasepool(|_| {
-            let commands = self.queue.commandBuffer();
-            let commands =
-                commands.ok_or_else(|| Error::driver("commandBuffer", "Metal gave none"))?;
-            fill(&commands)?;
-            let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
-            while pending.front().is_some_and(|it| it.status() == MTLCommandBufferStatus::Completed)
-            {
-                pending.pop_front();
-            }
-            commands.commit();
-            pending.push_back(commands.clone());
-            Ok(commands)
-        })
+        self.batch().flushed()?.submit(fill)
     }
 
-    fn dispatch(&self, dispatches: &[Dispatch]) -> Result<Id<dyn MTLCommandBuffer>> {
-        self.submit(|commands| {
-            let none = || Error::driver("computeCommandEncoder", "Metal gave none");
-            let encoder = commands.computeCommandEncoder().ok_or_else(none)?;
-            dispatches.iter().for_each(|dispatch| dispatch.encode(&encoder));
-            encoder.endEncoding();
-            Ok(())
-        })
-    }
-
-    /// Waits for all that has been committed, and reports the first failure.
+    /// Waits for every launch so far, and reports the first failure.
     pub fn wait(&self) -> Result<()> {
-        let mut pending = self.pending.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut batch = self.batch();
+        let pending = &mut batch.flushed()?.pending;
         autoreleasepool(|_| {
             pending.iter().for_each(|commands| commands.waitUntilCompleted());
             let failure = pending.drain(..).find_map(|commands| commands.error());
@@ -145,7 +182,8 @@ impl OwnQueue {
 impl backend::Queue for OwnQueue {
     unsafe fn launch(&self, launch: &Launch<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.dispatch(&[unsafe { Dispatch::new(launch, &self.placeholder) }?]).map(drop)
+        let dispatch = unsafe { Dispatch::new(launch, &self.placeholder) }?;
+        self.batch().push(dispatch)
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -209,7 +247,7 @@ impl backend::Replay for Recorder {
     fn run(&mut self) -> Result<Duration> {
         self.queue.wait()?;
         let dispatches = self.dispatches.lock().unwrap_or_else(PoisonError::into_inner);
-        let commands = self.queue.dispatch(&dispatches)?;
+        let commands = self.queue.submit(|commands| encode_all(commands, &dispatches))?;
         self.queue.wait()?;
         Ok(Duration::from_secs_f64((commands.GPUEndTime() - commands.GPUStartTime()).max(0.0)))
     }

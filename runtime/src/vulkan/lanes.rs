@@ -23,7 +23,8 @@ pub fn are_nvidias(context: &Arc<Context>) -> Result<bool> {
         |floats: Vec<f32>| floats.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<_>>();
     let mut data = bytes(elements(false));
     let buffer = DeviceBuffer::zeroed(context.clone(), data.len() as u64)?;
-    buffer.write(0, &data)?;
+    // SAFETY: the buffer was made as long as the data.
+    unsafe { buffer.write(0, &data)? };
     let code: Vec<u8> = program().into_iter().flat_map(u32::to_le_bytes).collect();
     let pipeline = Pipeline::new(context.clone(), &code, &[Arg::Workspace])?;
     context.submit(|commands| {
@@ -33,7 +34,8 @@ pub fn are_nvidias(context: &Arc<Context>) -> Result<bool> {
             pipeline.record(commands.buffer, &mut commands.sets, &context.arguments, &values, 1)
         }
     })?;
-    buffer.read(0, &mut data)?;
+    // SAFETY: as for the write.
+    unsafe { buffer.read(0, &mut data)? };
     Ok(data == bytes(elements(true)))
 }
 

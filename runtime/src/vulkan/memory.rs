@@ -159,7 +159,7 @@ impl Memory for DeviceBuffer {
         self.allocation.region(0, self.bytes)
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         // SAFETY: each piece lies within `data`, the staging buffer and this one.
         self.in_pieces(offset, data.len(), |start, mapped, staging, own| unsafe {
             mapped.copy_from_nonoverlapping(data[start..].as_ptr(), own.bytes as usize);
@@ -167,7 +167,7 @@ impl Memory for DeviceBuffer {
         })
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
         // SAFETY: each piece lies within `data`, the staging buffer and this one.
         self.in_pieces(offset, data.len(), |start, mapped, staging, own| unsafe {
             copy(&self.context, own, staging)?;

@@ -61,7 +61,8 @@ pub unsafe fn adopt(adopted: Adopted) -> Result<Device> {
 /// command buffer has run for the last time.
 pub unsafe fn stream(device: &Device, commands: vk::CommandBuffer) -> Result<Stream> {
     let recorder = commands::Recorder::new(context_of(device)?.clone(), commands)?;
-    Ok(Stream::from_queue(device, Arc::new(recorder)))
+    // SAFETY: the caller vouches that the command buffer is the device's.
+    Ok(unsafe { Stream::from_queue(device, Arc::new(recorder)) })
 }
 
 /// `bytes` of a caller's buffer, from any `offset` that suits the elements.

@@ -1,53 +1,61 @@
 //! The CUDA backend against a mock driver.
 
 use crate::fixture::*;
-use crate::{counting::allocations, refused};
-use gemmc_runtime::bundle::{self, Arg, Formula, Input, Tensor, TensorMap, Variant};
+use crate::{counting::allocations, launch::repacking, refused};
+use gemmc_runtime::bundle::{self, Arg, Feature, Formula, Input, Tensor, TensorMap, Variant};
 use gemmc_runtime::{Device, Kernel, Stream, cuda};
 use libloading::Library;
 use std::ffi::{CStr, c_char};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-/// Once the mock is loaded, the system gives it to whoever asks for `libcuda.so`.
-fn load_mock() -> Result<Library, String> {
+/// Once a library is loaded, the system gives it to whoever asks for its `soname`.
+fn load(soname: &str, source: &str) -> Library {
     let folder = tempfile::tempdir().unwrap();
-    let library = folder.path().join("libcuda.so");
-    let headers = format!("-I{}/include", std::env::var("GEMMC_TOOLS").unwrap_or_default());
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/runtime/mock_cuda.c");
-    let flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so", &headers, source, "-o"];
-    let compiled =
-        Command::new("cc").args(flags).arg(&library).output().map_err(|why| why.to_string())?;
-    if !compiled.status.success() {
-        return Err(String::from_utf8_lossy(&compiled.stderr).into());
-    }
+    let [input, library] = ["driver.c", soname].map(|name| folder.path().join(name));
+    std::fs::write(&input, source).unwrap();
+    let tools = std::env::var("GEMMC_TOOLS").unwrap_or_default();
+    let mut cc = Command::new("cc");
+    cc.args(["-shared", "-fPIC", &format!("-Wl,-soname,{soname}"), &format!("-I{tools}/include")]);
+    assert!(cc.arg(input).arg("-o").arg(&library).status().unwrap().success());
     // SAFETY: it has no initialisers.
-    unsafe { Library::new(&library) }.map_err(|why| why.to_string())
+    unsafe { Library::new(&library) }.unwrap()
 }
 
-fn mock() -> Option<&'static Library> {
-    static MOCK: OnceLock<Result<Library, String>> = OnceLock::new();
-    let skip = |why: &String| {
-        assert!(std::env::var("GEMMC_REQUIRE_TOOLS").as_deref() != Ok("1"), "{why}");
-        eprintln!("skipped: the mock driver needs cc and $GEMMC_TOOLS/include/cuda.h: {why}");
-    };
-    MOCK.get_or_init(load_mock).as_ref().map_err(skip).ok()
+/// Every test also has a toolkit's stub at hand, which must not be taken for the driver.
+fn mock() -> &'static Library {
+    static MOCK: LazyLock<[Library; 2]> = LazyLock::new(|| {
+        let stub = "#include <cuda.h>\nCUresult cuInit(unsigned flags) { return CUDA_ERROR_STUB_LIBRARY; }";
+        [load("libcuda.so", stub), load("libcuda.so.1", include_str!("mock_cuda.c"))]
+    });
+    &MOCK[1]
+}
+
+/// Calls one of the mock's own functions.
+fn tell(function: &str, value: usize) {
+    // SAFETY: each of them takes one number.
+    unsafe { mock().get::<unsafe extern "C" fn(usize)>(function).unwrap()(value) }
 }
 
 /// This thread's calls since the last time.
 fn calls() -> Vec<String> {
     // SAFETY: the mock defines it so, and gives a C string.
     let text = unsafe {
-        let take =
-            mock().unwrap().get::<unsafe extern "C" fn() -> *const c_char>("mock_take_calls");
+        let take = mock().get::<unsafe extern "C" fn() -> *const c_char>("mock_take_calls");
         CStr::from_ptr(take.unwrap()())
     };
     text.to_string_lossy().lines().map(String::from).collect()
 }
 
-fn open(name: &str) -> Option<Device> {
-    mock().map(|_| Device::open(name).unwrap())
+fn open(name: &str) -> Device {
+    mock();
+    Device::open(name).unwrap()
+}
+
+fn adopt(device: &Device, stream: usize) -> Stream {
+    // SAFETY: the mock never looks behind a caller's stream.
+    unsafe { cuda::adopt_raw_stream(device, std::ptr::without_provenance_mut(stream)) }.unwrap()
 }
 
 /// Uses every kind of argument and launch attribute.
@@ -69,13 +77,12 @@ fn hopper(version: &str) -> Variant {
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn a_launch_is_one_call_on_the_callers_stream_and_allocates_nothing() {
-    let Some(device) = open("cuda") else { return };
+    let device = open("cuda");
     let (kernel, buffers) =
         (Kernel::load(&device, kernel(vec![hopper("8.0")])).unwrap(), Buffers::new(&device));
-    // SAFETY: the mock never looks behind a stream.
-    let stream =
-        unsafe { cuda::adopt_raw_stream(&device, std::ptr::without_provenance_mut(7)) }.unwrap();
+    let stream = adopt(&device, 7);
     let (call, x) = (buffers.call(), buffers.call().x.region().offset);
     calls();
     let launch = |stream: &Stream, dims| {
@@ -96,8 +103,9 @@ fn a_launch_is_one_call_on_the_callers_stream_and_allocates_nothing() {
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn a_repeated_launch_gets_its_own_numbers_however_many_it_has() {
-    let Some(device) = open("cuda") else { return };
+    let device = open("cuda");
     let mut variant = hopper("8.0");
     let idle = bundle::Step { blocks: M - M, ..step(".version 8.0\n uw--wf") };
     for skipped in [0, 62] {
@@ -115,32 +123,31 @@ fn a_repeated_launch_gets_its_own_numbers_however_many_it_has() {
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn the_runtimes_own_writes_finish_before_it_returns() {
-    let Some(device) = open("cuda") else { return };
+    let device = open("cuda");
     calls();
     let buffer = device.alloc(5).unwrap();
     assert_eq!(calls(), ["allocate", "fill", "wait for stream"]);
     buffer.write(0, &[1, 2]).unwrap();
     buffer.copy_from(3, buffer.view().slice(0, 2).unwrap()).unwrap();
-    assert_eq!(calls(), ["wait for context", "copy", "wait for context"].repeat(2));
+    assert_eq!(calls(), ["after own", "after 0", "copy", "wait for stream"].repeat(2));
     assert_eq!(buffer.to_vec().unwrap(), [1, 2, 0, 1, 2]);
     refused(buffer.write(4, &[0; 2]), "needs 6 bytes, but has 5");
     refused(device.alloc(1 << 40), "CUDA_ERROR_OUT_OF_MEMORY");
     assert_eq!(device.alloc(0).unwrap().to_vec().unwrap(), []);
     calls();
     drop((device, buffer));
-    assert_eq!(
-        calls(),
-        ["wait for context", "free", "wait for context", "free", "release context"]
-    );
+    let free = ["after own", "after 0", "wait for stream", "free"];
+    assert_eq!(calls(), [&free[..], &free, &["release context"]].concat());
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn a_recording_is_a_graph_timed_by_events() {
-    let Some(device) = open("cuda") else { return };
+    let device = open("cuda");
     let (kernel, buffers) =
         (Kernel::load(&device, kernel(vec![hopper("8.0")])).unwrap(), Buffers::new(&device));
-    refused(device.record(|_| device.alloc(1).map(drop)), "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED");
     calls();
     let launch = |stream: &Stream| buffers.call().with_args(|args| kernel.launch(stream, args));
     let mut recording = device.record(launch).unwrap();
@@ -150,8 +157,9 @@ fn a_recording_is_a_graph_timed_by_events() {
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn a_refused_program_falls_back_or_names_both_versions() {
-    let Some(old_driver) = open("cuda:1") else { return };
+    let old_driver = open("cuda:1");
     let mut source = kernel(vec![hopper("8.0")]);
     source.builds[0].variants[0].steps[0].program.native = b"foreign cubin".into();
     let arch = |device: &Device, source: &bundle::Kernel| {
@@ -165,15 +173,100 @@ fn a_refused_program_falls_back_or_names_both_versions() {
 
     source.builds.extend(["sm_75", "sm_80"].map(|arch| build(arch, vec![hopper("7.0")])));
     assert_eq!(arch(&old_driver, &source).unwrap(), "sm_80");
-    assert_eq!(arch(&open("cuda").unwrap(), &source).unwrap(), "sm_90a");
-    assert_eq!(arch(&open("cuda:0:sm_75").unwrap(), &source).unwrap(), "sm_75");
+    assert_eq!(arch(&open("cuda"), &source).unwrap(), "sm_90a");
+    assert_eq!(arch(&open("cuda:0:sm_75"), &source).unwrap(), "sm_75");
 }
 
 #[test]
+#[ignore = "needs cuda.h"]
 fn a_card_that_cannot_serve_says_why() {
-    let Some(_) = mock() else { return };
+    mock();
     refused(Device::open("cuda:2"), "Mock 2 (capability 7.0) cannot run `sm_75`");
+    tell("mock_set_oldest_card", 0);
+    assert_eq!(open("cuda").info().name, "Mock 1");
+    refused(Device::open("cuda:0"), "Mock 0 (capability 7.0)");
+    tell("mock_set_oldest_card", 2);
     refused(Device::open("cuda:3"), "there is no card 3: the driver sees 3");
     refused(Device::open("cuda:sm_100"), "it runs: sm_90a, sm_80, sm_75");
     refused(Device::open("cdua"), "unknown device `cdua`; this program has: cuda");
+}
+
+#[test]
+#[ignore = "needs cuda.h"]
+fn a_transfer_comes_after_adopted_streams_and_after_those_that_are_gone() {
+    let device = open("cuda");
+    let (buffer, stream) = (device.alloc(1).unwrap(), adopt(&device, 6));
+    calls();
+    buffer.to_vec().unwrap();
+    assert_eq!(calls(), ["after own", "after 6", "after 0", "copy", "wait for stream"]);
+    drop(stream);
+    buffer.to_vec().unwrap();
+    assert_eq!(calls(), ["after 6", "after own", "after 0", "copy", "wait for stream"]);
+}
+
+#[test]
+#[ignore = "needs cuda.h"]
+fn buffers_and_kernels_leave_another_threads_capture_alone() {
+    let device = open("cuda");
+    // The first and third block, and only the first two are known to the device.
+    for captured in [7, 6, 9, 8] {
+        let _streams = [6, 7].map(|stream| adopt(&device, stream));
+        tell("mock_capture", captured);
+        let buffer = device.upload(&[1, 2]).unwrap();
+        buffer.copy_from(1, buffer.view().slice(0, 1).unwrap()).unwrap();
+        assert_eq!(buffer.to_vec().unwrap(), [1, 1]);
+        let kernel = Kernel::unloaded(&device, kernel(vec![hopper("8.0")])).unwrap();
+        kernel.load_variant(0).unwrap();
+        drop((buffer, kernel));
+        device.stream().synchronize().unwrap();
+        tell("mock_capture", 0);
+        let calls = calls();
+        assert!(
+            calls.contains(&"free".into()) && !calls.contains(&"capture ruined".into()),
+            "{calls:?}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs cuda.h"]
+fn repacking_waits_for_the_default_stream() {
+    let device = open("cuda");
+    let mut source = repacking();
+    source.builds[0].layouts[0].pack[0].program.code = b".version 8.0\n u--".into();
+    let (kernel, declared) = (Kernel::load(&device, source).unwrap(), device.alloc(24).unwrap());
+    calls();
+    kernel.repack("w", &[3, 8], &[declared.view()]).unwrap();
+    let calls = calls().join("; ");
+    assert!(calls.contains("after 0; wait for stream; launch 3x64"), "{calls}");
+}
+
+#[test]
+#[ignore = "needs cuda.h"]
+fn an_old_driver_loses_only_what_it_cannot_compile_or_capture() {
+    mock();
+    let newer = Variant {
+        name: "newer".into(),
+        cost: 0.into(),
+        features: vec![Feature::Ptx(84)],
+        ..hopper("8.4")
+    };
+    for (version, chosen, overlaps) in
+        [(12020, 0, false), (12030, 0, true), (12040, 1, true), (13000, 1, true)]
+    {
+        tell("mock_set_version", version);
+        let device = open("cuda");
+        let kernel = Kernel::load(&device, kernel(vec![hopper("8.0"), newer.clone()])).unwrap();
+        assert_eq!(kernel.chooser().choose(&[2, 3, 8][..]).unwrap(), chosen);
+        if chosen == 0 {
+            refused(kernel.load_variant(1), "needs PTX 8.4, and so a driver for CUDA 12.4");
+        }
+        let buffers = Buffers::new(&device);
+        let launch = |stream: &Stream| buffers.call().with_args(|args| kernel.launch(stream, args));
+        calls();
+        launch(&device.stream()).unwrap();
+        let _recording = device.record(launch).unwrap();
+        let launches = calls().into_iter().filter(|call| call.starts_with("launch"));
+        assert_eq!(Vec::from_iter(launches.map(|call| call.contains("overlap"))), [true, overlaps]);
+    }
 }

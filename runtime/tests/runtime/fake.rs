@@ -4,7 +4,7 @@ use gemmc_runtime::backend::{self, Backend, Launch, Region, Value, downcast};
 use gemmc_runtime::bundle::Step;
 use gemmc_runtime::{Device, DeviceInfo, Limits, Result};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 #[derive(Debug, PartialEq)]
@@ -26,6 +26,8 @@ struct Log(Mutex<Vec<Launched>>);
 struct Memory(Region, #[allow(dead_code, reason = "only counted")] Arc<Log>);
 
 struct Nothing;
+
+struct Replay(Weak<Log>);
 
 pub fn info(limits: Limits) -> DeviceInfo {
     let (name, archs, features) = ("Fake".into(), vec!["sm_90a".into()], Some(Vec::new()));
@@ -76,7 +78,7 @@ impl Backend for Fake {
         &self,
         work: &mut dyn FnMut(Arc<dyn backend::Queue>) -> Result<()>,
     ) -> Result<Box<dyn backend::Replay>> {
-        work(self.queue()).map(|()| Box::new(Nothing) as _)
+        work(self.queue()).map(|()| Box::new(Replay(Arc::downgrade(&self.log))) as _)
     }
 }
 
@@ -85,19 +87,22 @@ impl backend::Memory for Memory {
         self.0
     }
 
-    fn write(&self, _: u64, _: &[u8]) -> Result<()> {
+    unsafe fn write(&self, _: u64, _: &[u8]) -> Result<()> {
         Ok(())
     }
 
-    fn read(&self, _: u64, _: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, _: u64, _: &mut [u8]) -> Result<()> {
         Ok(())
     }
 }
 
 impl backend::Module for Nothing {}
 
-impl backend::Replay for Nothing {
+impl backend::Replay for Replay {
     fn run(&mut self) -> Result<Duration> {
+        let replay = Launched { name: "replay".into(), overlap: false, buffer_bytes: Vec::new() };
+        self.0.upgrade().unwrap().0.lock().unwrap().push(replay);
+        std::thread::yield_now();
         Ok(Duration::ZERO)
     }
 }
@@ -113,6 +118,8 @@ impl backend::Queue for Log {
             overlap: launch.overlap,
             buffer_bytes: launch.values.iter().filter_map(bytes).collect(),
         });
+        // Another thread's launch would come next, if nothing kept it out.
+        std::thread::yield_now();
         Ok(())
     }
 

@@ -135,6 +135,28 @@ fn a_constant_is_fetched_early_only_when_nothing_can_be_writing_it() {
     let foreign = unsafe { gemmc_runtime::View::from_raw(call.w.region()) };
     assert_eq!(overlaps(Call { w: foreign, ..call }, &stream), [false, true]);
     assert_eq!(overlaps(Call { w: foreign.settled(), ..call }, &stream), [true, true]);
+    assert_eq!(overlaps(call, &stream), [false, true], "its address has been given out");
+    assert_eq!(overlaps(Call { w: call.w.settled(), ..call }, &stream), [true, true]);
+}
+
+#[test]
+fn threads_that_share_a_workspace_enqueue_whole_variants() {
+    let steps = vec![step("first"), step("second")];
+    let (device, kernel, buffers) =
+        loaded(Limits::NONE, Variant { steps, workspace: 256.into(), ..variant("two", 1) });
+    let workspace = device.alloc(256).unwrap();
+    let call = Call { workspace: Some(workspace.view()), ..buffers.call() };
+    let mut recording =
+        device.record(|stream| call.with_args(|args| kernel.launch(stream, args))).unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| (0..100).for_each(|_| call.launch(&kernel).unwrap()));
+        }
+        (0..100).for_each(|_| _ = recording.replay().unwrap());
+    });
+    let names = Vec::from_iter(fake::launches(&device).into_iter().map(|launch| launch.name));
+    assert_eq!(names.len(), 2 * 201 + 100);
+    assert_eq!(names.concat().replace("firstsecond", ""), "replay".repeat(100));
 }
 
 #[test]
@@ -159,7 +181,7 @@ fn a_recording_keeps_its_buffers() {
 }
 
 /// `w` is repacked into rows of a multiple of 16 bytes.
-fn repacking() -> bundle::Kernel {
+pub fn repacking() -> bundle::Kernel {
     let (mut source, packed) =
         (kernel(vec![variant("only", 1)]), Arg::Repacked { param: 1, buffer: 0 });
     if let Storage::Packed { repacked, .. } = &mut source.signature.params[1].storage {

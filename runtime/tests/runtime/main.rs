@@ -2,9 +2,9 @@
 
 mod bundle;
 mod choice;
-#[cfg(all(feature = "cuda", target_os = "linux"))]
+#[cfg(all(feature = "cuda-driver", target_os = "linux"))]
 mod counting;
-#[cfg(all(feature = "cuda", target_os = "linux"))]
+#[cfg(all(feature = "cuda-driver", target_os = "linux"))]
 mod cuda;
 mod fake;
 mod fixture;

@@ -10,7 +10,10 @@
 
 #define REQUIRE(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
 #define IN_CONTEXT if (!depth) return CUDA_ERROR_INVALID_CONTEXT
-#define OUTSIDE_CAPTURE IN_CONTEXT; if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+// Such a call ends a capture, unless the thread has said that no graph depends on it.
+#define OUTSIDE_CAPTURE IN_CONTEXT; if (capturing && mode != CU_STREAM_CAPTURE_MODE_RELAXED) return ruin()
+// So does any use of the captured stream, or of the default one if the captured one blocks.
+#define APART(stream) if (capturing && (stream == capturing || (!stream && blocks(capturing)))) return ruin()
 
 // A program's text ends in a letter for each parameter: u32, 64 bits, f32 or tensor map.
 struct CUmod_st { char text[64]; int shared, carveout; };
@@ -18,7 +21,9 @@ struct CUmod_st { char text[64]; int shared, carveout; };
 static __thread char calls[1 << 16], taken[1 << 16];
 static __thread CUcontext stack[8];
 static __thread int depth;
-static __thread CUstream capturing;
+static __thread CUstream capturing, recorded;
+static __thread CUstreamCaptureMode mode;
+static __thread int version = 12040, oldest_card = 2;
 
 static CUresult note(const char *format, ...) {
   size_t used = strlen(calls);
@@ -32,12 +37,30 @@ static CUresult note(const char *format, ...) {
 const char *mock_take_calls(void) {
   strcpy(taken, calls);
   calls[0] = 0;
-  return depth ? "a context is still current" : taken;
+  return depth || mode ? "a context or a capture mode is still set" : taken;
 }
 
+static CUresult ruin(void) {
+  note("capture ruined\n");
+  return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+}
+
+// A caller's stream is a small number, and blocks if that is odd. One made here holds its flags.
+static int is_callers(CUstream stream) { return (uintptr_t)stream < 256; }
+static int blocks(CUstream stream) { return is_callers(stream) ? (uintptr_t)stream % 2 : !*(unsigned *)stream; }
+
+// Each of these holds for the calling thread. A capture stands for another thread's, in global mode.
+void mock_set_version(intptr_t number) { version = number; }
+void mock_set_oldest_card(intptr_t ordinal) { oldest_card = ordinal; }
+void mock_capture(intptr_t stream) { capturing = (CUstream)stream; }
+
 CUresult cuInit(unsigned flags) { REQUIRE(flags == 0); return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int *version) { *version = 12040; return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int *number) { *number = version; return CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult error, const char **text) { *text = "refused"; return CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult error, const char **text) {
+  *text = "CUDA_ERROR_OUT_OF_MEMORY";
+  return error == CUDA_ERROR_OUT_OF_MEMORY ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
 CUresult cuDeviceGetCount(int *count) { *count = 3; return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
@@ -47,7 +70,7 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device == 2 ? 7 : 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device == oldest_card ? 7 : 9; break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = 1024; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 227 << 10; break;
@@ -66,7 +89,13 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return note("release conte
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = stack[depth]; return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { stack[++depth] = context; return CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { IN_CONTEXT; *context = stack[depth--]; return CUDA_SUCCESS; }
-CUresult cuCtxSynchronize(void) { OUTSIDE_CAPTURE; return note("wait for context\n"); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *other) {
+  CUstreamCaptureMode old = mode;
+  mode = *other;
+  *other = old;
+  return CUDA_SUCCESS;
+}
+CUresult cuMemGetInfo(size_t *free, size_t *total) { IN_CONTEXT; *free = *total = 1 << 20; return CUDA_SUCCESS; }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
   OUTSIDE_CAPTURE;
@@ -81,23 +110,41 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
   memset((void *)to, value, bytes);
   return note("fill\n");
 }
-static CUresult copy(void *to, const void *from, size_t bytes) {
+static CUresult copy(void *to, const void *from, size_t bytes, CUstream stream) {
   OUTSIDE_CAPTURE;
+  APART(stream);
   memcpy(to, from, bytes);
   return note("copy\n");
 }
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t n) { return copy((void *)to, from, n); }
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t n) { return copy(to, (void *)from, n); }
-CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t n) { return copy((void *)to, (void *)from, n); }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
+  return copy((void *)to, from, bytes, stream);
+}
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy(to, (void *)from, bytes, stream);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return copy((void *)to, (void *)from, bytes, stream);
+}
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
   IN_CONTEXT;
-  REQUIRE(flags == CU_STREAM_NON_BLOCKING);
-  *stream = malloc(1);
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING || flags == CU_STREAM_DEFAULT);
+  *stream = memcpy(malloc(sizeof flags), &flags, sizeof flags);
   return CUDA_SUCCESS;
 }
 CUresult cuStreamDestroy(CUstream stream) { free(stream); return CUDA_SUCCESS; }
-CUresult cuStreamSynchronize(CUstream stream) { OUTSIDE_CAPTURE; return note("wait for stream\n"); }
+CUresult cuStreamSynchronize(CUstream stream) { OUTSIDE_CAPTURE; APART(stream); return note("wait for stream\n"); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  IN_CONTEXT;
+  if (capturing && !stream && blocks(capturing)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  *status = stream && stream == capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+  REQUIRE(*(unsigned *)event == CU_EVENT_DISABLE_TIMING && !flags && !blocks(stream));
+  if (is_callers(recorded)) return note("after %lu\n", (uintptr_t)recorded);
+  return blocks(recorded) ? note("after own\n") : CUDA_SUCCESS;
+}
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options,
                             void **values) {
@@ -135,7 +182,10 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   REQUIRE(type == CU_TENSOR_MAP_DATA_TYPE_UINT32 && swizzle == CU_TENSOR_MAP_SWIZZLE_128B);
   REQUIRE(interleave == CU_TENSOR_MAP_INTERLEAVE_NONE && fill == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   REQUIRE(extents[0] && extents[1] && strides[0] % 16 == 0 && strides[0] >= 4 * extents[0]);
-  REQUIRE(steps[0] == 1 && steps[1] == 1);
+  REQUIRE(steps[0] == 1 && steps[1] == 1 && promotion == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  // The runtime works these out from their sizes.
+  REQUIRE(CU_TENSOR_MAP_DATA_TYPE_UINT8 == 0 && CU_TENSOR_MAP_DATA_TYPE_UINT16 == 1);
+  REQUIRE(CU_TENSOR_MAP_SWIZZLE_NONE == 0 && CU_TENSOR_MAP_SWIZZLE_32B == 1 && CU_TENSOR_MAP_SWIZZLE_64B == 2);
   sprintf((char *)map, "map(%lux%lu,%lu,%ux%u)", extents[0], extents[1], strides[0], tile[0], tile[1]);
   return CUDA_SUCCESS;
 }
@@ -166,8 +216,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   return note("\n");
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode kind) {
   OUTSIDE_CAPTURE;
+  REQUIRE(kind == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL && !blocks(stream));
   capturing = stream;
   return CUDA_SUCCESS;
 }
@@ -185,9 +236,17 @@ CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { return CUDA_SU
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { IN_CONTEXT; return note("graph\n"); }
 CUresult cuGraphDestroy(CUgraph graph) { free(graph); return CUDA_SUCCESS; }
 CUresult cuGraphExecDestroy(CUgraphExec executable) { free(executable); return CUDA_SUCCESS; }
-CUresult cuEventCreate(CUevent *event, unsigned flags) { IN_CONTEXT; *event = malloc(1); return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+  IN_CONTEXT;
+  *event = memcpy(malloc(sizeof flags), &flags, sizeof flags);
+  return CUDA_SUCCESS;
+}
 CUresult cuEventDestroy(CUevent event) { free(event); return CUDA_SUCCESS; }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return note("event\n"); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  APART(stream);
+  recorded = stream;
+  return *(unsigned *)event ? CUDA_SUCCESS : note("event\n");
+}
 CUresult cuEventSynchronize(CUevent event) { return note("wait for event\n"); }
 #undef cuEventElapsedTime
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {

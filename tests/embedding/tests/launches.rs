@@ -111,7 +111,8 @@ impl Queue for Discard {
 #[test]
 fn even_the_first_launch_allocates_nothing() {
     let layer = Layer::new();
-    let stream = Stream::from_queue(&layer.device, Arc::new(Discard));
+    // SAFETY: the queue launches nothing.
+    let stream = unsafe { Stream::from_queue(&layer.device, Arc::new(Discard)) };
     let (x, mut y) = (layer.filled([2, 32], 1.0), layer.filled([2, 2], 0.0));
     assert_eq!(allocations(|| layer.launch(&stream, &x, &mut y).unwrap()), 0);
 }

@@ -82,12 +82,16 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 }
 
 const char* hipGetErrorString(hipError_t error) { return "the emulator cannot do that"; }
-hipError_t hipRuntimeGetVersion(int* version) { *version = HIP_VERSION; return hipSuccess; }
+hipError_t hipRuntimeGetVersion(int* version) { *version = 60300000; return hipSuccess; }
 hipError_t hipGetDeviceCount(int* count) { *count = 1; return hipSuccess; }
 hipError_t hipGetDevice(int* ordinal) { *ordinal = 0; return hipSuccess; }
-hipError_t hipMemset(void* to, int value, size_t bytes) { memset(to, value, bytes); return hipSuccess; }
 
-hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind kind) {
+hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream) {
+    memset(to, value, bytes);
+    return hipSuccess;
+}
+
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
     memmove(to, from, bytes);
     return hipSuccess;
 }
@@ -95,20 +99,22 @@ hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind kin
 // A launch has ended when it returns, so streams need nothing; and nothing is timed.
 #define RETURNS(status, name) int stub_##name(void) __asm__(#name); int stub_##name(void) { return status; }
 RETURNS(hipSuccess, hipSetDevice)
-RETURNS(hipSuccess, hipDeviceSynchronize)
+RETURNS(hipSuccess, hipThreadExchangeStreamCaptureMode)
 RETURNS(hipSuccess, hipFree)
 RETURNS(hipSuccess, hipModuleUnload)
 RETURNS(hipSuccess, hipStreamCreateWithFlags)
 RETURNS(hipSuccess, hipStreamDestroy)
 RETURNS(hipSuccess, hipStreamSynchronize)
+RETURNS(hipSuccess, hipStreamIsCapturing)
+RETURNS(hipSuccess, hipStreamWaitEvent)
+RETURNS(hipSuccess, hipEventCreateWithFlags)
+RETURNS(hipSuccess, hipEventRecord)
+RETURNS(hipSuccess, hipEventDestroy)
 RETURNS(hipErrorNotSupported, hipStreamBeginCapture)
 RETURNS(hipErrorNotSupported, hipStreamEndCapture)
 RETURNS(hipErrorNotSupported, hipGraphInstantiate)
 RETURNS(hipErrorNotSupported, hipGraphLaunch)
 RETURNS(hipErrorNotSupported, hipGraphExecDestroy)
 RETURNS(hipErrorNotSupported, hipGraphDestroy)
-RETURNS(hipErrorNotSupported, hipEventCreate)
-RETURNS(hipErrorNotSupported, hipEventRecord)
 RETURNS(hipErrorNotSupported, hipEventSynchronize)
 RETURNS(hipErrorNotSupported, hipEventElapsedTime)
-RETURNS(hipErrorNotSupported, hipEventDestroy)

@@ -15,7 +15,9 @@ pub(crate) fn check_tools() -> Result<String, String> {
     if !cfg!(target_os = "linux") {
         return Err("it needs Linux".to_owned());
     }
-    amdgpu::check_tools().map(|()| "LLVM 22".to_owned()).map_err(|error| error.to_string())
+    amdgpu::llvm_version()
+        .map(|version| format!("LLVM {version}"))
+        .map_err(|error| error.to_string())
 }
 
 pub(crate) fn load(arch: &Arch, step: &Step) -> Result<Program, String> {
@@ -56,7 +58,7 @@ fn intrinsic(name: &str, arch: &Arch) -> Option<Intrinsic> {
         "sudot4" => local(Local::MixedDot),
         "cvt.pk.f32.fp8" if arch.name == "gfx1201" => local(Local::WidenFp8),
         "cvt.pkrtz" => local(Local::TruncateToHalves),
-        "sched.barrier" => local(Local::Nothing),
+        "sched.barrier" | "s.waitcnt" => local(Local::Nothing),
         "s.barrier" => collective(Collective::BlockBarrier),
         "wave.barrier" => collective(Collective::SubgroupBarrier),
         "readfirstlane.i32" => collective(Collective::FirstLane),

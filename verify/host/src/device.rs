@@ -84,13 +84,13 @@ impl Memory for Pages {
         Region { object: 0, offset: self.0.as_mut_ptr() as u64, bytes: self.0.len() as u64 }
     }
 
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+    unsafe fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         // SAFETY: the runtime has checked the range.
         unsafe { self.0.as_mut_ptr().add(offset as usize).copy_from(data.as_ptr(), data.len()) };
         Ok(())
     }
 
-    fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+    unsafe fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
         // SAFETY: the runtime has checked the range.
         unsafe { self.0.as_ptr().add(offset as usize).copy_to(data.as_mut_ptr(), data.len()) };
         Ok(())

@@ -17,7 +17,7 @@ pub(crate) enum Intrinsic {
 /// What a thread does alone.
 #[derive(Clone, Copy)]
 pub(crate) enum Local {
-    /// It only instructs the compiler.
+    /// It only instructs the compiler, or waits for what the host has already done.
     Nothing,
     ThreadIndex,
     BlockPosition(usize),

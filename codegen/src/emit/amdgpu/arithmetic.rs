@@ -1,13 +1,11 @@
 //! Arithmetic. No fast-math flag is ever set, so LLVM keeps every rounding.
 
 use super::internal;
-use super::ir::{Built, Val};
+use super::ir::unnamed;
 use super::kernel::Kernel;
-use crate::Arch;
+use super::llvm::{self, Opcode, Predicate, Val};
+use crate::{Arch, Error};
 use gemmc_ir::{Alu, Comparison, Half, MatrixUnit, Type};
-use inkwell::types::BasicTypeEnum;
-use inkwell::values::InstructionOpcode as Opcode;
-use inkwell::{FloatPredicate, IntPredicate};
 
 pub(super) fn lacks(alu: Alu, arch: &Arch) -> bool {
     use Alu::*;
@@ -61,75 +59,73 @@ fn intrinsic(alu: Alu, ty: Type) -> Option<&'static str> {
 
 impl<'c> Kernel<'_, 'c> {
     /// `alu` on `args`, whose first has type `ty`.
-    pub fn arithmetic(&self, alu: Alu, ty: Type, args: &[Val<'c>]) -> Built<'c> {
+    pub fn arithmetic(&self, alu: Alu, ty: Type, args: &[Val<'c>]) -> Result<Val<'c>, Error> {
         let (ir, a) = (&self.ir, args[0]);
         if let Some(opcode) = opcode(alu, ty) {
-            return ir.binary(opcode, a, args[1]);
+            return Ok(ir.binary(opcode, a, args[1]));
         } else if let Some(name) = intrinsic(alu, ty) {
-            return ir.call(name, a.get_type(), args);
+            return Ok(ir.call(name, a.ty(), args));
         }
-        match alu {
+        Ok(match alu {
             Alu::Shl => self.shift(Opcode::Shl, a, args[1]),
             Alu::Shr => self.shift(Opcode::LShr, a, args[1]),
             Alu::ShrSigned => self.shift(Opcode::AShr, a, args[1]),
             Alu::FunnelShr => ir.call("llvm.fshr.i32", ir.i32(), &[args[1], a, args[2]]),
             Alu::Compare(how) => self.compare(how, false, a, args[1]),
             Alu::CompareSigned(how) => self.compare(how, true, a, args[1]),
-            Alu::Select => Ok(ir.builder.build_select(a.into_int_value(), args[1], args[2], "")?),
-            Alu::Neg => Ok(ir.builder.build_float_neg(a.into_float_value(), "")?.into()),
+            Alu::Select => llvm::BuildSelect(ir.builder, a, args[1], args[2], unnamed()),
+            Alu::Neg => llvm::BuildFNeg(ir.builder, a, unnamed()),
             Alu::Permute => self.permute(a, args[1], args[2]),
             Alu::Dot4 { a_signed } => self.dot4(a_signed, a, args[1], args[2]),
-            Alu::Widen => ir.cast(Opcode::ZExt, a, ir.context.i64_type()),
+            Alu::Widen => ir.cast(Opcode::ZExt, a, ir.int(64)),
             Alu::Narrow => ir.cast(Opcode::Trunc, a, ir.i32()),
             Alu::Bitcast => ir.bitcast(a, if ty == Type::F32 { ir.i32() } else { ir.f32() }),
             Alu::UnsignedToFloat => ir.cast(Opcode::UIToFP, a, ir.f32()),
             Alu::SignedToFloat => ir.cast(Opcode::SIToFP, a, ir.f32()),
             // Work whose result a select discards may be out of range, and must not be poison.
             Alu::FloatToSigned => ir.call("llvm.fptosi.sat.i32.f32", ir.i32(), args),
-            _ => self.halves(alu, args),
+            _ => self.halves(alu, args)?,
+        })
+    }
+
+    fn shift(&self, opcode: Opcode, value: Val<'c>, amount: Val<'c>) -> Val<'c> {
+        let ir = &self.ir;
+        let amount = ir.binary(Opcode::And, amount, ir.word(31));
+        ir.binary(opcode, value, ir.cast(Opcode::ZExt, amount, value.ty()))
+    }
+
+    fn compare(&self, how: Comparison, signed: bool, a: Val<'c>, b: Val<'c>) -> Val<'c> {
+        use Predicate::*;
+        let (float, integer) = match how {
+            Comparison::Eq => (OrderedEq, Eq),
+            Comparison::Ne => (UnorderedNe, Ne),
+            Comparison::Lt => (OrderedLt, if signed { SignedLt } else { UnsignedLt }),
+            Comparison::Le => (OrderedLe, if signed { SignedLe } else { UnsignedLe }),
+        };
+        match a.ty() == self.ir.f32() {
+            true => llvm::BuildFCmp(self.ir.builder, float, a, b, unnamed()),
+            false => llvm::BuildICmp(self.ir.builder, integer, a, b, unnamed()),
         }
     }
 
-    fn shift(&self, opcode: Opcode, value: Val<'c>, amount: Val<'c>) -> Built<'c> {
-        let ir = &self.ir;
-        let amount = ir.binary(Opcode::And, amount, ir.word(31))?;
-        ir.binary(opcode, value, ir.cast(Opcode::ZExt, amount, value.get_type())?)
-    }
-
-    fn compare(&self, how: Comparison, signed: bool, a: Val<'c>, b: Val<'c>) -> Built<'c> {
-        use {FloatPredicate::*, IntPredicate as Int};
-        let (float, integer) = match how {
-            Comparison::Eq => (OEQ, Int::EQ),
-            Comparison::Ne => (UNE, Int::NE),
-            Comparison::Lt => (OLT, if signed { Int::SLT } else { Int::ULT }),
-            Comparison::Le => (OLE, if signed { Int::SLE } else { Int::ULE }),
-        };
-        let builder = &self.ir.builder;
-        let holds = match a {
-            Val::FloatValue(a) => builder.build_float_compare(float, a, b.into_float_value(), ""),
-            _ => builder.build_int_compare(integer, a.into_int_value(), b.into_int_value(), ""),
-        };
-        Ok(holds?.into())
-    }
-
     /// `v_perm_b32` takes the high word first, and a byte of selector where the IR has a nibble.
-    fn permute(&self, low: Val<'c>, high: Val<'c>, nibbles: Val<'c>) -> Built<'c> {
+    fn permute(&self, low: Val<'c>, high: Val<'c>, nibbles: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let perm = |args: [Val<'c>; 3]| ir.call("llvm.amdgcn.perm", ir.i32(), &args);
-        let selector = match nibbles.into_int_value().get_zero_extended_constant() {
+        let selector = match nibbles.as_integer() {
             Some(bits) => {
                 ir.word(u32::from_le_bytes([0, 4, 8, 12].map(|at| (bits >> at & 7) as u8)))
             }
             None => {
-                let odd = ir.binary(Opcode::LShr, nibbles, ir.word(4))?;
-                let spread = perm([odd, nibbles, ir.word(0x0501_0400)])?;
-                ir.binary(Opcode::And, spread, ir.word(0x0707_0707))?
+                let odd = ir.binary(Opcode::LShr, nibbles, ir.word(4));
+                let spread = perm([odd, nibbles, ir.word(0x0501_0400)]);
+                ir.binary(Opcode::And, spread, ir.word(0x0707_0707))
             }
         };
         perm([high, low, selector])
     }
 
-    fn dot4(&self, a_signed: bool, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Built<'c> {
+    fn dot4(&self, a_signed: bool, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let (yes, no_clamp) = (ir.flag(true), ir.flag(false));
         if self.arch.matrix_unit != Some(MatrixUnit::Cdna3) {
@@ -142,37 +138,34 @@ impl<'c> Kernel<'_, 'c> {
         }
         // Flipping a byte's top bit takes 128 from it, and the second product gives that back.
         let tops = ir.word(0x8080_8080);
-        let lowered = signed(ir.binary(Opcode::Xor, a, tops)?, sum)?;
-        ir.binary(Opcode::Sub, lowered, signed(tops, ir.word(0))?)
+        let lowered = signed(ir.binary(Opcode::Xor, a, tops), sum);
+        ir.binary(Opcode::Sub, lowered, signed(tops, ir.word(0)))
     }
 
-    fn halves(&self, alu: Alu, args: &[Val<'c>]) -> Built<'c> {
+    fn halves(&self, alu: Alu, args: &[Val<'c>]) -> Result<Val<'c>, Error> {
         let ir = &self.ir;
-        let half = ir.context.f16_type();
-        let pair: BasicTypeEnum = ir.vector(half, 2);
+        let half = ir.f16();
+        let pair = half.vector(2);
         let lanes = |index: usize| ir.bitcast(args[index], pair);
         let result = match alu {
             Alu::UnpackHalf { high, .. } => {
-                return ir.cast(Opcode::FPExt, ir.split(lanes(0)?)?[usize::from(high)], ir.f32());
+                return Ok(ir.cast(Opcode::FPExt, ir.split(lanes(0))[usize::from(high)], ir.f32()));
             }
             Alu::PackHalves(_) => {
                 let narrow = |index: usize| ir.cast(Opcode::FPTrunc, args[index], half);
-                ir.join(&[narrow(0)?, narrow(1)?], pair)?
+                ir.join(&[narrow(0), narrow(1)], pair)
             }
-            Alu::PairAdd(_) => ir.binary(Opcode::FAdd, lanes(0)?, lanes(1)?)?,
-            Alu::PairMul(_) => ir.binary(Opcode::FMul, lanes(0)?, lanes(1)?)?,
-            Alu::PairFma(_) => {
-                ir.call("llvm.fma.v2f16", pair, &[lanes(0)?, lanes(1)?, lanes(2)?])?
-            }
+            Alu::PairAdd(_) => ir.binary(Opcode::FAdd, lanes(0), lanes(1)),
+            Alu::PairMul(_) => ir.binary(Opcode::FMul, lanes(0), lanes(1)),
+            Alu::PairFma(_) => ir.call("llvm.fma.v2f16", pair, &[lanes(0), lanes(1), lanes(2)]),
             Alu::E4m3ToHalves => {
-                let (floats, upper_half) = (ir.vector(ir.f32(), 2), ir.flag(false));
-                let floats =
-                    ir.call("llvm.amdgcn.cvt.pk.f32.fp8", floats, &[args[0], upper_half])?;
+                let (floats, upper_half) = (ir.f32().vector(2), ir.flag(false));
+                let floats = ir.call("llvm.amdgcn.cvt.pk.f32.fp8", floats, &[args[0], upper_half]);
                 // Every e4m3 is an f16, so rounding toward zero loses nothing.
-                ir.call("llvm.amdgcn.cvt.pkrtz", pair, &ir.split(floats)?)?
+                ir.call("llvm.amdgcn.cvt.pkrtz", pair, &ir.split(floats))
             }
             _ => return Err(internal(format!("AMDGPU has no {alu:?}"))),
         };
-        ir.bitcast(result, ir.i32())
+        Ok(ir.bitcast(result, ir.i32()))
     }
 }

@@ -1,143 +1,227 @@
-//! Shorthand over `inkwell`'s builder.
+//! Shorthand for building LLVM's IR. The verifier checks its types before anything is compiled.
 
-use super::internal;
-use crate::Error;
-use inkwell::AddressSpace;
-use inkwell::builder::Builder;
-use inkwell::context::Context;
-use inkwell::module::Module;
-use inkwell::types::{BasicMetadataTypeEnum, BasicType, BasicTypeEnum, PointerType};
-use inkwell::values::{
-    BasicMetadataValueEnum, BasicValue, BasicValueEnum, CallSiteValue, InstructionOpcode,
-    InstructionValue, PointerValue,
-};
+use super::llvm::{self, Block, Builder, Context, Metadata, Module, Opcode, Text, Ty, Val};
+use std::ffi::{CStr, CString};
 
-pub(super) type Val<'c> = BasicValueEnum<'c>;
-pub(super) type Built<'c> = Result<Val<'c>, Error>;
-
-pub(super) struct Ir<'a, 'c> {
-    pub context: &'c Context,
-    pub module: &'a Module<'c>,
+#[derive(Clone, Copy)]
+pub(super) struct Ir<'c> {
+    pub context: Context<'c>,
+    pub module: Module<'c>,
     pub builder: Builder<'c>,
 }
 
-impl<'a, 'c> Ir<'a, 'c> {
-    pub fn new(context: &'c Context, module: &'a Module<'c>) -> Self {
-        Ir { context, module, builder: context.create_builder() }
+pub(super) fn unnamed() -> Text<'static> {
+    c"".into()
+}
+
+pub(super) fn c_string(name: &str) -> CString {
+    CString::new(name).expect("the compiler's own names have no NUL")
+}
+
+impl<'c> Ty<'c> {
+    /// `count` of it: a vector, unless there is only one.
+    pub fn vector(self, count: usize) -> Ty<'c> {
+        if count > 1 { llvm::VectorType(self, count as u32) } else { self }
     }
 
-    pub fn i32(&self) -> BasicTypeEnum<'c> {
-        self.context.i32_type().into()
+    pub fn constant(self, bits: u64) -> Val<'c> {
+        llvm::ConstInt(self, bits, 0)
     }
 
-    pub fn f32(&self) -> BasicTypeEnum<'c> {
-        self.context.f32_type().into()
-    }
-
-    pub fn pointer(&self, space: u16) -> PointerType<'c> {
-        self.context.ptr_type(AddressSpace::from(space))
-    }
-
-    /// `count` numbers of type `element`: a vector, unless there is only one.
-    pub fn vector(&self, element: impl BasicType<'c>, count: usize) -> BasicTypeEnum<'c> {
-        match element.as_basic_type_enum() {
-            BasicTypeEnum::IntType(ty) if count > 1 => ty.vec_type(count as u32).into(),
-            BasicTypeEnum::FloatType(ty) if count > 1 => ty.vec_type(count as u32).into(),
-            ty => ty,
-        }
-    }
-
-    pub fn word(&self, value: u32) -> Val<'c> {
-        self.context.i32_type().const_int(value.into(), false).into()
-    }
-
-    pub fn flag(&self, value: bool) -> Val<'c> {
-        self.context.bool_type().const_int(value.into(), false).into()
-    }
-
-    pub fn binary(&self, opcode: InstructionOpcode, a: Val<'c>, b: Val<'c>) -> Built<'c> {
-        Ok(self.builder.build_binop(opcode, a, b, "")?)
-    }
-
-    pub fn cast(
-        &self,
-        how: InstructionOpcode,
-        value: Val<'c>,
-        ty: impl BasicType<'c>,
-    ) -> Built<'c> {
-        Ok(self.builder.build_cast(how, value, ty, "")?)
-    }
-
-    pub fn bitcast(&self, value: Val<'c>, ty: impl BasicType<'c>) -> Built<'c> {
-        self.cast(InstructionOpcode::BitCast, value, ty)
-    }
-
-    /// The bits of `parts`, lowest first, as one `ty`.
-    pub fn join(&self, parts: &[Val<'c>], ty: impl BasicType<'c>) -> Built<'c> {
-        let BasicTypeEnum::VectorType(whole) = self.vector(parts[0].get_type(), parts.len()) else {
-            return self.bitcast(parts[0], ty);
-        };
-        let mut vector = whole.get_poison();
-        for (&part, index) in parts.iter().zip(0..) {
-            let index = self.word(index).into_int_value();
-            vector = self.builder.build_insert_element(vector, part, index, "")?;
-        }
-        self.bitcast(vector.into(), ty)
-    }
-
-    /// The elements of a vector, or a scalar alone.
-    pub fn split(&self, value: Val<'c>) -> Result<Vec<Val<'c>>, Error> {
-        let Val::VectorValue(vector) = value else { return Ok(vec![value]) };
-        let indices = (0..vector.get_type().get_size()).map(|i| self.word(i).into_int_value());
-        indices.map(|index| Ok(self.builder.build_extract_element(vector, index, "")?)).collect()
-    }
-
-    pub fn offset(
-        &self,
-        base: PointerValue<'c>,
-        bytes: Val<'c>,
-    ) -> Result<PointerValue<'c>, Error> {
-        let (byte, bytes) = (self.context.i8_type(), bytes.into_int_value());
-        // SAFETY: one index into bytes is always a well-formed GEP.
-        Ok(unsafe { self.builder.build_gep(byte, base, &[bytes], "") }?)
-    }
-
-    /// Calls an intrinsic, declaring it from its arguments. The verifier checks the signature.
-    pub fn call(&self, name: &str, result: BasicTypeEnum<'c>, args: &[Val<'c>]) -> Built<'c> {
-        let value = self.invoke(name, Some(result), args)?.try_as_basic_value().basic();
-        value.ok_or_else(|| internal(format!("{name} has no result")))
-    }
-
-    pub fn invoke(
-        &self,
-        name: &str,
-        result: Option<BasicTypeEnum<'c>>,
-        args: &[Val<'c>],
-    ) -> Result<CallSiteValue<'c>, Error> {
-        let callee = self.module.get_function(name).unwrap_or_else(|| {
-            let params: Vec<BasicMetadataTypeEnum> =
-                args.iter().map(|arg| arg.get_type().into()).collect();
-            let ty = match result {
-                Some(result) => result.fn_type(&params, false),
-                None => self.context.void_type().fn_type(&params, false),
-            };
-            self.module.add_function(name, ty, None)
-        });
-        let args: Vec<BasicMetadataValueEnum> = args.iter().map(|&arg| arg.into()).collect();
-        Ok(self.builder.build_call(callee, &args, "")?)
-    }
-
-    pub fn annotate(
-        &self,
-        instruction: InstructionValue<'c>,
-        kind: &str,
-        operands: &[BasicMetadataValueEnum<'c>],
-    ) -> Result<(), Error> {
-        let node = self.context.metadata_node(operands);
-        instruction.set_metadata(node, self.context.get_kind_id(kind)).map_err(internal)
+    /// A function that gives it.
+    pub fn function(self, params: &[Ty<'c>]) -> Ty<'c> {
+        // SAFETY: the count is the slice's.
+        unsafe { llvm::FunctionType(self, params.as_ptr(), params.len() as u32, 0) }
     }
 }
 
-pub(super) fn instruction<'c>(value: Val<'c>) -> Result<InstructionValue<'c>, Error> {
-    value.as_instruction_value().ok_or_else(|| internal("LLVM folded an instruction away"))
+impl<'c> Val<'c> {
+    pub fn ty(self) -> Ty<'c> {
+        llvm::TypeOf(self)
+    }
+
+    pub fn as_integer(self) -> Option<u64> {
+        llvm::IsAConstantInt(self).map(llvm::ConstIntGetZExtValue)
+    }
+
+    /// Those of a function.
+    pub fn params(self) -> Vec<Val<'c>> {
+        (0..llvm::CountParams(self)).map(|index| llvm::GetParam(self, index)).collect()
+    }
+
+    pub fn name(self) -> String {
+        let mut length = 0;
+        // SAFETY: LLVM gives the length of the name, which is copied at once.
+        let name =
+            unsafe { std::slice::from_raw_parts(llvm::GetValueName2(self, &mut length), length) };
+        String::from_utf8_lossy(name).into_owned()
+    }
+}
+
+impl<'c> Ir<'c> {
+    pub fn void(&self) -> Ty<'c> {
+        llvm::VoidTypeInContext(self.context)
+    }
+
+    pub fn int(&self, bits: u32) -> Ty<'c> {
+        llvm::IntTypeInContext(self.context, bits)
+    }
+
+    pub fn i32(&self) -> Ty<'c> {
+        self.int(32)
+    }
+
+    pub fn f16(&self) -> Ty<'c> {
+        llvm::HalfTypeInContext(self.context)
+    }
+
+    pub fn f32(&self) -> Ty<'c> {
+        llvm::FloatTypeInContext(self.context)
+    }
+
+    pub fn pointer(&self, space: u32) -> Ty<'c> {
+        llvm::PointerTypeInContext(self.context, space)
+    }
+
+    pub fn word(&self, value: u32) -> Val<'c> {
+        self.i32().constant(value.into())
+    }
+
+    pub fn flag(&self, value: bool) -> Val<'c> {
+        self.int(1).constant(value.into())
+    }
+
+    pub fn words(&self, words: &[u32]) -> Val<'c> {
+        let words = Vec::from_iter(words.iter().map(|&word| self.word(word)));
+        // SAFETY: the count is the vector's.
+        unsafe { llvm::ConstArray2(self.i32(), words.as_ptr(), words.len() as u64) }
+    }
+
+    pub fn global(&self, name: &CStr, space: u32, initial: Val<'c>) -> Val<'c> {
+        let global = llvm::AddGlobalInAddressSpace(self.module, initial.ty(), name.into(), space);
+        llvm::SetInitializer(global, initial);
+        global
+    }
+
+    pub fn add_function(&self, name: &str, ty: Ty<'c>) -> Val<'c> {
+        llvm::AddFunction(self.module, c_string(name).as_c_str().into(), ty)
+    }
+
+    pub fn find_function(&self, name: &str) -> Option<Val<'c>> {
+        llvm::GetNamedFunction(self.module, c_string(name).as_c_str().into())
+    }
+
+    pub fn add_block(&self, function: Val<'c>) -> Block<'c> {
+        llvm::AppendBasicBlockInContext(self.context, function, unnamed())
+    }
+
+    /// Instructions go to the end of `block` from now on.
+    pub fn enter(&self, block: Block<'c>) {
+        llvm::PositionBuilderAtEnd(self.builder, block);
+    }
+
+    pub fn binary(&self, opcode: Opcode, a: Val<'c>, b: Val<'c>) -> Val<'c> {
+        llvm::BuildBinOp(self.builder, opcode, a, b, unnamed())
+    }
+
+    pub fn cast(&self, how: Opcode, value: Val<'c>, ty: Ty<'c>) -> Val<'c> {
+        llvm::BuildCast(self.builder, how, value, ty, unnamed())
+    }
+
+    pub fn bitcast(&self, value: Val<'c>, ty: Ty<'c>) -> Val<'c> {
+        self.cast(Opcode::BitCast, value, ty)
+    }
+
+    /// The bits of `parts`, lowest first, as one `ty`.
+    pub fn join(&self, parts: &[Val<'c>], ty: Ty<'c>) -> Val<'c> {
+        if let [only] = parts {
+            return self.bitcast(*only, ty);
+        }
+        let insert = |vector, (&part, index)| {
+            llvm::BuildInsertElement(self.builder, vector, part, self.word(index), unnamed())
+        };
+        let blank = llvm::GetPoison(parts[0].ty().vector(parts.len()));
+        self.bitcast(parts.iter().zip(0..).fold(blank, insert), ty)
+    }
+
+    /// The elements of a vector, or a scalar alone.
+    pub fn split(&self, value: Val<'c>) -> Vec<Val<'c>> {
+        if llvm::GetTypeKind(value.ty()) != llvm::VECTOR_KIND {
+            return vec![value];
+        }
+        let element = |i| llvm::BuildExtractElement(self.builder, value, self.word(i), unnamed());
+        (0..llvm::GetVectorSize(value.ty())).map(element).collect()
+    }
+
+    pub fn offset(&self, base: Val<'c>, bytes: Val<'c>) -> Val<'c> {
+        // SAFETY: there is one index.
+        unsafe { llvm::BuildGEP2(self.builder, self.int(8), base, &bytes, 1, unnamed()) }
+    }
+
+    pub fn local(&self, ty: Ty<'c>) -> Val<'c> {
+        llvm::BuildAlloca(self.builder, ty, unnamed())
+    }
+
+    pub fn load(&self, ty: Ty<'c>, address: Val<'c>) -> Val<'c> {
+        llvm::BuildLoad2(self.builder, ty, address, unnamed())
+    }
+
+    pub fn store(&self, address: Val<'c>, value: Val<'c>) -> Val<'c> {
+        llvm::BuildStore(self.builder, value, address)
+    }
+
+    /// Calls an intrinsic, declaring it from its arguments.
+    pub fn call(&self, name: &str, result: Ty<'c>, args: &[Val<'c>]) -> Val<'c> {
+        let ty = result.function(&Vec::from_iter(args.iter().map(|arg| arg.ty())));
+        let callee = self.find_function(name).unwrap_or_else(|| self.add_function(name, ty));
+        self.call_pointer(callee, ty, args)
+    }
+
+    pub fn call_pointer(&self, callee: Val<'c>, ty: Ty<'c>, args: &[Val<'c>]) -> Val<'c> {
+        // SAFETY: the count is the slice's.
+        unsafe {
+            llvm::BuildCall2(self.builder, ty, callee, args.as_ptr(), args.len() as u32, unnamed())
+        }
+    }
+
+    pub fn add_flag(&self, key: &str, value: u32) {
+        let value = llvm::ValueAsMetadata(self.word(value));
+        // SAFETY: the length is the key's.
+        unsafe {
+            llvm::AddModuleFlag(self.module, llvm::FLAGS_MUST_AGREE, key.as_ptr(), key.len(), value)
+        }
+    }
+
+    pub fn add_attribute(&self, function: Val<'c>, key: &str, value: &str) {
+        let [key_length, length] = [key, value].map(|text| text.len() as u32);
+        // SAFETY: the lengths are the strings'.
+        let attribute = unsafe {
+            llvm::CreateStringAttribute(
+                self.context,
+                key.as_ptr(),
+                key_length,
+                value.as_ptr(),
+                length,
+            )
+        };
+        llvm::AddAttributeAtIndex(function, llvm::FUNCTION_ATTRIBUTE, attribute);
+    }
+
+    pub fn annotate(&self, instruction: Val<'c>, kind: &str, texts: &[&str]) {
+        // SAFETY: each length is that of its string or vector.
+        let (kind, node) = unsafe {
+            let text =
+                |text: &&str| llvm::MDStringInContext2(self.context, text.as_ptr(), text.len());
+            let texts: Vec<Metadata> = texts.iter().map(text).collect();
+            let kind = llvm::GetMDKindIDInContext(self.context, kind.as_ptr(), kind.len() as u32);
+            (kind, llvm::MDNodeInContext2(self.context, texts.as_ptr(), texts.len()))
+        };
+        llvm::SetMetadata(instruction, kind, llvm::MetadataAsValue(self.context, node));
+    }
+
+    pub fn set_scope(&self, atomic: Val<'c>, scope: &str) {
+        // SAFETY: the length is the name's.
+        let scope = unsafe { llvm::GetSyncScopeID(self.context, scope.as_ptr(), scope.len()) };
+        llvm::SetAtomicSyncScopeID(atomic, scope);
+    }
 }

@@ -1,22 +1,16 @@
 //! Builds the kernel function: its signature, attributes, control flow and lane operations.
 
 use super::internal;
-use super::ir::{Built, Ir, Val};
+use super::ir::{Ir, unnamed};
+use super::llvm::Opcode::{Add, And, FAdd, LShr, Mul, PtrToInt, Shl, Xor};
+use super::llvm::{self, Block, Ordering, Predicate, Ty, Val};
 use crate::{Arch, Error};
 use gemmc_bundle::{AMDGPU_GRID_WIDTH, ENTRY_POINT};
 use gemmc_ir::{Function, Inst, Op, Param, Shuffle, Space, Special, Stmt, Type, Value};
-use inkwell::IntPredicate;
-use inkwell::attributes::AttributeLoc;
-use inkwell::basic_block::BasicBlock;
-use inkwell::context::Context;
-use inkwell::module::{FlagBehavior, Module};
-use inkwell::types::{BasicMetadataTypeEnum, BasicTypeEnum};
-use inkwell::values::InstructionOpcode::{Add, And, FAdd, LShr, Mul, PtrToInt, Shl, Xor};
-use inkwell::values::{FunctionValue, PointerValue};
 
 const KERNEL_CALLING_CONVENTION: u32 = 91;
 const CODE_OBJECT_VERSION: u32 = 500;
-const GLOBAL_SPACE: u16 = 1;
+const GLOBAL_SPACE: u32 = 1;
 const SIMDS_PER_PROCESSOR: u32 = 4;
 
 /// Instructions after which a load from LDS starts a new scheduling region. Left alone, LLVM
@@ -43,53 +37,44 @@ const UNUSED_INPUTS: [&str; 15] = [
 ];
 
 pub(super) struct Kernel<'a, 'c> {
-    pub ir: Ir<'a, 'c>,
+    pub ir: Ir<'c>,
     pub function: &'a Function,
     pub arch: &'a Arch,
     pub params: Vec<Val<'c>>,
-    entry: FunctionValue<'c>,
+    entry: Val<'c>,
     values: Vec<Val<'c>>,
-    vars: Vec<PointerValue<'c>>,
+    vars: Vec<Val<'c>>,
 }
 
-pub(super) fn build<'c>(
-    context: &'c Context,
-    module: &Module<'c>,
-    function: &Function,
-    arch: &Arch,
-) -> Result<(), Error> {
-    let ir = Ir::new(context, module);
-    let version = ir.word(CODE_OBJECT_VERSION);
-    module.add_basic_value_flag("amdhsa_code_object_version", FlagBehavior::Error, version);
+pub(super) fn build(ir: Ir, function: &Function, arch: &Arch) -> Result<(), Error> {
+    ir.add_flag("amdhsa_code_object_version", CODE_OBJECT_VERSION);
     let entry = declare(&ir, function)?;
     for (name, value) in attributes(function, arch) {
-        entry.add_attribute(AttributeLoc::Function, context.create_string_attribute(&name, &value));
+        ir.add_attribute(entry, &name, &value);
     }
-    let (params, values) = (entry.get_params(), vec![ir.word(0); function.values.len()]);
+    let (params, values) = (entry.params(), vec![ir.word(0); function.values.len()]);
     Kernel { ir, function, arch, params, entry, values, vars: Vec::new() }.body()
 }
 
-fn llvm_type<'c>(ir: &Ir<'_, 'c>, ty: Type) -> BasicTypeEnum<'c> {
+fn llvm_type<'c>(ir: &Ir<'c>, ty: Type) -> Ty<'c> {
     match ty {
-        Type::Bool => ir.context.bool_type().into(),
+        Type::Bool => ir.int(1),
         Type::Word => ir.i32(),
-        Type::Wide => ir.context.i64_type().into(),
+        Type::Wide => ir.int(64),
         Type::F32 => ir.f32(),
     }
 }
 
-fn declare<'c>(ir: &Ir<'_, 'c>, function: &Function) -> Result<FunctionValue<'c>, Error> {
+fn declare<'c>(ir: &Ir<'c>, function: &Function) -> Result<Val<'c>, Error> {
     let param_type = |param: &Param| match param {
-        Param::Scalar(ty) => Ok(llvm_type(ir, *ty).into()),
-        Param::Buffer { .. } => Ok(ir.pointer(GLOBAL_SPACE).into()),
+        Param::Scalar(ty) => Ok(llvm_type(ir, *ty)),
+        Param::Buffer { .. } => Ok(ir.pointer(GLOBAL_SPACE)),
         Param::TensorMap => Err(internal("AMDGPU has no tensor maps")),
     };
-    let params: Vec<BasicMetadataTypeEnum> =
-        function.params.iter().map(param_type).collect::<Result<_, _>>()?;
-    let ty = ir.context.void_type().fn_type(&params, false);
-    let entry = ir.module.add_function(ENTRY_POINT, ty, None);
-    entry.set_call_conventions(KERNEL_CALLING_CONVENTION);
-    entry.as_global_value().set_visibility(inkwell::GlobalVisibility::Protected);
+    let params: Vec<Ty> = function.params.iter().map(param_type).collect::<Result<_, _>>()?;
+    let entry = ir.add_function(ENTRY_POINT, ir.void().function(&params));
+    llvm::SetFunctionCallConv(entry, KERNEL_CALLING_CONVENTION);
+    llvm::SetVisibility(entry, llvm::PROTECTED);
     Ok(entry)
 }
 
@@ -118,45 +103,36 @@ fn is_repeatable(stmt: &Stmt) -> bool {
 impl<'c> Kernel<'_, 'c> {
     fn body(mut self) -> Result<(), Error> {
         let [start, work, end] = self.new_blocks();
-        self.ir.builder.position_at_end(start);
-        for &ty in &self.function.vars {
-            self.vars.push(self.ir.builder.build_alloca(llvm_type(&self.ir, ty), "")?);
-        }
-        let block = self.special(Special::BlockIndex)?.into_int_value();
-        let blocks = self.params[0].into_int_value();
-        let wanted = self.ir.builder.build_int_compare(IntPredicate::ULT, block, blocks, "")?;
-        self.ir.builder.build_conditional_branch(wanted, work, end)?;
+        let ir = self.ir;
+        ir.enter(start);
+        self.vars = self.function.vars.iter().map(|&ty| ir.local(llvm_type(&ir, ty))).collect();
+        let (block, blocks) = (self.special(Special::BlockIndex), self.params[0]);
+        let wanted = llvm::BuildICmp(ir.builder, Predicate::UnsignedLt, block, blocks, unnamed());
+        llvm::BuildCondBr(ir.builder, wanted, work, end);
         self.fill(work, &self.function.body, end)?;
-        self.ir.builder.build_return(None)?;
+        llvm::BuildRet(ir.builder, None);
         Ok(())
     }
 
-    fn new_blocks<const COUNT: usize>(&self) -> [BasicBlock<'c>; COUNT] {
-        [(); COUNT].map(|()| self.ir.context.append_basic_block(self.entry, ""))
+    fn new_blocks<const COUNT: usize>(&self) -> [Block<'c>; COUNT] {
+        [(); COUNT].map(|()| self.ir.add_block(self.entry))
     }
 
     /// Builds `block` from `start`, jumps to `next`, and goes on from there.
-    fn fill(
-        &mut self,
-        start: BasicBlock<'c>,
-        block: &[Stmt],
-        next: BasicBlock<'c>,
-    ) -> Result<(), Error> {
-        self.ir.builder.position_at_end(start);
+    fn fill(&mut self, start: Block<'c>, block: &[Stmt], next: Block<'c>) -> Result<(), Error> {
+        self.ir.enter(start);
         self.block(block)?;
-        self.jump(next)
-    }
-
-    fn jump(&self, next: BasicBlock<'c>) -> Result<(), Error> {
-        self.ir.builder.build_unconditional_branch(next)?;
-        self.ir.builder.position_at_end(next);
+        self.jump(next);
         Ok(())
     }
 
-    fn fork(&self, condition: Value, yes: BasicBlock<'c>, no: BasicBlock<'c>) -> Result<(), Error> {
-        let condition = self.values[condition.0 as usize].into_int_value();
-        self.ir.builder.build_conditional_branch(condition, yes, no)?;
-        Ok(())
+    fn jump(&self, next: Block<'c>) {
+        llvm::BuildBr(self.ir.builder, next);
+        self.ir.enter(next);
+    }
+
+    fn fork(&self, condition: Value, yes: Block<'c>, no: Block<'c>) {
+        llvm::BuildCondBr(self.ir.builder, self.values[condition.0 as usize], yes, no);
     }
 
     fn block(&mut self, block: &[Stmt]) -> Result<(), Error> {
@@ -167,7 +143,11 @@ impl<'c> Kernel<'_, 'c> {
                     region += 1;
                     let reads_lds = matches!(inst.op, Op::Load(it) if it.space == Space::Shared);
                     if reads_lds && region > LONGEST_REGION {
-                        self.ir.invoke("llvm.amdgcn.sched.barrier", None, &[self.ir.word(0)])?;
+                        self.ir.call(
+                            "llvm.amdgcn.sched.barrier",
+                            self.ir.void(),
+                            &[self.ir.word(0)],
+                        );
                         region = 0;
                     }
                     for (result, value) in inst.results.iter().zip(self.inst(inst)?) {
@@ -176,7 +156,7 @@ impl<'c> Kernel<'_, 'c> {
                 }
                 Stmt::If { condition, then, otherwise } => {
                     let [yes, no, end] = self.new_blocks();
-                    self.fork(*condition, yes, no)?;
+                    self.fork(*condition, yes, no);
                     self.fill(yes, then, end)?;
                     self.fill(no, otherwise, end)?;
                 }
@@ -185,11 +165,11 @@ impl<'c> Kernel<'_, 'c> {
                 }
                 Stmt::Loop { header, condition, body } => {
                     let [top, inside, end] = self.new_blocks();
-                    self.jump(top)?;
+                    self.jump(top);
                     self.block(header)?;
-                    self.fork(*condition, inside, end)?;
+                    self.fork(*condition, inside, end);
                     self.fill(inside, body, top)?;
-                    self.ir.builder.position_at_end(end);
+                    self.ir.enter(end);
                 }
             }
         }
@@ -206,11 +186,11 @@ impl<'c> Kernel<'_, 'c> {
     ) -> Result<(), Error> {
         let [inside, end] = self.new_blocks();
         self.block(header)?;
-        self.fork(condition, inside, end)?;
-        self.ir.builder.position_at_end(inside);
+        self.fork(condition, inside, end);
+        self.ir.enter(inside);
         [header, body, header].into_iter().try_for_each(|block| self.block(block))?;
-        self.fork(condition, inside, end)?;
-        self.ir.builder.position_at_end(end);
+        self.fork(condition, inside, end);
+        self.ir.enter(end);
         self.block(header)
     }
 
@@ -218,22 +198,20 @@ impl<'c> Kernel<'_, 'c> {
         let args: Vec<Val> = inst.args.iter().map(|arg| self.values[arg.0 as usize]).collect();
         let result_type = || llvm_type(&self.ir, self.function.type_of(inst.results[0]));
         let value = match &inst.op {
-            Op::Const(bits) => match result_type() {
-                BasicTypeEnum::IntType(ty) => ty.const_int(*bits, false).into(),
-                float => self.ir.bitcast(self.ir.word(*bits as u32), float)?,
-            },
-            Op::Param(index) => self.params[*index as usize],
-            Op::Special(which) => self.special(*which)?,
-            Op::Alu(alu) => self.arithmetic(*alu, self.function.type_of(inst.args[0]), &args)?,
-            Op::Get(var) => {
-                self.ir.builder.build_load(result_type(), self.vars[var.0 as usize], "")?
+            Op::Const(bits) if result_type() == self.ir.f32() => {
+                self.ir.bitcast(self.ir.word(*bits as u32), result_type())
             }
-            Op::AtomicAdd(space) => self.atomic_add(*space, args[0], args[1])?,
-            Op::Shuffle(how) => self.shuffle(*how, args[0], args[1])?,
-            Op::SubgroupSum => (0..lanes(self.arch).ilog2()).try_fold(args[0], |sum, bit| {
-                self.ir.binary(FAdd, sum, self.shuffle(Shuffle::Xor, sum, self.ir.word(1 << bit))?)
-            })?,
-            Op::Load(access) => return self.load(access, args[0]),
+            Op::Const(bits) => result_type().constant(*bits),
+            Op::Param(index) => self.params[*index as usize],
+            Op::Special(which) => self.special(*which),
+            Op::Alu(alu) => self.arithmetic(*alu, self.function.type_of(inst.args[0]), &args)?,
+            Op::Get(var) => self.ir.load(result_type(), self.vars[var.0 as usize]),
+            Op::AtomicAdd(space) => self.atomic_add(*space, args[0], args[1]),
+            Op::Shuffle(how) => self.shuffle(*how, args[0], args[1]),
+            Op::SubgroupSum => (0..lanes(self.arch).ilog2()).fold(args[0], |sum, bit| {
+                self.ir.binary(FAdd, sum, self.shuffle(Shuffle::Xor, sum, self.ir.word(1 << bit)))
+            }),
+            Op::Load(access) => return Ok(self.load(access, args[0])),
             Op::Mma(mma) => return self.multiply(mma, &args),
             op => return self.effect(op, &args).map(|()| Vec::new()),
         };
@@ -242,48 +220,47 @@ impl<'c> Kernel<'_, 'c> {
 
     fn effect(&self, op: &Op, args: &[Val<'c>]) -> Result<(), Error> {
         match op {
-            Op::Set(var) => {
-                Ok(self.ir.builder.build_store(self.vars[var.0 as usize], args[0]).map(drop)?)
-            }
+            Op::Set(var) => _ = self.ir.store(self.vars[var.0 as usize], args[0]),
             Op::Store(access) => self.store(access, args[0], &args[1..]),
             Op::Barrier { global } => self.barrier("llvm.amdgcn.s.barrier", "workgroup", *global),
             Op::SubgroupBarrier => self.barrier("llvm.amdgcn.wave.barrier", "wavefront", false),
-            Op::DeviceFence => self.device_fence(),
-            Op::WaitForPrevious | Op::ReleaseNext => Ok(()),
-            op => Err(internal(format!("AMDGPU has no {op:?}"))),
+            Op::DeviceFence => _ = self.fence(Ordering::AcquireRelease, "agent"),
+            Op::WaitForPrevious | Op::ReleaseNext => {}
+            op => return Err(internal(format!("AMDGPU has no {op:?}"))),
         }
+        Ok(())
     }
 
-    fn special(&self, which: Special) -> Built<'c> {
+    fn special(&self, which: Special) -> Val<'c> {
         let (ir, lanes) = (&self.ir, lanes(self.arch));
         let id = |name: &str| ir.call(&format!("llvm.amdgcn.{name}"), ir.i32(), &[]);
         match which {
             Special::ThreadIndex => id("workitem.id.x"),
             Special::BlockIndex => {
-                let above = ir.binary(Mul, id("workgroup.id.y")?, ir.word(AMDGPU_GRID_WIDTH))?;
-                ir.binary(Add, above, id("workgroup.id.x")?)
+                let above = ir.binary(Mul, id("workgroup.id.y"), ir.word(AMDGPU_GRID_WIDTH));
+                ir.binary(Add, above, id("workgroup.id.x"))
             }
-            Special::LaneIndex => ir.binary(And, id("workitem.id.x")?, ir.word(lanes - 1)),
+            Special::LaneIndex => ir.binary(And, id("workitem.id.x"), ir.word(lanes - 1)),
             Special::SubgroupIndex => {
-                let index = ir.binary(LShr, id("workitem.id.x")?, ir.word(lanes.ilog2()))?;
+                let index = ir.binary(LShr, id("workitem.id.x"), ir.word(lanes.ilog2()));
                 ir.call("llvm.amdgcn.readfirstlane.i32", ir.i32(), &[index])
             }
-            Special::SubgroupSize => Ok(ir.word(lanes)),
+            Special::SubgroupSize => ir.word(lanes),
             Special::AddressPhase(buffer) => {
-                let address = ir.cast(PtrToInt, self.params[buffer as usize], ir.i32())?;
+                let address = ir.cast(PtrToInt, self.params[buffer as usize], ir.i32());
                 ir.binary(And, address, ir.word(15))
             }
         }
     }
 
-    fn shuffle(&self, how: Shuffle, value: Val<'c>, selector: Val<'c>) -> Built<'c> {
+    fn shuffle(&self, how: Shuffle, value: Val<'c>, selector: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let source = match how {
-            Shuffle::Xor => ir.binary(Xor, self.special(Special::LaneIndex)?, selector)?,
+            Shuffle::Xor => ir.binary(Xor, self.special(Special::LaneIndex), selector),
             Shuffle::Index => selector,
         };
-        let args = [ir.binary(Shl, source, ir.word(2))?, ir.bitcast(value, ir.i32())?];
-        let moved = ir.call("llvm.amdgcn.ds.bpermute", ir.i32(), &args)?;
-        ir.bitcast(moved, value.get_type())
+        let args = [ir.binary(Shl, source, ir.word(2)), ir.bitcast(value, ir.i32())];
+        let moved = ir.call("llvm.amdgcn.ds.bpermute", ir.i32(), &args);
+        ir.bitcast(moved, value.ty())
     }
 }

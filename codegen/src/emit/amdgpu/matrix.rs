@@ -1,8 +1,8 @@
 //! WMMA and MFMA.
 
 use super::internal;
-use super::ir::Val;
 use super::kernel::Kernel;
+use super::llvm::Val;
 use crate::Error;
 use gemmc_element::Elem;
 use gemmc_ir::{MatrixUnit, Mma};
@@ -49,16 +49,16 @@ impl<'c> Kernel<'_, 'c> {
         let sums = usize::from(mma.shape[0]).pow(2) / if is_mfma { 64 } else { 32 };
         let words = args.len().checked_sub(sums).ok_or_else(missing)? / 2;
         let operand_type = match mma.a {
-            Elem::F16 => ir.vector(ir.context.f16_type(), 2 * words),
-            Elem::BF16 => ir.vector(ir.context.i16_type(), 2 * words),
-            Elem::F32 | Elem::TF32 => ir.vector(ir.f32(), words),
-            _ if is_mfma => ir.context.i64_type().into(),
-            _ => ir.vector(ir.i32(), words),
+            Elem::F16 => ir.f16().vector(2 * words),
+            Elem::BF16 => ir.int(16).vector(2 * words),
+            Elem::F32 | Elem::TF32 => ir.f32().vector(words),
+            _ if is_mfma => ir.int(64),
+            _ => ir.i32().vector(words),
         };
-        let a = ir.join(&args[..words], operand_type)?;
-        let b = ir.join(&args[words..2 * words], operand_type)?;
-        let sum_type = ir.vector(if mma.a.is_float() { ir.f32() } else { ir.i32() }, sums);
-        let c = ir.join(&args[2 * words..], sum_type)?;
+        let a = ir.join(&args[..words], operand_type);
+        let b = ir.join(&args[words..2 * words], operand_type);
+        let sum_type = if mma.a.is_float() { ir.f32() } else { ir.i32() }.vector(sums);
+        let c = ir.join(&args[2 * words..], sum_type);
         let is_signed = |elem| ir.flag(elem == Elem::Int(8));
         let (no_broadcast, no_clamp) = (ir.word(0), ir.flag(false));
         let args = match (is_mfma, mma.a.is_float()) {
@@ -66,6 +66,6 @@ impl<'c> Kernel<'_, 'c> {
             (false, true) => vec![a, b, c],
             (false, false) => vec![is_signed(mma.a), a, is_signed(mma.b), b, c, no_clamp],
         };
-        ir.split(ir.call(&name, sum_type, &args)?)
+        Ok(ir.split(ir.call(&name, sum_type, &args)))
     }
 }

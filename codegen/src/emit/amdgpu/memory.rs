@@ -1,165 +1,142 @@
 //! Loads, stores, atomics and fences.
 
-use super::internal;
-use super::ir::{Built, Val, instruction};
+use super::ir::unnamed;
 use super::kernel::Kernel;
-use crate::Error;
-use gemmc_ir::{Access, Caching, Space};
-use inkwell::llvm_sys::core::{LLVMGetSyncScopeID, LLVMSetAtomicSyncScopeID};
-use inkwell::module::Linkage;
-use inkwell::types::BasicTypeEnum;
-use inkwell::values::InstructionOpcode::{Trunc, ZExt};
-use inkwell::values::{AsValueRef, GlobalValue, InstructionValue, PointerValue};
-use inkwell::{AddressSpace, AtomicOrdering, AtomicRMWBinOp};
+use super::llvm::Opcode::{Trunc, ZExt};
+use super::llvm::{self, Linkage, Ordering, Ty, Val};
+use gemmc_ir::{Access, Caching, MatrixUnit, Op, Space};
+use std::ffi::CStr;
 
-pub(super) const SHARED_SYMBOL: &str = "gemmc_shared";
-const CONSTANTS_SYMBOL: &str = "gemmc_constants";
-const SHARED_SPACE: u16 = 3;
-const CONSTANT_SPACE: u16 = 4;
+pub(super) const SHARED_SYMBOL: &CStr = c"gemmc_shared";
+const CONSTANTS_SYMBOL: &CStr = c"gemmc_constants";
+const SHARED_SPACE: u32 = 3;
+const CONSTANT_SPACE: u32 = 4;
 
 /// Coherent accesses are atomic, and these are the widest that there are.
 const ATOMIC_BYTES: u8 = 8;
 
+/// gfx9's operand of `s_waitcnt vmcnt(0)`, which counts stores as well as loads.
+const WAIT_FOR_MEMORY: u32 = 0x0f70;
+
 impl<'c> Kernel<'_, 'c> {
-    fn shared(&self) -> GlobalValue<'c> {
-        self.ir.module.get_global(SHARED_SYMBOL).unwrap_or_else(|| {
-            let ty = self.ir.context.i8_type().array_type(self.function.shared_bytes);
-            let space = Some(AddressSpace::from(SHARED_SPACE));
-            let global = self.ir.module.add_global(ty, space, SHARED_SYMBOL);
-            global.set_initializer(&ty.get_poison());
-            global.set_linkage(Linkage::Internal);
-            global.set_alignment(1024);
+    fn shared(&self) -> Val<'c> {
+        llvm::GetNamedGlobal(self.ir.module, SHARED_SYMBOL.into()).unwrap_or_else(|| {
+            let ty = llvm::ArrayType2(self.ir.int(8), self.function.shared_bytes.into());
+            let global = self.ir.global(SHARED_SYMBOL, SHARED_SPACE, llvm::GetPoison(ty));
+            llvm::SetLinkage(global, Linkage::Internal);
+            llvm::SetAlignment(global, 1024);
             global
         })
     }
 
-    fn constants(&self) -> GlobalValue<'c> {
-        self.ir.module.get_global(CONSTANTS_SYMBOL).unwrap_or_else(|| {
-            let words = self.function.constants.iter();
-            let words: Vec<_> = words.map(|&word| self.ir.word(word).into_int_value()).collect();
-            let array = self.ir.context.i32_type().const_array(&words);
-            let space = Some(AddressSpace::from(CONSTANT_SPACE));
-            let global = self.ir.module.add_global(array.get_type(), space, CONSTANTS_SYMBOL);
-            global.set_initializer(&array);
-            global.set_constant(true);
-            global.set_linkage(Linkage::Internal);
-            global.set_alignment(16);
+    fn constants(&self) -> Val<'c> {
+        llvm::GetNamedGlobal(self.ir.module, CONSTANTS_SYMBOL.into()).unwrap_or_else(|| {
+            let words = self.ir.words(&self.function.constants);
+            let global = self.ir.global(CONSTANTS_SYMBOL, CONSTANT_SPACE, words);
+            llvm::SetGlobalConstant(global, 1);
+            llvm::SetLinkage(global, Linkage::Internal);
+            llvm::SetAlignment(global, 16);
             global
         })
     }
 
-    fn address(&self, space: Space, offset: Val<'c>) -> Result<PointerValue<'c>, Error> {
+    fn address(&self, space: Space, offset: Val<'c>) -> Val<'c> {
         let base = match space {
-            Space::Buffer(index) => self.params[index as usize].into_pointer_value(),
-            Space::Shared => self.shared().as_pointer_value(),
-            Space::Constant => self.constants().as_pointer_value(),
+            Space::Buffer(index) => self.params[index as usize],
+            Space::Shared => self.shared(),
+            Space::Constant => self.constants(),
         };
         self.ir.offset(base, offset)
     }
 
     /// The type, size and addresses of the instructions that make up `access`.
-    fn pieces(
-        &self,
-        access: &Access,
-        offset: Val<'c>,
-    ) -> Result<(BasicTypeEnum<'c>, u8, Vec<PointerValue<'c>>), Error> {
-        let (context, atomic) = (self.ir.context, access.caching == Caching::Coherent);
+    fn pieces(&self, access: &Access, offset: Val<'c>) -> (Ty<'c>, u8, Vec<Val<'c>>) {
+        let (ir, atomic) = (&self.ir, access.caching == Caching::Coherent);
         let bytes = if atomic { access.bytes.min(ATOMIC_BYTES) } else { access.bytes };
-        let ty = match bytes {
-            1 => context.i8_type().into(),
-            2 => context.i16_type().into(),
-            ATOMIC_BYTES if atomic => context.i64_type().into(),
-            _ => self.ir.vector(self.ir.i32(), usize::from(bytes / 4)),
+        let ty = match bytes < 4 || atomic {
+            true => ir.int(8 * u32::from(bytes)),
+            false => ir.i32().vector(usize::from(bytes / 4)),
         };
-        let base = self.address(access.space, offset)?;
+        let base = self.address(access.space, offset);
         let starts = (0..u32::from(access.bytes)).step_by(bytes.into());
-        let addresses =
-            starts.map(|at| self.ir.offset(base, self.ir.word(access.displacement + at)));
-        Ok((ty, bytes, addresses.collect::<Result<_, _>>()?))
+        (ty, bytes, starts.map(|at| ir.offset(base, ir.word(access.displacement + at))).collect())
     }
 
-    fn qualify(
-        &self,
-        inst: InstructionValue<'c>,
-        bytes: u8,
-        caching: Caching,
-    ) -> Result<(), Error> {
-        inst.set_alignment(bytes.into()).map_err(internal)?;
+    fn qualify(&self, inst: Val<'c>, bytes: u8, caching: Caching) {
+        llvm::SetAlignment(inst, bytes.into());
         if caching == Caching::Coherent {
-            inst.set_atomic_ordering(AtomicOrdering::Monotonic).map_err(internal)?;
-            self.set_scope(inst, "agent");
+            llvm::SetOrdering(inst, Ordering::Monotonic);
+            self.ir.set_scope(inst, "agent");
         }
-        Ok(())
     }
 
-    pub fn load(&self, access: &Access, offset: Val<'c>) -> Result<Vec<Val<'c>>, Error> {
-        let ir = &self.ir;
-        let (ty, bytes, addresses) = self.pieces(access, offset)?;
-        let mut words = Vec::new();
-        for address in addresses {
-            let value = ir.builder.build_load(ty, address, "")?;
-            self.qualify(instruction(value)?, bytes, access.caching)?;
+    pub fn load(&self, access: &Access, offset: Val<'c>) -> Vec<Val<'c>> {
+        let (ir, (ty, bytes, addresses)) = (&self.ir, self.pieces(access, offset));
+        let load = |address| {
+            let value = ir.load(ty, address);
+            self.qualify(value, bytes, access.caching);
             if access.caching == Caching::Streamed {
-                ir.annotate(instruction(value)?, "invariant.load", &[])?;
+                ir.annotate(value, "invariant.load", &[]);
             }
-            words.extend(match usize::from(bytes / 4) {
-                0 => vec![ir.cast(ZExt, value, ir.i32())?],
-                count => ir.split(ir.bitcast(value, ir.vector(ir.i32(), count))?)?,
-            });
-        }
-        Ok(words)
+            match usize::from(bytes / 4) {
+                0 => vec![ir.cast(ZExt, value, ir.i32())],
+                count => ir.split(ir.bitcast(value, ir.i32().vector(count))),
+            }
+        };
+        addresses.into_iter().flat_map(load).collect()
     }
 
-    pub fn store(&self, access: &Access, offset: Val<'c>, words: &[Val<'c>]) -> Result<(), Error> {
-        let (ty, bytes, addresses) = self.pieces(access, offset)?;
+    pub fn store(&self, access: &Access, offset: Val<'c>, words: &[Val<'c>]) {
+        let (ir, (ty, bytes, addresses)) = (&self.ir, self.pieces(access, offset));
         for (address, words) in addresses.into_iter().zip(words.chunks(bytes.div_ceil(4).into())) {
-            let value = if bytes < 4 {
-                self.ir.cast(Trunc, words[0], ty)?
-            } else {
-                self.ir.join(words, ty)?
-            };
-            self.qualify(self.ir.builder.build_store(address, value)?, bytes, access.caching)?;
+            let value = if bytes < 4 { ir.cast(Trunc, words[0], ty) } else { ir.join(words, ty) };
+            self.qualify(ir.store(address, value), bytes, access.caching);
         }
-        Ok(())
     }
 
-    pub fn atomic_add(&self, space: Space, offset: Val<'c>, amount: Val<'c>) -> Built<'c> {
-        let (address, amount) = (self.address(space, offset)?, amount.into_int_value());
-        let relaxed = AtomicOrdering::Monotonic;
-        let old = self.ir.builder.build_atomicrmw(AtomicRMWBinOp::Add, address, amount, relaxed)?;
-        let scope = if space == Space::Shared { "workgroup" } else { "agent" };
-        self.set_scope(instruction(old.into())?, scope);
-        Ok(old.into())
+    pub fn atomic_add(&self, space: Space, offset: Val<'c>, amount: Val<'c>) -> Val<'c> {
+        let (builder, address) = (self.ir.builder, self.address(space, offset));
+        let old = llvm::BuildAtomicRMW(
+            builder,
+            llvm::ATOMIC_ADD,
+            address,
+            amount,
+            Ordering::Monotonic,
+            0,
+        );
+        self.ir.set_scope(old, if space == Space::Shared { "workgroup" } else { "agent" });
+        old
     }
 
     /// Unless `global`, loads from buffers stay in flight across it.
-    pub fn barrier(&self, intrinsic: &str, scope: &str, global: bool) -> Result<(), Error> {
+    pub fn barrier(&self, intrinsic: &str, scope: &str, global: bool) {
+        let ir = &self.ir;
         let fence = |ordering| {
-            let fence = self.fence(ordering, scope)?;
-            let tag = ["amdgpu-synchronize-as", "local"];
-            let tag = tag.map(|text| self.ir.context.metadata_string(text).into());
-            if global { Ok(()) } else { self.ir.annotate(fence, "mmra", &tag) }
+            let fence = self.fence(ordering, scope);
+            if !global {
+                ir.annotate(fence, "mmra", &["amdgpu-synchronize-as", "local"]);
+            }
         };
-        fence(AtomicOrdering::Release)?;
-        self.ir.invoke(intrinsic, None, &[])?;
-        fence(AtomicOrdering::Acquire)
-    }
-
-    pub fn device_fence(&self) -> Result<(), Error> {
-        self.fence(AtomicOrdering::AcquireRelease, "agent").map(drop)
-    }
-
-    fn fence(&self, ordering: AtomicOrdering, scope: &str) -> Result<InstructionValue<'c>, Error> {
-        let fence = self.ir.builder.build_fence(ordering, false, "")?;
-        self.set_scope(fence, scope);
-        Ok(fence)
-    }
-
-    fn set_scope(&self, atomic: InstructionValue<'c>, scope: &str) {
-        // SAFETY: callers pass an atomic instruction of this context, and LLVM copies the name.
-        unsafe {
-            let id = LLVMGetSyncScopeID(self.ir.context.raw(), scope.as_ptr().cast(), scope.len());
-            LLVMSetAtomicSyncScopeID(atomic.as_value_ref(), id);
+        fence(Ordering::Release);
+        // On gfx942 a block's waves share a cache, so LLVM lets none wait here for its stores. A
+        // device fence after the barrier waits only for those of its own wave.
+        if global && self.arch.matrix_unit == Some(MatrixUnit::Cdna3) && self.publishes() {
+            ir.call("llvm.amdgcn.s.waitcnt", ir.void(), &[ir.word(WAIT_FOR_MEMORY)]);
         }
+        ir.call(intrinsic, ir.void(), &[]);
+        fence(Ordering::Acquire);
+    }
+
+    /// Whether it hands results to another block.
+    fn publishes(&self) -> bool {
+        let mut found = false;
+        self.function.for_each_inst(|inst| found |= inst.op == Op::DeviceFence);
+        found
+    }
+
+    pub fn fence(&self, ordering: Ordering, scope: &str) -> Val<'c> {
+        let fence = llvm::BuildFence(self.ir.builder, ordering, 0, unnamed());
+        self.ir.set_scope(fence, scope);
+        fence
     }
 }

@@ -8,86 +8,44 @@ mod disassemble;
 mod host;
 mod ir;
 mod kernel;
+mod llvm;
 mod matrix;
 mod memory;
-mod symbols;
 mod toolchain;
+mod unit;
 
 pub use disassemble::{Instruction, disassemble};
 pub use host::{HostLibrary, host_library};
 
 use crate::{Arch, Error};
 use gemmc_ir::Function;
-use inkwell::OptimizationLevel;
-use inkwell::context::Context;
-use inkwell::module::Module;
-use inkwell::passes::PassBuilderOptions;
-use inkwell::targets::{CodeModel, FileType, RelocMode, Target, TargetMachine, TargetTriple};
+use std::ffi::CStr;
 use toolchain::Toolchain;
+use unit::{Effort, Unit};
 
-const TRIPLE: &str = "amdgcn-amd-amdhsa";
+const TRIPLE: &CStr = c"amdgcn-amd-amdhsa";
 
 /// The IR arrives unrolled, folded and hoisted, so little of LLVM's middle end has work to do.
-const PASSES: &str = "function(mem2reg,instcombine<no-verify-fixpoint>,simplifycfg,early-cse)";
+const PASSES: &CStr = c"function(mem2reg,instcombine<no-verify-fixpoint>,simplifycfg,early-cse)";
 
-/// Loads LLVM 22 and finds its linker, or says how to get them.
-pub fn check_tools() -> Result<(), Error> {
-    Toolchain::get().map(drop)
+/// Loads LLVM and finds its linker, and gives its major version. An error says how to get them.
+pub fn llvm_version() -> Result<u32, Error> {
+    Toolchain::get().map(|toolchain| toolchain.version)
 }
 
 pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
-    let toolchain = Toolchain::get()?;
-    let context = Context::create();
-    let (module, machine) = optimized_module(&context, function, arch)?;
-    toolchain.link(&object_file(&module, &machine)?)
+    Toolchain::get()?.link(&optimized_module(function, arch)?.into_object_file()?)
 }
 
-fn optimized_module<'c>(
-    context: &'c Context,
-    function: &Function,
-    arch: &Arch,
-) -> Result<(Module<'c>, TargetMachine), Error> {
+fn optimized_module(function: &Function, arch: &Arch) -> Result<Unit, Error> {
     super::check_block(function, arch)?;
-    let machine = target_machine(TRIPLE, arch.name, "", OptimizationLevel::Default)?;
-    let module = context.create_module("gemmc");
-    retarget(&module, &machine);
+    let mut unit = Unit::new([TRIPLE, &ir::c_string(arch.name), c""], Effort::Default)?;
     let function = gemmc_ir::expand(function, |alu| arithmetic::lacks(alu, arch));
-    kernel::build(context, &module, &function, arch)?;
-    // LLVM aborts the process on a module that it cannot compile.
-    module.verify().map_err(internal)?;
-    module.run_passes(PASSES, &machine, PassBuilderOptions::create()).map_err(internal)?;
-    Ok((module, machine))
-}
-
-fn target_machine(
-    triple: &str,
-    cpu: &str,
-    features: &str,
-    level: OptimizationLevel,
-) -> Result<TargetMachine, Error> {
-    let triple = TargetTriple::create(triple);
-    Target::from_triple(&triple)
-        .map_err(internal)?
-        .create_target_machine(&triple, cpu, features, level, RelocMode::PIC, CodeModel::Default)
-        .ok_or_else(|| internal(format!("LLVM has no machine for {cpu}")))
-}
-
-fn retarget(module: &Module<'_>, machine: &TargetMachine) {
-    module.set_triple(&machine.get_triple());
-    module.set_data_layout(&machine.get_target_data().get_data_layout());
-}
-
-fn object_file(module: &Module<'_>, machine: &TargetMachine) -> Result<Vec<u8>, Error> {
-    let object = machine.write_to_memory_buffer(module, FileType::Object).map_err(internal)?;
-    Ok(object.as_slice().to_vec())
+    kernel::build(unit.ir(), &function, arch)?;
+    unit.run_passes(PASSES)?;
+    Ok(unit)
 }
 
 fn internal(error: impl ToString) -> Error {
     Error::Internal(error.to_string())
-}
-
-impl From<inkwell::builder::BuilderError> for Error {
-    fn from(error: inkwell::builder::BuilderError) -> Error {
-        internal(error)
-    }
 }

@@ -58,16 +58,8 @@ fn assert_assembles(b: Builder, arch: &Arch) {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("in.ptx"), print(b, arch)).unwrap();
     let arguments = ["--gpu-name", arch.name, "in.ptx"];
-    match Command::new("ptxas").current_dir(&directory).args(arguments).output() {
-        Ok(output) => {
-            let errors = String::from_utf8_lossy(&output.stderr);
-            assert!(output.status.success(), "{}: {errors}", arch.name);
-        }
-        Err(error) => {
-            assert!(std::env::var("GEMMC_REQUIRE_TOOLS").as_deref() != Ok("1"), "ptxas: {error}");
-            eprintln!("skipped assembling: ptxas cannot be run ({error})");
-        }
-    }
+    let output = Command::new("ptxas").current_dir(&directory).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}: {}", arch.name, String::from_utf8_lossy(&output.stderr));
 }
 
 fn signatures() -> Vec<(Alu, Vec<Type>)> {
@@ -105,6 +97,7 @@ fn signatures() -> Vec<(Alu, Vec<Type>)> {
 }
 
 #[test]
+#[ignore = "needs ptxas"]
 fn arithmetic_assembles() {
     for arch in [&SM_75, &SM_80, &SM_90A] {
         let b = builder();
@@ -123,6 +116,7 @@ fn arithmetic_assembles() {
 }
 
 #[test]
+#[ignore = "needs ptxas"]
 fn memory_and_control_assemble() {
     for arch in [&SM_75, &SM_80, &SM_90A] {
         let b = builder();
@@ -174,6 +168,7 @@ fn memory_and_control_assemble() {
 }
 
 #[test]
+#[ignore = "needs ptxas"]
 fn matrix_instructions_assemble() {
     let cases = [
         (&SM_75, [16, 8, 8], Elem::F16),
@@ -198,6 +193,7 @@ fn matrix_instructions_assemble() {
 }
 
 #[test]
+#[ignore = "needs ptxas"]
 fn hopper_operations_assemble() {
     use HopperOp::*;
     let b = builder();

@@ -7,9 +7,10 @@ use gemmc_runtime::vulkan::{self, Adopted, Support};
 use gemmc_runtime::{Args, Kernel, Operand};
 
 #[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
 fn a_recording_replays_in_order_on_new_inputs() {
     for options in ["", ":baseline"] {
-        let Some(device) = open(options) else { return };
+        let device = open(options);
         let (b, index) = builder(4);
         store(&b, OUTPUT, 4, index, &[b.add(load(&b, INPUT, 4, b.xor(index, 1))[0], 1)]);
         let program = Loaded::new(&device, b);
@@ -34,12 +35,12 @@ fn a_recording_replays_in_order_on_new_inputs() {
 }
 
 /// What an engine would own: a device, one mapped buffer, and a command buffer.
-struct Engine {
-    _entry: ash::Entry,
-    instance: ash::Instance,
-    device: ash::Device,
-    support: Support,
-    queue: vk::Queue,
+pub struct Engine {
+    pub entry: ash::Entry,
+    pub instance: ash::Instance,
+    pub device: ash::Device,
+    pub support: Support,
+    pub queue: vk::Queue,
     pool: vk::CommandPool,
     commands: vk::CommandBuffer,
     memory: vk::DeviceMemory,
@@ -49,7 +50,7 @@ struct Engine {
 const ARENA_HALVES: usize = 1024;
 
 impl Engine {
-    fn new() -> Result<Engine, Box<dyn std::error::Error>> {
+    pub fn new() -> Result<Engine, Box<dyn std::error::Error>> {
         let version = vk::API_VERSION_1_2;
         let application = vk::ApplicationInfo::default().api_version(version);
         let queues = [vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0])];
@@ -86,17 +87,7 @@ impl Engine {
                 vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
             let (commands, queue) =
                 (device.allocate_command_buffers(&one)?[0], device.get_device_queue(0, 0));
-            Ok(Engine {
-                _entry: entry,
-                instance,
-                device,
-                support,
-                queue,
-                pool,
-                commands,
-                memory,
-                arena,
-            })
+            Ok(Engine { entry, instance, device, support, queue, pool, commands, memory, arena })
         }
     }
 
@@ -132,8 +123,9 @@ impl Drop for Engine {
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
 fn a_kernel_runs_in_an_engines_command_buffer_at_odd_offsets() {
-    let Ok(engine) = Engine::new().map_err(skip) else { return };
+    let engine = Engine::new().unwrap();
     let Engine { queue, commands, arena, .. } = engine;
     let (instance, logical) = (engine.instance.clone(), engine.device.clone());
     let adopted = Adopted {
@@ -176,7 +168,7 @@ fn a_kernel_runs_in_an_engines_command_buffer_at_odd_offsets() {
     }
 }
 
-fn compile(text: &str) -> gemmc_bundle::Kernel {
+pub fn compile(text: &str) -> gemmc_bundle::Kernel {
     let program = gemmc_dsl::Program::from_text(text).unwrap();
     let model = &program.default_instances()[0];
     let mut build = gemmc_codegen::plan(model, &VULKAN, &Default::default()).unwrap();

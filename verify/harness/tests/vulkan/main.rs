@@ -2,6 +2,7 @@
 
 mod engine;
 mod operations;
+mod stingy;
 
 use gemmc_bundle::{Arg, Formula, Program, Signature, Step};
 use gemmc_codegen::arch::VULKAN;
@@ -12,14 +13,9 @@ use gemmc_runtime::{Device, Error};
 const INPUT: Space = Space::Buffer(1);
 const OUTPUT: Space = Space::Buffer(2);
 
-fn skip(why: impl std::fmt::Display) {
-    assert!(std::env::var("GEMMC_REQUIRE_VULKAN").as_deref() != Ok("1"), "{why}");
-    eprintln!("skipped: {why}");
-}
-
 /// The device under the validation layers, with these further options.
-fn open(options: &str) -> Option<Device> {
-    Device::open(&format!("vulkan:validate{options}")).map_err(skip).ok()
+fn open(options: &str) -> Device {
+    Device::open(&format!("vulkan:validate{options}")).unwrap()
 }
 
 /// A function of an input and an output buffer, with each thread's index in the grid.
@@ -109,14 +105,20 @@ fn run(device: &Device, b: Builder, blocks: u32, input: &[u32], outputs: usize) 
     words(&buffers[1].to_vec().unwrap())
 }
 
-#[test]
-fn errors_say_what_is_missing() {
-    let reason = |name| match Device::open(name) {
+fn refusal(name: &str) -> String {
+    match Device::open(name) {
         Err(Error::Unavailable { reason, .. }) => reason,
         other => panic!("{name} gave {other:?}"),
-    };
-    assert!(reason("vulkan:fast").contains("`fast` is neither"));
-    if open("").is_some() {
-        assert!(reason("vulkan:99").starts_with("there is no device 99"));
     }
+}
+
+#[test]
+fn an_unknown_option_is_named() {
+    assert!(refusal("vulkan:fast").contains("`fast` is neither"));
+}
+
+#[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
+fn a_missing_device_is_named() {
+    assert!(refusal("vulkan:99").starts_with("there is no device 99"));
 }

@@ -5,12 +5,14 @@ use gemmc_bundle::Feature;
 use gemmc_element::Elem;
 use gemmc_ir::*;
 
-fn has(device: &Device, feature: &Feature) -> bool {
-    let has = device.info().features.iter().flatten().any(|it| it == feature);
-    if !has {
-        eprintln!("skipped: {} lacks {feature:?}", device.info().name);
-    }
-    has
+/// The device, for a test that is about one of its optional features.
+fn open_with(feature: Feature) -> Device {
+    let device = open("");
+    assert!(
+        device.info().features.iter().flatten().any(|it| *it == feature),
+        "it lacks {feature:?}"
+    );
+    device
 }
 
 /// Checks operations that take `arity` arguments of `ty`, and give lanes of `lane`.
@@ -67,9 +69,10 @@ fn conversions() -> Vec<(Alu, Type, usize, Elem)> {
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
 fn baseline_arithmetic_is_exact() {
     use Alu::*;
-    let Some(device) = open(":baseline") else { return };
+    let device = open(":baseline");
     let mut cases = conversions();
     let comparisons = [Comparison::Eq, Comparison::Ne, Comparison::Lt, Comparison::Le];
     let both = [Add, Sub, Mul, Min, Max].into_iter().chain(comparisons.map(Compare));
@@ -85,25 +88,24 @@ fn baseline_arithmetic_is_exact() {
 }
 
 #[test]
-fn optional_arithmetic_is_exact() {
-    let Some(device) = open("") else { return };
-    if has(&device, &Feature::HalfArithmetic) {
-        let pairs = [Alu::PairAdd(Half::F16), Alu::PairMul(Half::F16)];
-        check_arithmetic(
-            &device,
-            &[conversions(), pairs.map(|alu| (alu, Type::Word, 2, Elem::F16)).into()].concat(),
-        );
-    }
-    if has(&device, &Feature::IntegerDot) {
-        let dots =
-            [false, true].map(|a_signed| (Alu::Dot4 { a_signed }, Type::Word, 3, Elem::Int(32)));
-        check_arithmetic(&device, &dots);
-    }
+#[ignore = "needs a Vulkan driver with f16 arithmetic"]
+fn f16_arithmetic_is_exact() {
+    let pairs = [Alu::PairAdd(Half::F16), Alu::PairMul(Half::F16)];
+    let cases = [conversions(), pairs.map(|alu| (alu, Type::Word, 2, Elem::F16)).into()].concat();
+    check_arithmetic(&open_with(Feature::HalfArithmetic), &cases);
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver with integer dot products"]
+fn integer_dot_products_are_exact() {
+    let dots = [false, true].map(|a_signed| (Alu::Dot4 { a_signed }, Type::Word, 3, Elem::Int(32)));
+    check_arithmetic(&open_with(Feature::IntegerDot), &dots);
+}
+
+#[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
 fn every_width_works_at_every_offset_and_spares_its_neighbours() {
-    let Some(device) = open(":baseline") else { return };
+    let device = open(":baseline");
     for width in [1, 2, 4, 8, 16] {
         // Elements go through shared memory, whose widest access sets its type, and swap ends.
         let (b, index) = builder(7);
@@ -130,8 +132,9 @@ fn every_width_works_at_every_offset_and_spares_its_neighbours() {
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver and its validation layers"]
 fn a_long_grid_runs_each_block_once() {
-    let Some(device) = open(":baseline") else { return };
+    let device = open(":baseline");
     let (b, index) = builder(1);
     let table = b.add_constants(&[3, 5, 7, 11]);
     let amount = b.var(b.word(0));
@@ -147,8 +150,9 @@ fn a_long_grid_runs_each_block_once() {
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver with subgroups"]
 fn subgroups_hold_consecutive_threads() {
-    let Some(device) = open("").filter(|it| has(it, &Feature::SubgroupArithmetic)) else { return };
+    let device = open_with(Feature::SubgroupArithmetic);
     let (b, index) = builder(128);
     let sum = b.inst(Op::SubgroupSum, &[b.alu(Alu::UnsignedToFloat, &[index])], &[Type::F32])[0];
     let [neighbour, second] = [Shuffle::Xor, Shuffle::Index]
@@ -162,16 +166,18 @@ fn subgroups_hold_consecutive_threads() {
 }
 
 #[test]
+#[ignore = "needs a Vulkan driver with cooperative matrices"]
 fn cooperative_matrices_multiply_at_every_listed_shape() {
-    let Some(device) = open("") else { return };
+    let device = open("");
     let features = device.info().features.clone().unwrap_or_default();
     let size = |it: &Feature| if let Feature::SubgroupSize(size) = it { Some(*size) } else { None };
-    for feature in &features {
-        if let (&Feature::CooperativeMatrix { shape, input }, Some(lanes)) =
-            (feature, features.iter().find_map(size))
-        {
-            check_product(&device, shape, input, lanes);
-        }
+    let shapes = Vec::from_iter(features.iter().filter_map(|feature| match *feature {
+        Feature::CooperativeMatrix { shape, input } => Some((shape, input)),
+        _ => None,
+    }));
+    assert!(!shapes.is_empty());
+    for (shape, input) in shapes {
+        check_product(&device, shape, input, features.iter().find_map(size).unwrap());
     }
 }
 

@@ -1,6 +1,7 @@
 //! Every arithmetic operation against its definition.
 
-use crate::support::{builder, finish, hosts, package, read, run};
+use crate::support::{builder, finish, hosts, on_each_target, package, read, run};
+use gemmc_codegen::Target;
 use gemmc_element::Elem;
 use gemmc_ir::Type::{F32, Word};
 use gemmc_ir::{Alu, Comparison, Half, Special, Type, evaluate};
@@ -68,13 +69,12 @@ fn canonical(alu: Alu, ty: Type, bits: u32) -> Vec<u32> {
     lanes.map(|lane| if lane.is_nan() { u32::MAX } else { elem.encode(lane) }).collect()
 }
 
-#[test]
-fn every_operation_keeps_its_bits() {
+fn every_operation_keeps_its_bits(target: Target) {
     let (operations, mut random) = (operations(), fastrand::Rng::with_seed(7));
     let cases = operations.iter().cycle().take(operations.len() * (THREADS * BLOCKS) as usize);
     let cases: Vec<_> = cases.map(|&(alu, ty, _)| (alu, ty, arguments(alu, &mut random))).collect();
     let input: Vec<u32> = cases.iter().flat_map(|case| case.2).collect();
-    for (arch, device) in hosts() {
+    for (arch, device) in hosts(target) {
         let b = builder(arch, THREADS);
         let first = b.mul(b.special(Special::BlockIndex), THREADS);
         let words =
@@ -96,3 +96,5 @@ fn every_operation_keeps_its_bits() {
         }
     }
 }
+
+on_each_target!(every_operation_keeps_its_bits);

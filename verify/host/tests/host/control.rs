@@ -1,6 +1,7 @@
 //! Control flow, memory and lane operations, against the simulator.
 
 use crate::support::*;
+use gemmc_codegen::Target;
 use gemmc_ir::{Access, Alu, Caching, Op, Shuffle, Space, Special, Type};
 
 fn random_words(count: usize) -> Vec<u32> {
@@ -8,9 +9,8 @@ fn random_words(count: usize) -> Vec<u32> {
     (0..count).map(|_| random.u32(..)).collect()
 }
 
-#[test]
-fn values_survive_assignments_to_the_variables_that_they_came_from() {
-    for (arch, device) in hosts() {
+fn values_survive_assignments_to_the_variables_that_they_came_from(target: Target) {
+    for (arch, device) in hosts(target) {
         let b = builder(arch, 64);
         let words = read(&b, b.special(Special::ThreadIndex), 2);
         let [x, y] = [words[0], words[1]].map(|word| b.var(word));
@@ -42,9 +42,8 @@ fn values_survive_assignments_to_the_variables_that_they_came_from() {
     }
 }
 
-#[test]
-fn every_width_moves_through_every_space() {
-    for (arch, device) in hosts() {
+fn every_width_moves_through_every_space(target: Target) {
+    for (arch, device) in hosts(target) {
         let (b, mut results) = (builder(arch, 128), Vec::new());
         let (thread, table) = (b.special(Special::ThreadIndex), b.add_constants(&random_words(20)));
         for bytes in [1, 2, 4, 8, 16] {
@@ -76,9 +75,8 @@ fn every_width_moves_through_every_space() {
     }
 }
 
-#[test]
-fn lanes_exchange_values() {
-    for (arch, device) in hosts() {
+fn lanes_exchange_values(target: Target) {
+    for (arch, device) in hosts(target) {
         let (b, lanes) = (builder(arch, 128), arch.subgroup_size.unwrap());
         let word = read(&b, b.special(Special::ThreadIndex), 1)[0];
         let shuffle = |how, selector| b.inst(Op::Shuffle(how), &[word, selector], &[Type::Word])[0];
@@ -94,9 +92,8 @@ fn lanes_exchange_values() {
     }
 }
 
-#[test]
-fn a_barrier_that_some_threads_miss_is_reported() {
-    for (arch, device) in hosts() {
+fn a_barrier_that_some_threads_miss_is_reported(target: Target) {
+    for (arch, device) in hosts(target) {
         let b = builder(arch, 128);
         let thread = b.special(Special::ThreadIndex);
         b.when(b.lt(thread, 64), || b.effect(Op::Barrier { global: false }, &[]));
@@ -106,9 +103,8 @@ fn a_barrier_that_some_threads_miss_is_reported() {
     }
 }
 
-#[test]
-fn too_much_shared_memory_names_the_limit() {
-    for (arch, _) in hosts() {
+fn too_much_shared_memory_names_the_limit(target: Target) {
+    for (arch, _) in hosts(target) {
         let b = builder(arch, 64);
         b.allocate_shared(arch.max_shared_bytes + 4, 4);
         let error = gemmc_codegen::emit(&b.finish(), arch).unwrap_err().to_string();
@@ -117,4 +113,30 @@ fn too_much_shared_memory_names_the_limit() {
             "{error}"
         );
     }
+}
+
+on_each_target!(
+    values_survive_assignments_to_the_variables_that_they_came_from,
+    every_width_moves_through_every_space,
+    lanes_exchange_values,
+    a_barrier_that_some_threads_miss_is_reported,
+    too_much_shared_memory_names_the_limit
+);
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
+fn on_gfx942_each_wave_waits_for_its_stores_before_one_publishes_them() {
+    let arch = &gemmc_codegen::arch::GFX942;
+    let b = builder(arch, 256);
+    let thread = b.special(Special::ThreadIndex);
+    b.store(access(OUTPUT, 0, 4), b.widen(b.mul(thread, 4)), &[thread]);
+    b.effect(Op::Barrier { global: true }, &[]);
+    b.when(b.eq(thread, 0), || b.effect(Op::DeviceFence, &[]));
+    let file = gemmc_codegen::emit(&b.finish(), arch).unwrap();
+    let code = gemmc_host::CodeObject::parse(&file).unwrap().code;
+    let all = gemmc_codegen::emit::amdgpu::disassemble(code, arch).unwrap();
+    let at = |start: &str| all.iter().position(|it| it.text.starts_with(start)).unwrap();
+    let between = &all[at("global_store")..at("s_barrier")];
+    assert!(between.iter().any(|it| it.text.contains("vmcnt(0)")), "{between:?}");
+    assert!(!file.windows(3).any(|it| it == b"LLD"), "the linker's version is in the file");
 }

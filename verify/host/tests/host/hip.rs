@@ -14,19 +14,18 @@ use std::time::Duration;
 struct Mock(tempfile::TempPath);
 
 impl Mock {
-    fn compile() -> Option<Mock> {
-        host_device(&GFX942)?;
+    fn compile() -> Mock {
         let tools = std::env::var_os("GEMMC_TOOLS").map(|tools| Path::new(&tools).join("hip/usr"));
         let prefixes = tools.into_iter().chain(["/usr".into(), "/opt/rocm".into()]);
         let mut includes = prefixes.map(|prefix| prefix.join("include"));
         let include = includes.find(|include| include.join("hip/hip_runtime_api.h").exists());
-        let include = optional(include.ok_or("HIP's header is not installed"))?;
+        let include = include.expect("HIP's header is installed");
         let library = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let mut cc = Command::new("cc");
         cc.args(["-shared", "-fPIC", "-Wall", "-Werror", "-D__HIP_PLATFORM_AMD__", "-isystem"]);
         cc.arg(include).args(["tests/host/hip_mock.c", "-o"]).arg(&library);
-        assert!(optional(cc.status())?.success());
-        Some(Mock(library))
+        assert!(cc.status().unwrap().success());
+        Mock(library)
     }
 
     fn open(&self, ordinal: u16) -> gemmc_runtime::Result<Device> {
@@ -59,13 +58,21 @@ fn kernel(arch: &gemmc_codegen::Arch, blocks: u32) -> gemmc_bundle::Kernel {
 }
 
 #[test]
-fn cards_are_described_or_refused_with_the_reason() {
+fn a_library_that_does_not_load_is_named() {
     let missing = hip::open_card(Some("libabsent.so".as_ref()), 0).unwrap_err();
-    assert!(missing.to_string().contains("(libabsent.so) could not be loaded"), "{missing}");
-    let Some(mock) = Mock::compile() else { return };
+    assert!(
+        missing.to_string().contains("could not be loaded (")
+            && missing.to_string().contains("libabsent.so")
+    );
+}
+
+#[test]
+#[ignore = "needs HIP's header"]
+fn cards_are_described_or_refused_with_the_reason() {
+    let mock = Mock::compile();
     assert!(mock.open(0).unwrap_err().to_string().contains("Mock Radeon is a gfx1030"));
-    assert!(mock.open(2).unwrap_err().to_string().contains("no card 2: HIP sees 2"));
-    let device = mock.open(1).unwrap();
+    assert!(mock.open(2).unwrap_err().to_string().contains("no card 2: the driver sees 2"));
+    let device = hip::open_card(Some(mock.0.as_os_str()), None).unwrap();
     let info = device.info();
     assert_eq!((&*info.name, device.arch(), &*info.driver), ("Mock Instinct", "gfx942", "HIP 6.2"));
     assert_eq!((info.limits.threads, info.limits.shared_bytes, info.processors), (512, 65536, 304));
@@ -73,25 +80,48 @@ fn cards_are_described_or_refused_with_the_reason() {
     let mut mislabelled = kernel(&GFX1100, 1);
     mislabelled.builds[0].arch = "gfx942".into();
     let refused = Kernel::load(&device, mislabelled).err().unwrap().to_string();
-    assert!(refused.contains("no kernel image"), "{refused}");
+    assert!(refused.contains("no kernel image") && refused.contains("ROCm 6.3"), "{refused}");
+    // SAFETY: the mock defines it so, and no other thread has this copy.
+    unsafe {
+        let library = libloading::Library::new(mock.0.as_os_str()).unwrap();
+        **library.get::<*mut i32>("mock_version").unwrap() = 50_221_153;
+    }
+    assert!(mock.open(1).unwrap_err().to_string().contains("HIP 5.2 cannot read code objects"));
 }
 
 #[test]
+#[ignore = "needs HIP's header"]
 fn memory_starts_zeroed_and_is_copied_each_way() {
-    let Some(mock) = Mock::compile() else { return };
+    let mock = Mock::compile();
     let device = mock.open(1).unwrap();
     let (source, target) = (device.upload(&[1, 2, 3]).unwrap(), device.alloc(6).unwrap());
     target.copy_from(2, source.view()).unwrap();
     assert_eq!(target.to_vec().unwrap(), [0, 0, 1, 2, 3, 0]);
     let copies: Vec<_> =
         mock.take_log().0.into_iter().filter(|call| call.contains("Memcpy")).collect();
-    assert_eq!(copies, ["hipMemcpy up", "hipMemcpy across", "hipMemcpy down"]);
+    assert_eq!(copies, ["up", "across", "down"].map(|way| format!("hipMemcpyAsync {way}")));
 }
 
 #[test]
+#[ignore = "needs HIP's header"]
+fn a_transfer_comes_after_the_callers_streams_and_leaves_a_capture_alone() {
+    let mock = Mock::compile();
+    let device = mock.open(1).unwrap();
+    // SAFETY: the mock only logs such a stream.
+    let _stream = unsafe { hip::adopt_stream(&device, std::ptr::without_provenance_mut(0xabc0)) };
+    let buffer = device.upload(&[7]).unwrap();
+    mock.take_log();
+    // The mock aborts at a call that would end the capture.
+    device.record(|_| buffer.to_vec().and(device.alloc(1)).map(drop)).unwrap();
+    let calls = mock.take_log().0.join("; ");
+    assert!(calls.contains("of 0xabc0; hipStreamWaitEvent of 0; hipMemcpyAsync down"), "{calls}");
+}
+
+#[test]
+#[ignore = "needs HIP's header"]
 fn a_launch_is_one_call_on_the_callers_stream_with_arguments_where_the_metadata_says() {
     const BLOCKS: u32 = i32::MAX as u32;
-    let Some(mock) = Mock::compile() else { return };
+    let mock = Mock::compile();
     let (device, source) = (mock.open(1).unwrap(), kernel(&GFX942, BLOCKS));
     let loaded = Kernel::load(&device, source.clone()).unwrap();
     // SAFETY: the mock only logs a launch's stream.
@@ -124,15 +154,16 @@ fn a_launch_is_one_call_on_the_callers_stream_with_arguments_where_the_metadata_
 }
 
 #[test]
+#[ignore = "needs HIP's header"]
 fn a_recording_is_a_graph_timed_by_events_and_nothing_leaks() {
-    let Some(mock) = Mock::compile() else { return };
+    let mock = Mock::compile();
     let device = mock.open(1).unwrap();
     let loaded = Kernel::load(&device, kernel(&GFX942, 1)).unwrap();
     let record = |args: &gemmc_runtime::Args| {
         mock.take_log();
         let mut recording = device.record(|stream| loaded.launch(stream, args))?;
         let captured = ["hipStreamBeginCapture", "hipModuleLaunchKernel", "hipStreamEndCapture"];
-        assert_eq!(mock.take_names(), captured);
+        assert_eq!(mock.take_names()[1..], captured);
         assert_eq!(recording.replay()?, Duration::from_millis(250));
         let replayed =
             ["hipEventRecord", "hipGraphLaunch", "hipEventRecord", "hipEventSynchronize"];

@@ -6,15 +6,19 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct { char kind; } Object;
+typedef struct { char kind; unsigned flags; } Object;
 
 static char calls[1 << 16];
 static _Thread_local int current;
 static int live_objects;
-static hipStream_t capturing;
+static hipStream_t capturing, recorded;
+static _Thread_local hipStreamCaptureMode thread_mode = hipStreamCaptureModeGlobal;
+int mock_version = 60241134;
 
 #define LOG(format, ...) \
     snprintf(calls + strlen(calls), sizeof calls - strlen(calls), "%s" format "\n", __func__, ##__VA_ARGS__)
+// Such a call would end a capture.
+#define UNSAFE_IN_CAPTURE assert(!capturing || thread_mode == hipStreamCaptureModeRelaxed)
 #define IS(handle, letter) assert(((Object*)(handle))->kind == (letter))
 
 // Gives the calls since the last time, and the number of handles not yet destroyed.
@@ -43,11 +47,17 @@ const char* hipGetErrorString(hipError_t error) {
     return error == hipErrorOutOfMemory ? "out of memory" : "no kernel image for the device";
 }
 
-hipError_t hipRuntimeGetVersion(int* version) { *version = 60241134; return hipSuccess; }
+hipError_t hipRuntimeGetVersion(int* version) { *version = mock_version; return hipSuccess; }
 hipError_t hipGetDeviceCount(int* count) { *count = 2; return hipSuccess; }
 hipError_t hipGetDevice(int* ordinal) { *ordinal = current; return hipSuccess; }
 hipError_t hipSetDevice(int ordinal) { current = ordinal; return hipSuccess; }
-hipError_t hipDeviceSynchronize(void) { assert(!capturing); LOG(""); return hipSuccess; }
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+    hipStreamCaptureMode old = thread_mode;
+    thread_mode = *mode;
+    *mode = old;
+    return hipSuccess;
+}
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
     memset(properties, 0x55, sizeof *properties);
@@ -68,6 +78,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 
 hipError_t hipMalloc(void** address, size_t bytes) {
     LOG("");
+    UNSAFE_IN_CAPTURE;
     assert(current == 1);
     if (bytes > 1 << 20) return hipErrorOutOfMemory;
     *address = memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xff, bytes);
@@ -75,10 +86,16 @@ hipError_t hipMalloc(void** address, size_t bytes) {
     return hipSuccess;
 }
 
-hipError_t hipFree(void* address) { free(address); live_objects--; return hipSuccess; }
-hipError_t hipMemset(void* address, int value, size_t bytes) { memset(address, value, bytes); return hipSuccess; }
+hipError_t hipFree(void* address) { UNSAFE_IN_CAPTURE; free(address); live_objects--; return hipSuccess; }
 
-hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind kind) {
+hipError_t hipMemsetAsync(void* address, int value, size_t bytes, hipStream_t stream) {
+    IS(stream, 's');
+    memset(address, value, bytes);
+    return hipSuccess;
+}
+
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind, hipStream_t stream) {
+    assert(stream != capturing && ((Object*)stream)->flags == hipStreamNonBlocking);
     LOG(" %s", kind == hipMemcpyHostToDevice ? "up" : kind == hipMemcpyDeviceToHost ? "down"
                : kind == hipMemcpyDeviceToDevice ? "across" : "?");
     memcpy(to, from, bytes);
@@ -115,13 +132,25 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y,
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags) {
-    assert(flags == hipStreamNonBlocking);
     *stream = create('s');
+    ((Object*)*stream)->flags = flags;
     return hipSuccess;
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream) { assert(stream != capturing); return destroy(stream, 's'); }
-hipError_t hipStreamSynchronize(hipStream_t stream) { LOG(""); IS(stream, 's'); return hipSuccess; }
+hipError_t hipStreamSynchronize(hipStream_t stream) { LOG(""); UNSAFE_IN_CAPTURE; IS(stream, 's'); return hipSuccess; }
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+    *status = stream && stream == capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    return hipSuccess;
+}
+
+hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags) {
+    LOG(" of %#lx", (unsigned long)recorded);
+    IS(stream, 's'); IS(event, 'e');
+    assert(((Object*)event)->flags == hipEventDisableTiming && !flags);
+    return hipSuccess;
+}
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode) {
     LOG("");
@@ -154,13 +183,21 @@ hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) {
 
 hipError_t hipGraphExecDestroy(hipGraphExec_t executable) { return destroy(executable, 'x'); }
 hipError_t hipGraphDestroy(hipGraph_t graph) { return destroy(graph, 'g'); }
-hipError_t hipEventCreate(hipEvent_t* event) { *event = create('e'); return hipSuccess; }
+
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
+    *event = create('e');
+    ((Object*)*event)->flags = flags;
+    return hipSuccess;
+}
+
 hipError_t hipEventDestroy(hipEvent_t event) { return destroy(event, 'e'); }
 hipError_t hipEventSynchronize(hipEvent_t event) { LOG(""); IS(event, 'e'); return hipSuccess; }
 
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
-    LOG("");
-    IS(event, 'e'); IS(stream, 's');
+    if (!((Object*)event)->flags) LOG("");
+    IS(event, 'e');
+    assert(!stream || stream != capturing);
+    recorded = stream;
     return hipSuccess;
 }
 

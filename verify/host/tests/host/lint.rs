@@ -45,8 +45,9 @@ fn the_lint_catches_what_clang_would_not() {
 }
 
 #[test]
+#[ignore = "needs clang"]
 fn the_shim_catches_the_rest() {
-    let Some(device) = host_device(&METAL) else { return };
+    let device = host_device(&METAL);
     assert_eq!(run(&device, &kernel(), &[9f32.to_bits(); 32], 32).unwrap(), [3f32.to_bits(); 32]);
     for (right, wrong, complaint) in [
         ("precise::", "", "undeclared identifier 'sqrt'"),

@@ -52,9 +52,10 @@ fn multiply(b: &Builder, mma: Mma, lanes: u32, distinct: u32, input: &mut Vec<u3
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
 fn amd_instructions_place_every_element() {
-    for (arch, device) in hosts() {
-        let (Some(unit), Some(lanes)) = (arch.matrix_unit, arch.subgroup_size) else { continue };
+    for (arch, device) in hosts(gemmc_codegen::Target::Amdgpu) {
+        let (unit, lanes) = (arch.matrix_unit.unwrap(), arch.subgroup_size.unwrap());
         let (b, mut input) = (builder(arch, lanes), Vec::new());
         let distinct = if unit == MatrixUnit::Rdna3 { 16 } else { lanes };
         let products = instructions(unit).into_iter();
@@ -65,8 +66,9 @@ fn amd_instructions_place_every_element() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
 fn gfx11_operands_that_are_not_repeated_are_reported() {
-    let Some(device) = host_device(&GFX1100) else { return };
+    let device = host_device(&GFX1100);
     let (b, mut input) = (builder(&GFX1100, 32), Vec::new());
     let sums = multiply(&b, instructions(MatrixUnit::Rdna3)[0], 32, 32, &mut input);
     let (function, outputs) = finish(b, &sums);
@@ -75,9 +77,10 @@ fn gfx11_operands_that_are_not_repeated_are_reported() {
 }
 
 #[test]
+#[ignore = "needs clang"]
 fn simdgroup_matrices_load_multiply_and_store_either_way_round() {
     const PITCH: u32 = 48;
-    let Some(device) = host_device(&METAL) else { return };
+    let device = host_device(&METAL);
     for (elem, column_major) in [(F16, false), (F32, true)] {
         let b = builder(&METAL, 32);
         let [operands, product] = [16, 8].map(|rows| b.allocate_shared(rows * PITCH, 16));

@@ -5,7 +5,6 @@ use gemmc_codegen::{Arch, Target};
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Builder, Caching, Function, Param, Space, Special, Type, Value};
 use gemmc_runtime::{Args, Device, Kernel, Operand, Result};
-use std::fmt::Display;
 
 pub const INPUT: Space = Space::Buffer(1);
 pub const OUTPUT: Space = Space::Buffer(3);
@@ -14,25 +13,34 @@ pub const OUTPUT: Space = Space::Buffer(3);
 pub const SCALAR: f32 = 2.5;
 pub const WIDE: u64 = 0x12_3456_789a;
 
-/// The value, or `None` after saying why the test is skipped.
-pub fn optional<T>(tool: Result<T, impl Display>) -> Option<T> {
-    tool.inspect_err(|why| {
-        assert!(std::env::var("GEMMC_REQUIRE_TOOLS").as_deref() != Ok("1"), "{why}");
-        eprintln!("skipped: {why}");
-    })
-    .ok()
+pub fn host_device(arch: &Arch) -> Device {
+    gemmc_host::open(&format!("{}-host:{}", arch.target.name(), arch.name)).unwrap().unwrap()
 }
 
-pub fn host_device(arch: &Arch) -> Option<Device> {
-    optional(gemmc_host::open(&format!("{}-host:{}", arch.target.name(), arch.name)).unwrap())
+/// Each architecture of `target`, with its host device.
+pub fn hosts(target: Target) -> impl Iterator<Item = (&'static Arch, Device)> {
+    Arch::matching(target.name()).into_iter().map(|arch| (arch, host_device(arch)))
 }
 
-/// Each architecture whose host device can run here.
-pub fn hosts() -> impl Iterator<Item = (&'static Arch, Device)> {
-    let archs = Arch::ALL.into_iter();
-    let archs = archs.filter(|arch| matches!(arch.target, Target::Amdgpu | Target::Msl));
-    archs.filter_map(|arch| Some((arch, host_device(arch)?)))
+/// Makes a test for each target of each of these functions.
+macro_rules! on_each_target {
+    ($($check:ident),*) => {$(
+        mod $check {
+            #[test]
+            #[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
+            fn amdgpu() {
+                super::$check(gemmc_codegen::Target::Amdgpu);
+            }
+
+            #[test]
+            #[ignore = "needs clang"]
+            fn msl() {
+                super::$check(gemmc_codegen::Target::Msl);
+            }
+        }
+    )*};
 }
+pub(crate) use on_each_target;
 
 pub fn builder(arch: &Arch, threads: u32) -> Builder {
     let b = Builder::new(threads);
