@@ -2,6 +2,7 @@
 
 mod commands;
 mod console;
+mod memory;
 mod model;
 mod session;
 
@@ -59,7 +60,7 @@ fn main() -> ExitCode {
         Command::Stress(args) => stress::execute(&args, &console),
         Command::Mutate(args) => mutate::execute(&args, &console),
         Command::Bench(args) => bench::execute(&args, &console),
-        Command::Report(args) => report::execute(&args),
+        Command::Report(args) => report::execute(&args, &console),
         Command::Tune(args) => tune::execute(&args, &console),
         Command::Explain(args) => explain::execute(&args, &console),
         Command::Inspect(args) => inspect::execute(&args, &console),

@@ -1,5 +1,6 @@
 //! The arguments that describe a model.
 
+use crate::session::Session;
 use gemmc_dsl::model::Kernel;
 use gemmc_harness::model::{self, Load, Shape, Transformer};
 use gemmc_harness::{DimList, Error, Result};
@@ -16,7 +17,7 @@ fn size() -> clap::builder::RangedU64ValueParser {
 #[command(next_help_heading = "A model")]
 #[command(group = clap::ArgGroup::new("description").args(["model", "heads"]))]
 pub struct ModelArgs {
-    /// A GGUF file, a Hugging Face config.json, or a folder that holds one
+    /// A GGUF or safetensors checkpoint, a Hugging Face config.json, or a folder that holds one
     #[arg(long, value_name = "FILE", visible_aliases = ["gguf", "config"])]
     model: Option<PathBuf>,
     /// Attention heads
@@ -52,17 +53,19 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
+    pub fn is_given(&self) -> bool {
+        self.model.is_some() || self.heads.is_some()
+    }
+
     /// The model's products, if a model was described.
-    pub fn shapes(&self, dims: &[DimList]) -> Result<Option<Vec<Shape>>> {
+    pub fn shapes(&self, dims: &[DimList], session: &Session) -> Result<Option<Vec<Shape>>> {
         let devices = self.tp.unwrap_or(1);
         let transformer = match (&self.model, self.heads, self.head_size, self.vocab) {
-            (Some(path), ..) if path.is_dir() => {
-                Transformer::from_config(&path.join("config.json"))?
+            (Some(path), ..) => {
+                let (program, observer) = (&session.program, session.compiler.observer);
+                return model::shapes_of(path, &self.load(dims)?, devices, program, observer)
+                    .map(Some);
             }
-            (Some(path), ..) if gemmc_harness::files::is_gguf(path) => {
-                return Ok(Some(self.load(dims)?.shapes(&model::weights_of(path, devices)?)));
-            }
-            (Some(path), ..) => Transformer::from_config(path)?,
             (None, Some(heads), Some(head_size), Some(vocab)) => {
                 let (hidden, kv_heads, inter_size) =
                     (heads * head_size, self.kv_heads.unwrap_or(heads), self.inter_size);

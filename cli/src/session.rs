@@ -9,7 +9,7 @@ use gemmc_harness::bench::{Suite, cases_for};
 use gemmc_harness::model::Shape;
 use gemmc_harness::{DimList, Error, NamedDevice, Result, Select, Subject};
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// A file, and which of its kernels are meant.
@@ -85,7 +85,36 @@ impl<'c> Session<'c> {
     ) -> Result<Session<'c>> {
         let program = Program::open(&source.file).map_err(gemmc_build::Error::from)?;
         let kernels = gemmc_build::instances(&program, &source.kernels)?;
-        let tuning = (!how.untuned).then(|| Tuning::load(&Tuning::path_for(&source.file), console));
+        Ok(Session::new(program, kernels, &source.file, how, console))
+    }
+
+    /// Like [`Session::open`], but a kernel with a bare `<W>` may be named without a format, which
+    /// [`Session::add_formats_of`] then takes from a model.
+    pub fn open_for_model(
+        source: &SourceArgs,
+        how: &CompileArgs,
+        console: &'c Console,
+    ) -> Result<Session<'c>> {
+        let program = Program::open(&source.file).map_err(gemmc_build::Error::from)?;
+        let is_bare = |name: &&String| {
+            program.kernel_names().any(|known| known == *name) && program.instances(name).is_err()
+        };
+        let listed = Vec::from_iter(source.kernels.iter().filter(|name| !is_bare(name)));
+        let kernels = match listed.is_empty() && !source.kernels.is_empty() {
+            true => Vec::new(),
+            false => gemmc_build::instances(&program, &listed)?,
+        };
+        Ok(Session::new(program, kernels, &source.file, how, console))
+    }
+
+    fn new(
+        program: Program,
+        kernels: Vec<model::Kernel>,
+        file: &Path,
+        how: &CompileArgs,
+        console: &'c Console,
+    ) -> Session<'c> {
+        let tuning = (!how.untuned).then(|| Tuning::load(&Tuning::path_for(file), console));
         let compiler = Compiler {
             wide: how.wide,
             variants: how.filter(),
@@ -95,7 +124,12 @@ impl<'c> Session<'c> {
             observer: console,
             is_native_optional: false,
         };
-        Ok(Session { program, kernels, compiler })
+        Session { program, kernels, compiler }
+    }
+
+    /// The files that the program was read from.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.program.sources().iter().map(|source| Path::new(&source.name))
     }
 
     /// Refuses a file that gives a command nothing to do.
@@ -137,13 +171,10 @@ impl<'c> Session<'c> {
     /// Adds an instance for each format among `shapes` to each kernel that was named without
     /// arguments, or to every kernel if none was named. One that takes no format is left alone.
     pub fn add_formats_of(&mut self, source: &SourceArgs, shapes: &[Shape]) {
-        let names = self
-            .kernels
-            .iter()
-            .filter_map(|kernel| Some(kernel.name.split_once('<')?.0.to_owned()));
-        let is_open = |name: &String| source.kernels.is_empty() || source.kernels.contains(name);
-        let formats = BTreeSet::from_iter(shapes.iter().filter_map(|shape| shape.format.as_ref()));
-        for name in BTreeSet::from_iter(names.filter(is_open)) {
+        let is_open =
+            |name: &&str| source.kernels.is_empty() || source.kernels.iter().any(|it| it == name);
+        let formats = BTreeSet::from_iter(shapes.iter().flat_map(|shape| shape.formats.names()));
+        for name in BTreeSet::from_iter(self.program.kernel_names().filter(is_open)) {
             for format in &formats {
                 let kernel = self.program.instance(&format!("{name}<{format}>")).ok();
                 self.kernels.extend(kernel.filter(|kernel| !self.kernels.contains(kernel)));

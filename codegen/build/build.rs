@@ -5,16 +5,22 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const COMPILER_CRATES: [&str; 5] =
-    ["codegen", "codegen/ir", "dsl", "dsl/element", "runtime/bundle"];
+const SOURCES: [&str; 6] = [
+    "codegen/src",
+    "codegen/ir/src",
+    "dsl/src",
+    "dsl/standard",
+    "dsl/element/src",
+    "runtime/bundle/src",
+];
 
 fn main() -> io::Result<()> {
     let mut hasher = DefaultHasher::new();
     println!("cargo::rerun-if-changed=build.rs");
     // Cargo adds this file to a package. In a checkout, a folder that has moved fails the build.
     if !Path::new("Cargo.toml.orig").exists() {
-        for name in COMPILER_CRATES {
-            let sources = Path::new("../..").join(name).join("src");
+        for name in SOURCES {
+            let sources = Path::new("../..").join(name);
             println!("cargo::rerun-if-changed={}", sources.display());
             hash_tree(&sources, &mut hasher)?;
         }

@@ -18,7 +18,7 @@ fn texts_in(folder: &Path) -> String {
 
 /// `text` with every name spelled backwards after a prefix, which also changes how they sort.
 fn renamed(text: &str) -> String {
-    let kept = "format table split let value if else n k N K popcount from_bits";
+    let kept = "format table split let value if else n k N K popcount from_bits wrapping_add";
     let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     let words = text.as_bytes().chunk_by(|a, b| is_in_word(a) == is_in_word(b));
     let rename = |word: &str| {

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::weights::{Loader, Matrix};
 use gemmc::{Device, Tensor};
-use gemmc_harness::files::TensorFile;
+use gemmc_checkpoint::TensorFile;
 use std::path::Path;
 
 struct Config {
@@ -43,14 +43,15 @@ pub struct Model {
 }
 
 fn integer(file: &TensorFile, key: &str) -> Result<usize> {
-    let value = file.index.integers.get(key).filter(|&&value| (1..1 << 20).contains(&value));
-    Ok(*value.ok_or_else(|| format!("not a Llama model: it has no usable `{key}`"))? as usize)
+    let value = file.index.metadata.integer(key).filter(|value| (1..1 << 20).contains(value));
+    Ok(value.ok_or_else(|| format!("not a Llama model: it has no usable `{key}`"))? as usize)
 }
 
 impl Config {
     fn read(loader: &Loader) -> Result<Config> {
         let integer = |key: &str| integer(loader.file, &format!("llama.{key}"));
-        let float = |key: &str| loader.file.index.floats.get(&format!("llama.{key}")).copied();
+        let float =
+            |key: &str| Some(loader.file.index.metadata.float(&format!("llama.{key}"))? as f32);
         let (width, heads) = (integer("embedding_length")?, integer("attention.head_count")?);
         let head_size = integer("attention.key_length").unwrap_or(width / heads);
         let pairs = integer("rope.dimension_count").unwrap_or(head_size) / 2;

@@ -5,7 +5,7 @@ use crate::Result;
 use gemmc::runtime::bundle::Storage;
 use gemmc::runtime::{Args, Operand};
 use gemmc::{Buffer, Device, Kernel, Tensor, View, Workspace, gemm};
-use gemmc_harness::files::TensorFile;
+use gemmc_checkpoint::TensorFile;
 use std::collections::HashMap;
 
 /// Any other GGUF type needs only its name added to the list.

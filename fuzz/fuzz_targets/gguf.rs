@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| drop(gemmc_harness::files::Index::parse(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| drop(gemmc_checkpoint::Index::parse(bytes)));

@@ -160,7 +160,8 @@ impl Job<'_> {
         let tuning = self.tuning.as_ref().map(|path| Tuning::load(path, &Warnings));
         let (tuning, cache) = (tuning.unwrap_or_default(), cache.clone());
         let compiler = Compiler { tuning, cache, observer: &Warnings, ..Compiler::default() };
-        let key = format!("gemm! {:?}", (&self.kernel, archs, KEEPS_IR, &compiler.tuning));
+        let source = self.program.source_of(&self.kernel.name);
+        let key = format!("gemm! {:?}", (&self.kernel, source, archs, KEEPS_IR, &compiler.tuning));
         let build = || compiler.encode(&self.build(&compiler, archs)?);
         compiler.cache.get_or_make(&[key.as_bytes()], build)
     }

@@ -181,3 +181,28 @@ fn test_bench_and_devices_print_their_promised_fields() {
     assert!(devices.iter().any(|it| it["device"] == "sim" && it["available"] == true));
     assert!(devices.iter().all(|it| it["available"] == true || it["reason"].is_string()));
 }
+
+#[test]
+fn a_kind_of_device_stands_for_its_target() {
+    let folder = Folder::with(SMALL);
+    let built = folder.gemmc(&format!("{BUILD} --target cuda,vulkan,metal --json")).json();
+    assert_eq!(archs(&folder), ["sm_75", "sm_80", "sm_90a", "vulkan1_2", "metal3"]);
+    assert_eq!(built[0]["archs"], serde_json::json!(archs(&folder)));
+}
+
+#[test]
+fn check_and_explain_print_json_and_a_standard_format_needs_no_file() {
+    let folder = Folder::with(SMALL);
+    assert_eq!(folder.gemmc("check k.gemm --json").json()[0]["kernels"][0], "plain");
+    let lines = folder.gemmc("explain k.gemm --dims M=1,N=8,K=8 --device sim:sm_75 --json").json();
+    let chosen = lines.iter().filter(|line| line["chosen"] == true);
+    assert_eq!(Vec::from_iter(chosen.map(|line| &line["variant"])), ["only"]);
+    assert_eq!(folder.gemmc("explain --format q4_k --json").json()[0]["bits_per_weight"], 4.5);
+    assert_eq!(folder.gemmc("explain").status, Some(2));
+
+    folder.write("k.gemm", SMALL.replace("dot(x, w)", "dot(x, é)"));
+    let failed = folder.gemmc("check k.gemm --json");
+    let error = &serde_json::from_str::<serde_json::Value>(&failed.stdout).unwrap()["errors"][0];
+    assert_eq!([&error["line"], &error["column"]], [2, 64]);
+    failed.refuses(error["message"].as_str().unwrap());
+}

@@ -5,16 +5,20 @@
 //! are ignored: add `-- --include-ignored`.
 
 mod build;
+mod checkpoints;
 mod decoding;
 mod faults;
 mod formats;
 mod gptq;
 mod hopper;
 mod launches;
+#[cfg(unix)]
+mod loss;
 #[cfg(target_os = "linux")]
 mod machines;
 #[cfg(unix)]
 mod manual;
+mod models;
 mod program;
 mod requirements;
 mod rig;

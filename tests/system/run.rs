@@ -90,3 +90,25 @@ fn inputs_that_do_not_fit_are_named() {
     folder.gemmc(&run).refuses("neither GGUF nor valid safetensors");
     assert!(!folder.path("out.safetensors").exists());
 }
+
+#[test]
+fn a_tensor_of_no_dimensions_is_a_scalar() {
+    let folder = Folder::with(
+        "kernel plain(x: f32[M, K], w: f32[K, N], s: f32[]) -> f32[M, N] { s * dot(x, w) }",
+    );
+    write_ones(&folder, &[("x", [1, 3]), ("w", [3, 2]), ("s", [1, 1])]);
+    let printed = folder.gemmc(&format!("run k.gemm {RUN} --device sim:sm_75 --json")).json();
+    assert_eq!((output(&folder), &printed[0]["dims"]["K"]), (vec![3.0; 2], &3.into()));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn running_out_of_memory_is_an_error() {
+    let folder = Folder::with(SMALL);
+    write_ones(&folder, &[("x", [1 << 15, 0]), ("w", [0, 1 << 15])]);
+    folder.gemmc("build k.gemm --variant only --target sm_80").succeeds();
+    let script = format!("ulimit -v 600000; exec \"$0\" run k.bundle {RUN} --device sim:sm_80");
+    let mut shell = folder.command("sh");
+    crate::program::Outcome::of(shell.args(["-c", &script, env!("CARGO_BIN_EXE_gemmc")]))
+        .refuses("out of memory");
+}

@@ -140,6 +140,28 @@ fn runs_merge_and_a_bad_entry_never_makes_a_launch_wrong() {
         let text = warnings.0.into_inner().unwrap();
         assert!(text.contains(warning) && text.is_empty() == warning.is_empty(), "{text}");
     }
-    folder.write("k.gemm", SOURCE.replace("dot(x, w)", "relu(dot(x, w))"));
-    assert_eq!(winners(&folder).0, 0);
+    for (source, kept) in [
+        (format!("\u{feff}// é\r\n{} fn unused(x) {{ x }}", SOURCE.replace(", ", " ,\t")), 2),
+        (SOURCE.replace("dot(x, w)", "relu(dot(x, w))"), 0),
+        (SOURCE.replace("[16, 16, 16]", "[16, 16, 32]"), 0),
+    ] {
+        folder.write("k.gemm", &source);
+        assert_eq!(winners(&folder).0, kept, "{source}");
+    }
+}
+
+/// The hash was written down once. If it has changed, so has every committed tuning file's.
+#[test]
+fn an_entry_s_hash_depends_on_nothing_but_the_source() {
+    let program = Program::from_text(SOURCE).unwrap();
+    let hash = gemmc_build::tuning::fingerprint(&program, &program.default_instances()[0]);
+    assert_eq!(hash, "source:ba1ae738e0f142aa");
+}
+
+#[test]
+fn a_spent_budget_tunes_only_the_smallest_case() {
+    let folder = Folder::with(SOURCE);
+    let tuned = folder.gemmc(&format!("{TUNE} --dims M=65536,2,N=512,K=512 --budget 0.001 --json"));
+    let tuned = tuned.says("1 cases left").json();
+    assert_eq!(Vec::from_iter(tuned.iter().map(|entry| &entry["dims"]["M"])), [2]);
 }

@@ -77,11 +77,19 @@ fn old_bundles_run_and_old_repacked_tensors_serve_old_and_new_kernels() {
 }
 
 #[test]
-fn old_tuning_files_are_read_whole() {
+fn old_tuning_files_are_read_whole_and_serve() {
     for folder in releases() {
         let (tuning, damaged) = Tuning::parse(&fs::read(folder.join("k.tuning")).unwrap()).unwrap();
         let [entry] = tuning.entries() else { panic!("{tuning:?}") };
         assert_eq!((&*entry.variant, entry.dims["N"], damaged), ("only", 3, Vec::new()));
+
+        let work = Folder::with(SOURCE);
+        fs::copy(folder.join("k.tuning"), work.path("k.tuning")).unwrap();
+        let built = work.gemmc("build k.gemm --target sm_80").succeeds();
+        let build =
+            Bundle::from_bytes(&work.read("k.bundle")).unwrap().kernels.remove(0).builds.remove(0);
+        let winners = build.tuned.iter().map(|it| &build.variants[it.variant as usize].name);
+        assert_eq!(Vec::from_iter(winners), ["only"], "{}", built.stderr);
     }
 }
 

@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, group = "shapes")]
     dims: Vec<DimList>,
     /// Time all the weight products of this model, chained in one graph on random weights
-    #[arg(long, group = "shapes", value_name = "GGUF", conflicts_with_all = ["suite", "all_variants", "report", "quick"])]
+    #[arg(long, group = "shapes", value_name = "MODEL", conflicts_with_all = ["suite", "all_variants", "report", "quick"])]
     step: Option<PathBuf>,
     /// Write a table and plots to this folder
     #[arg(long, value_name = "DIR", conflicts_with = "no_baselines")]
@@ -50,7 +50,9 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
-    let mut session = Session::open(&args.source, &args.how, console)?;
+    let open = if args.step.is_some() { Session::open_for_model } else { Session::open };
+    let mut session = open(&args.source, &args.how, console)?;
+    args.report.as_deref().map_or(Ok(()), gemmc_harness::report::require_room)?;
     let device = open_device(args.device.as_deref())?;
     if is_emulated(&device.device) {
         console.warning(&format!(
@@ -77,15 +79,17 @@ fn time_step(
         [rows] => rows,
         _ => return Err(Error::Input("--step takes one value of M".into())),
     };
-    let shapes: Vec<Shape> =
-        weights_of(model, 1)?.iter().map(|weight| weight.shape(rows)).collect();
+    let shapes: Vec<Shape> = weights_of(model, 1, &session.program, console)?
+        .iter()
+        .map(|weight| weight.shape(rows))
+        .collect();
     session.add_formats_of(&args.source, &shapes);
     let link = |shape: &Shape| {
         let found = session
             .kernels
             .iter()
             .find_map(|kernel| Some((kernel.name.clone(), shape.dims_for(kernel)?)));
-        let format = shape.format.as_deref().unwrap_or("");
+        let format = shape.formats.names().join(" or ");
         found.ok_or_else(|| {
             Error::Input(format!("none of the kernels takes `{}`, which is {format}", shape.name))
         })
@@ -147,7 +151,7 @@ fn time_cases(
         (false, _) => {}
     }
     if let Some(folder) = &args.report {
-        gemmc_harness::report::write(&cases.concat(), folder)?;
+        gemmc_harness::report::write(&cases.concat(), &[], folder)?;
     }
     match cases.iter().flatten().filter(|measurement| measurement.wrong.is_some()).count() {
         0 => Ok(()),

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// A target (ptx, amdgpu, spirv, msl) or an architecture; may be repeated [default: all]
+    /// A target (ptx or cuda, amdgpu or hip, spirv or vulkan, msl or metal) or an architecture; may be repeated [default: all]
     #[arg(long = "target", value_name = "TARGET", value_delimiter = ',')]
     targets: Vec<String>,
     /// Where STEM.bundle goes
@@ -24,6 +24,9 @@ pub struct Args {
     /// Add Metal libraries, made by Apple's compiler
     #[arg(long)]
     metallib: bool,
+    /// Print what was built as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
@@ -37,14 +40,17 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     if args.source.kernels.is_empty() {
         warn_of_unbuilt(&session, console);
     }
-    let bundle = session.compiler.bundle(&session.program, &session.kernels, &archs)?;
-    let bytes = session.compiler.encode(&bundle)?;
-
     let named = |extension| {
         args.out
             .join(args.source.file.file_stem().unwrap_or_default())
             .with_added_extension(extension)
     };
+    gemmc_build::require_replaceable(&named("bundle"), session.paths(), "a bundle", |path| {
+        gemmc_build::starts_with(path, gemmc_bundle::MAGIC)
+    })?;
+    let bundle = session.compiler.bundle(&session.program, &session.kernels, &archs)?;
+    let bytes = session.compiler.encode(&bundle)?;
+
     if args.emit {
         gemmc_build::write_programs(&bundle, &named("programs"))?;
     }
@@ -52,6 +58,13 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     let builds = bundle.kernels.iter().flat_map(|kernel| &kernel.builds);
     let variants: usize = builds.map(|build| build.variants.len()).sum();
     let archs: Vec<&str> = archs.iter().map(|arch| arch.name).collect();
+    if args.json {
+        let kernels = Vec::from_iter(bundle.kernels.iter().map(|kernel| &kernel.signature.name));
+        console.print_json(&serde_json::json!({
+            "bundle": named("bundle").to_string_lossy(), "bytes": bytes.len(), "kernels": kernels,
+            "variants": variants, "archs": archs,
+        }));
+    }
     console.note(format!(
         "wrote {} ({} KiB): {} kernels, {variants} variants, for {}",
         named("bundle").display(),

@@ -1,11 +1,12 @@
 use crate::console::Console;
 use crate::session::{CompileArgs, Session, SourceArgs, no_such_variant, open_device};
+use gemmc_build::{require_replaceable, starts_with};
 use gemmc_bundle::Archive;
 use gemmc_harness::bench::Contenders;
 use gemmc_harness::data::Inputs;
-use gemmc_harness::files::{TensorFile, starts_with, write_safetensors};
+use gemmc_harness::files::{TensorFile, holds_results, write_results};
 use gemmc_harness::run::{self, Sources};
-use gemmc_harness::{DimList, Error, NamedDevice, Result};
+use gemmc_harness::{DimList, Error, NamedDevice, Result, Sizes};
 use gemmc_runtime::{Chooser, Kernel};
 
 use std::path::{Path, PathBuf};
@@ -30,6 +31,9 @@ pub struct Args {
     /// cuda, vulkan, hip, metal, sim or sim:ARCH [default: the best GPU, else sim]
     #[arg(long)]
     device: Option<String>,
+    /// Print what was launched as JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     how: CompileArgs,
 }
@@ -42,10 +46,15 @@ fn parse_arg(text: &str) -> Result<(String, String), String> {
 
 /// Both a path and a tensor's name may contain colons, so the file is the one that exists.
 fn open_arg((name, place): &(String, String)) -> Result<(String, TensorFile, String)> {
-    let mut colons = place.match_indices(':').map(|(at, _)| at);
-    let colon =
-        colons.find(|&at| Path::new(&place[..at]).is_file()).or(place.rfind(':')).unwrap_or(0);
-    Ok((name.clone(), TensorFile::open(Path::new(&place[..colon]))?, place[colon + 1..].into()))
+    let colons = place.match_indices(':').map(|(at, _)| at);
+    let ends =
+        |is_it: fn(&Path) -> bool| colons.clone().rfind(|&at| is_it(Path::new(&place[..at])));
+    let colon = ends(Path::is_file).or(ends(Path::is_dir)).or(place.rfind(':')).unwrap_or(0);
+    Ok((
+        name.clone(),
+        TensorFile::open_partly(Path::new(&place[..colon]))?,
+        place[colon + 1..].into(),
+    ))
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
@@ -57,7 +66,15 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     kernel.load_variant(variant)?;
     let result = run::launch(&kernel, variant, &inputs)?;
     let shape = run::result_shape(kernel.signature(), &inputs.dims);
-    write_safetensors(&args.output, &[("out", kernel.signature().result_elem, &shape, &result)])
+    let signature = kernel.signature();
+    write_results(&args.output, &[("out", signature.result_elem, &shape, &result)])?;
+    if args.json {
+        console.print_json(&serde_json::json!({
+            "kernel": signature.name, "dims": Sizes::new(&signature.dims, &inputs.dims),
+            "device": device.name, "variant": kernel.build().variants[variant].name,
+        }));
+    }
+    Ok(())
 }
 
 fn is_bundle(path: &Path) -> bool {
@@ -66,12 +83,16 @@ fn is_bundle(path: &Path) -> bool {
 }
 
 impl Args {
-    fn sources(&self) -> Result<Sources> {
-        Ok(Sources {
-            input: self.input.as_deref().map(TensorFile::open).transpose()?,
+    /// Opens the tensors, and refuses an output that would replace them or the `program`'s files.
+    fn sources(&self, program: &[&Path]) -> Result<Sources> {
+        let sources = Sources {
+            input: self.input.as_deref().map(TensorFile::open_partly).transpose()?,
             args: self.args.iter().map(open_arg).collect::<Result<_>>()?,
             dims: self.dims.clone().unwrap_or_default(),
-        })
+        };
+        let inputs = sources.paths().chain(program.iter().copied());
+        require_replaceable(&self.output, inputs, "an earlier result", holds_results)?;
+        Ok(sources)
     }
 
     fn variant(&self, chooser: &Chooser, dims: &[u64]) -> Result<usize> {
@@ -110,7 +131,7 @@ fn from_bundle(args: &Args, named: &NamedDevice) -> Result<(Kernel, usize, Input
         _ => only(&archive.entries, |entry| &entry.signature.name)?,
     };
     let kernel = Kernel::unloaded(&named.device, entry.decode(|_| true).map_err(unreadable)?)?;
-    let inputs = args.sources()?.inputs(kernel.signature())?;
+    let inputs = args.sources(&[&args.source.file])?.inputs(kernel.signature(), None)?;
     Ok((kernel.clone(), args.variant(&kernel.chooser(), &inputs.dims)?, inputs))
 }
 
@@ -122,7 +143,8 @@ fn from_source(
     let session = Session::open(&args.source, &args.how, console)?;
     session.require_kernels()?;
     let model = only(&session.kernels, |kernel| &kernel.name)?;
-    let inputs = args.sources()?.inputs(&gemmc_codegen::signature(model))?;
+    let sources = args.sources(&Vec::from_iter(session.paths()))?;
+    let inputs = sources.inputs(&gemmc_codegen::signature(model), Some(&session.program))?;
     let select = |_: &_, chooser: &Chooser| Ok(vec![args.variant(chooser, &inputs.dims)?]);
     let kernel = session.subjects(std::slice::from_ref(device), &select)?.remove(0).kernel;
     Ok((kernel.clone(), args.variant(&kernel.chooser(), &inputs.dims)?, inputs))

@@ -83,7 +83,8 @@ impl Args {
     ) -> Result<()> {
         let Some(folder) = &self.shrink else { return Ok(()) };
         let Failure { seed, text, finding } = stress::shrink(devices, failure, console);
-        let path = folder.join(format!("seed{seed}.gemm"));
+        let name = format!("seed{seed}.gemm");
+        let path = folder.join(&name);
         let mut replay = format!("gemmc test {} --wide", quoted(&path.to_string_lossy()));
         replay += &format!(" --device {} --seed {seed}", quoted(&finding.device));
         if !finding.variant.is_empty() {
@@ -93,7 +94,8 @@ impl Args {
             replay += &format!(" --drawn {} --case {case}", stress::MOST_CASES);
         }
         let comment = format!("{finding}\n{replay}").replace('\n', "\n// ");
-        gemmc_build::write_file(&path, format!("// {comment}\n\n{text}").as_bytes())?;
+        let file = (name, format!("// {comment}\n\n{text}").into_bytes());
+        gemmc_build::OutputFolder::open(folder)?.write(&[file])?;
         console.note(format!("  shrunk to {finding}\n  replay: {replay}"));
         Ok(())
     }

@@ -47,12 +47,13 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
+    let open = if args.model.is_given() { Session::open_for_model } else { Session::open };
     let mut session =
-        Session::open(&args.source, &CompileArgs { untuned: true, ..args.how.clone() }, console)?;
-    let shapes = args.model.shapes(&args.dims)?;
+        open(&args.source, &CompileArgs { untuned: true, ..args.how.clone() }, console)?;
+    let shapes = args.model.shapes(&args.dims, &session)?;
     if let Some(shapes) = shapes.as_ref().filter(|_| args.list) {
         shapes.iter().for_each(|shape| {
-            args.list_one(&shape.name, shape.dims(), shape.format.as_deref(), console)
+            args.list_one(&shape.name, shape.dims(), shape.formats.names(), console)
         });
         return Ok(());
     }
@@ -60,7 +61,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     if args.list {
         for Request { kernel, cases } in &requests {
             cases.iter().for_each(|dims| {
-                args.list_one(&kernel.name, Sizes::new(&kernel.dims, dims), None, console)
+                args.list_one(&kernel.name, Sizes::new(&kernel.dims, dims), &[], console)
             });
         }
         return Ok(());
@@ -69,14 +70,14 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 }
 
 impl Args {
-    fn list_one(&self, name: &str, dims: Sizes, format: Option<&str>, console: &Console) {
-        match (self.json, format) {
+    fn list_one(&self, name: &str, dims: Sizes, formats: &[String], console: &Console) {
+        match (self.json, formats.first()) {
             (true, None) => console.print_json(&json!({"name": name, "dims": dims})),
             (true, Some(format)) => {
                 console.print_json(&json!({"name": name, "dims": dims, "format": format}))
             }
             (false, _) => {
-                console.print(format!("{name:28} {dims} {}", format.unwrap_or("")).trim_end())
+                console.print(format!("{name:28} {dims} {}", formats.join(" or ")).trim_end())
             }
         }
     }
@@ -97,6 +98,12 @@ impl Args {
         };
         session.add_formats_of(&self.source, shapes);
         session.kernels.retain(|kernel| self.model.has_dtype(kernel));
+        if session.kernels.is_empty() && shapes.iter().all(|it| it.formats.names().is_empty()) {
+            return Err(Error::Input(
+                "the model does not say how its weights are stored; name an instance with --kernel"
+                    .into(),
+            ));
+        }
         let mut requests = Vec::new();
         for kernel in &session.kernels {
             let mut cases: Vec<Vec<u64>> = Vec::new();
@@ -132,6 +139,7 @@ impl Args {
         }
         let path = Tuning::path_for(&self.source.file);
         Tuning::read(&path, console)?;
+        gemmc_build::require_replaceable(&path, session.paths(), "a tuning file", |_| true)?;
         let mut gains = Vec::new();
         let left = tuner::tune(
             &session.compiler,

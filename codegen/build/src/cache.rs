@@ -66,11 +66,32 @@ fn read_entry(path: &Path) -> Option<Vec<u8>> {
     (blake3::hash(&bytes) == checksum[..]).then_some(bytes)
 }
 
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
+}
+
+/// The entries of `folder` that are no links, and whose names pass `is_own`.
+fn own_entries(folder: &Path, is_own: fn(&str) -> bool) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter(move |entry| {
+        entry.file_type().is_ok_and(|it| !it.is_symlink())
+            && entry.file_name().to_str().is_some_and(is_own)
+    })
+}
+
+/// The cache's folder may be one that the user keeps other things in, so this removes only what
+/// has the names that a compiler and its entries have.
 fn remove_old_folders(compilers: &Path) {
-    for entry in fs::read_dir(compilers).into_iter().flatten().flatten() {
-        let age = entry.metadata().and_then(|data| data.modified()).map(|time| time.elapsed());
+    let is_compiler = |name: &str| {
+        name.rsplit_once('-')
+            .is_some_and(|(version, stamp)| version.starts_with('v') && is_hex(stamp, 16))
+    };
+    let is_entry = |name: &str| is_hex(name, 2 * blake3::OUT_LEN) || name.starts_with(".gemmc-");
+    for folder in own_entries(compilers, is_compiler) {
+        let age = folder.metadata().and_then(|data| data.modified()).map(|time| time.elapsed());
         if matches!(age, Ok(Ok(age)) if age > KEPT_FOR) {
-            let _ = fs::remove_dir_all(entry.path());
+            own_entries(&folder.path(), is_entry)
+                .for_each(|entry| _ = fs::remove_file(entry.path()));
+            let _ = fs::remove_dir(folder.path());
         }
     }
 }

@@ -123,7 +123,7 @@ impl Compiler<'_> {
         let plan = |&(kernel, arch): &(&model::Kernel, &Arch)| {
             let plan = |keep| self.plan_cached(kernel, arch, keep);
             stage.finished(match self.variants.0.is_empty() {
-                true => self.tuning.apply(kernel, arch, plan, self.observer),
+                true => self.tuning.apply(program, kernel, arch, plan, self.observer),
                 false => plan(self.tuning.winners(kernel, arch)),
             })
         };

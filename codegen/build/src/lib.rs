@@ -19,14 +19,16 @@ mod native;
 mod output;
 mod preface;
 mod progress;
+mod replace;
 mod script;
 mod select;
 pub mod tuning;
 
 pub use cache::{COMPILER, Cache};
 pub use compiler::{Compiler, programs_of};
-pub use output::{file_name, write_file, write_programs};
+pub use output::{DistinctNames, file_name, write_programs};
 pub use progress::{Observer, Stage};
+pub use replace::{OutputFolder, is_same_file, require_replaceable, starts_with, write_file};
 pub use script::Script;
 pub use select::{VariantFilter, architectures, available_architectures, instances};
 

@@ -1,34 +1,32 @@
 //! Files that a build leaves.
 
 use crate::preface::preface;
-use crate::{Error, Result};
+use crate::{OutputFolder, Result};
 use gemmc_bundle::{Build, Bundle, Step, Variant};
 use gemmc_codegen::{Arch, Target};
 use gemmc_ir::Function;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-
-/// Replaces a file by renaming, so that a failure leaves the old one whole.
-pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    gemmc_bundle::write_atomically(path, bytes).map_err(Error::io("write", path))
-}
 
 /// Writes each program as `folder/ARCH/KERNEL/VARIANT.EXTENSION`, and gives the paths. A variant
 /// of several steps has `VARIANT.0.EXTENSION` and so on. Beside each is its IR, as `.ir`. Metal
 /// source starts with a comment that says how to launch it.
 pub fn write_programs(bundle: &Bundle, folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut written = Vec::new();
+    let (mut written, mut kernel_names) = (Vec::new(), DistinctNames::default());
     for kernel in &bundle.kernels {
+        let kernel_name = kernel_names.take(file_name(&kernel.signature.name));
         for build in &kernel.builds {
             let Some(arch) = Arch::ALL.into_iter().find(|arch| arch.name == build.arch) else {
                 continue;
             };
-            let folder = folder.join(arch.name).join(file_name(&kernel.signature.name));
+            let mut names = DistinctNames::default();
             let native = match arch.target {
                 Target::Msl => "metallib",
                 Target::Spirv => "f16.spv",
                 _ => "cubin",
             };
             for (name, variant, step) in named_steps(build) {
+                let name = format!("{}/{kernel_name}/{}", arch.name, names.take(name));
                 let ir = Function::from_bytes(&step.program.ir);
                 let ir = ir.map(|function| function.to_string().into_bytes()).unwrap_or_default();
                 let mut code = step.program.code.clone();
@@ -38,14 +36,12 @@ pub fn write_programs(bundle: &Bundle, folder: &Path) -> Result<Vec<PathBuf>> {
                 let files =
                     [(arch.target.extension(), &code), (native, &step.program.native), ("ir", &ir)];
                 for (extension, bytes) in files.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
-                    let path = folder.join(format!("{name}.{extension}"));
-                    write_file(&path, bytes)?;
-                    written.push(path);
+                    written.push((format!("{name}.{extension}"), bytes.clone()));
                 }
             }
         }
     }
-    Ok(written)
+    OutputFolder::open(folder)?.write(&written)
 }
 
 fn named_steps(build: &Build) -> Vec<(String, Option<&Variant>, &Step)> {
@@ -70,8 +66,22 @@ fn named_steps(build: &Build) -> Vec<(String, Option<&Variant>, &Step)> {
     named
 }
 
-/// `linear<awq<64>>` becomes `linear-awq-64`. No name contains a hyphen, so none are confused.
+/// `linear<awq<64>>` becomes `linear-awq-64`, and `shift<-1>` becomes `shift--1`.
 pub fn file_name(instance: &str) -> String {
-    let words = instance.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    let words = instance.split(|letter: char| !letter.is_alphanumeric() && !"_-".contains(letter));
     words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
+}
+
+/// Keeps the names in one folder apart, even where it ignores case.
+#[derive(Default)]
+pub struct DistinctNames(HashMap<String, u32>);
+
+impl DistinctNames {
+    /// `name` the first time, then `name~2` and so on.
+    pub fn take(&mut self, name: String) -> String {
+        match *self.0.entry(name.to_lowercase()).and_modify(|count| *count += 1).or_insert(1) {
+            1 => name,
+            count => format!("{name}~{count}"),
+        }
+    }
 }

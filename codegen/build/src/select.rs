@@ -27,9 +27,17 @@ pub fn instances(program: &Program, specs: &[impl AsRef<str>]) -> Result<Vec<mod
     Ok(kernels)
 }
 
-/// The architectures that `names` stand for, each once, in a fixed order.
+/// The architectures that `names` stand for, each once, in a fixed order. A kind of device
+/// stands for its target.
 pub fn architectures(names: &[impl AsRef<str>]) -> Result<Vec<&'static Arch>> {
-    let names = || names.iter().map(AsRef::as_ref);
+    let target_of = |name| match name {
+        "cuda" => Target::Ptx.name(),
+        "hip" => Target::Amdgpu.name(),
+        "vulkan" => Target::Spirv.name(),
+        "metal" => Target::Msl.name(),
+        other => other,
+    };
+    let names = || names.iter().map(|name| target_of(name.as_ref()));
     if let Some(unknown) = names().find(|name| Arch::matching(name).is_empty()) {
         let targets = Target::ALL.map(Target::name).join(", ");
         let archs = Arch::ALL.map(|arch| arch.name).join(", ");

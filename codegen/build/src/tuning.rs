@@ -4,9 +4,9 @@
 //! one line costs only that entry. An entry only ever picks among variants that are legal anyway.
 
 use crate::{Error, Observer, Result, cache};
-use gemmc_bundle::{Build, Tuned, Variant};
+use gemmc_bundle::{Build, Tuned};
 use gemmc_codegen::Arch;
-use gemmc_dsl::model;
+use gemmc_dsl::{Program, model};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -47,23 +47,29 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Whether it was measured on the source that has this [`fingerprint`]. Any other kind of hash
+    /// is of the programs that were timed, which says nothing of the source.
+    fn is_of(&self, source: &str) -> bool {
+        self.code == source || cache::is_hex(&self.code, 16)
+    }
+
     fn key(&self) -> (&str, &str, &str, Vec<(&String, &u64)>) {
         (&self.device, &self.arch, &self.kernel, self.dims.iter().rev().collect())
     }
 }
 
-/// A hash of the programs that were timed and of the compiler's version. It changes with the
-/// kernel, its formats and the variant's lowering, and with nothing else.
-pub fn fingerprint(variant: &Variant) -> String {
-    let programs = variant.steps.iter().map(|step| &step.program.ir[..]);
-    let parts: Vec<&[u8]> = programs.chain([env!("CARGO_PKG_VERSION").as_bytes()]).collect();
-    cache::hash(&parts).to_hex()[..16].into()
+/// A hash of what the user wrote of `kernel`. No release changes it.
+pub fn fingerprint(program: &Program, kernel: &model::Kernel) -> String {
+    let source = program.source_of(&kernel.name);
+    format!("source:{}", &blake3::hash(source.as_bytes()).to_hex()[..16])
 }
 
 /// The contents of a tuning file.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tuning {
     entries: Vec<Entry>,
+    /// Lines that are no entries. They may be the user's, or half of a merge, so they are kept.
+    damaged: Vec<Vec<u8>>,
 }
 
 impl Tuning {
@@ -103,10 +109,10 @@ impl Tuning {
         if bytes.len() as u64 > MAX_BYTES {
             return Err(format!("it is larger than the limit of {} MiB", MAX_BYTES >> 20));
         }
-        let text = String::from_utf8_lossy(bytes);
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
-        let mut lines = lines.filter(|(_, line)| !line.trim().is_empty());
-        match lines.next().map(|(_, line)| serde_json::from_str::<Header>(line)) {
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let lines = (1..).zip(text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_end));
+        let mut lines = lines.filter(|(_, line)| !line.is_empty());
+        match lines.next().map(|(_, line)| serde_json::from_slice::<Header>(line)) {
             None | Some(Ok(Header { gemmc_tuning: 1..=VERSION })) => {}
             Some(Ok(Header { gemmc_tuning })) => {
                 return Err(format!(
@@ -115,14 +121,16 @@ impl Tuning {
             }
             Some(Err(_)) => return Err("its first line is not a tuning file's header".into()),
         }
-        let (mut entries, mut damaged) = (Vec::new(), Vec::new());
+        let (mut tuning, mut entries, mut damaged) = (Tuning::default(), Vec::new(), Vec::new());
         for (number, line) in lines {
-            match serde_json::from_str(line) {
+            match serde_json::from_slice(line) {
                 Ok(entry) => entries.push(entry),
-                Err(_) => damaged.push(number),
+                Err(_) => {
+                    damaged.push(number);
+                    tuning.damaged.push(line.into());
+                }
             }
         }
-        let mut tuning = Tuning::default();
         tuning.merge(entries);
         Ok((tuning, damaged))
     }
@@ -145,7 +153,9 @@ impl Tuning {
         let header = serde_json::to_string(&Header { gemmc_tuning: VERSION });
         let lines = [header].into_iter().chain(self.entries.iter().map(serde_json::to_string));
         let text = lines.map(|line| Ok(line? + "\n")).collect::<io::Result<String>>();
-        crate::write_file(path, text.map_err(Error::io("write", path))?.as_bytes())
+        let mut bytes = text.map_err(Error::io("write", path))?.into_bytes();
+        bytes.extend(self.damaged.iter().flat_map(|line| line.iter().chain(b"\n")));
+        crate::write_file(path, &bytes)
     }
 
     /// Warns if a kernel was tuned for `arch`, but only on other devices or with another driver.
@@ -183,12 +193,14 @@ impl Tuning {
     /// entry leaves no trace in the build.
     pub(crate) fn apply<E>(
         &self,
+        program: &Program,
         kernel: &model::Kernel,
         arch: &Arch,
         plan: impl Fn(Vec<String>) -> Result<Build, E>,
         observer: &dyn Observer,
     ) -> Result<Build, E> {
         let mut entries = self.entries_of(kernel, arch);
+        let source = entries.first().map(|_| fingerprint(program, kernel)).unwrap_or_default();
         let resolve = |build: &Build, entry: &Entry| {
             let index = build.variants.iter().position(|variant| variant.name == entry.variant)?;
             let dims = kernel
@@ -200,7 +212,7 @@ impl Tuning {
                 dims: dims.collect::<Option<_>>()?,
                 variant: index as u32,
             };
-            (fingerprint(&build.variants[index]) == entry.code).then_some(tuned)
+            entry.is_of(&source).then_some(tuned)
         };
         let (mut build, count) = (plan(names(&entries))?, entries.len());
         entries.retain(|entry| resolve(&build, entry).is_some());

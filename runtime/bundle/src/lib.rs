@@ -17,7 +17,7 @@ mod wire;
 pub use archive::*;
 pub use conversion::*;
 pub use error::Error;
-pub use file::write_atomically;
+pub use file::{real_path, write_atomically};
 pub use formula::*;
 pub use repacked::*;
 pub use signature::*;

@@ -17,6 +17,7 @@ impl FromStr for DimList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<DimList, String> {
+        require_no_thousands(text)?;
         let mut list: Vec<(String, Vec<u64>)> = Vec::new();
         for item in text.split([',', '|']).map(str::trim).filter(|item| !item.is_empty()) {
             let (name, size) =
@@ -41,6 +42,27 @@ impl FromStr for DimList {
             _ => Err(format!("it stands for more than {MAX_COMBINATIONS} combinations")),
         }
     }
+}
+
+/// Refuses what reads as a thousands separator: `4,096`, and `14,336`, whose second half is an odd
+/// size and whose whole is a usual one.
+fn require_no_thousands(text: &str) -> Result<(), String> {
+    let items = Vec::from_iter(text.split(','));
+    for (at, pair) in items.windows(2).enumerate() {
+        let (head, tail) = (pair[0].rsplit(['=', '|']).next().unwrap_or_default().trim(), pair[1]);
+        let (Ok(whole), Ok(rest), 3) =
+            (format!("{head}{tail}").parse::<u64>(), tail.parse::<u64>(), tail.len())
+        else {
+            continue;
+        };
+        let is_alone = pair[0].contains('=') && items.get(at + 2).is_none_or(|it| it.contains('='));
+        if rest < 100 || is_alone && whole.is_multiple_of(256) && !rest.is_power_of_two() {
+            return Err(format!(
+                "`{head},{tail}` may be one size or two; write {whole}, or `{head}|{rest}` for two"
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl DimList {
@@ -112,5 +134,17 @@ impl Serialize for Sizes {
 impl<'de> Deserialize<'de> for Sizes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Sizes, D::Error> {
         Ok(Sizes(BTreeMap::deserialize(deserializer)?.into_iter().collect()))
+    }
+}
+
+#[test]
+fn a_thousands_separator_is_not_taken_for_a_list() {
+    for (text, whole) in [("N=4,096", "4096"), ("N=14,336,K=8", "14336"), ("M=1|11,008", "11008")] {
+        assert!(text.parse::<DimList>().unwrap_err().contains(whole), "{text}");
+    }
+    for text in
+        ["M=1,128", "M=128,640", "M=64,512,N=8", "M=8|192", "M=1,8,192", "M=8, 192", "M=1,100"]
+    {
+        assert!(text.parse::<DimList>().unwrap().sizes_of("M").unwrap().len() > 1, "{text}");
     }
 }

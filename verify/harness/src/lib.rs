@@ -17,6 +17,7 @@
 pub mod bench;
 mod dims;
 pub mod files;
+mod fit;
 pub mod model;
 pub mod mutation;
 pub mod report;
@@ -46,4 +47,6 @@ pub enum Error {
     Build(#[from] gemmc_build::Error),
     #[error("{0}")]
     Runtime(#[from] gemmc_runtime::Error),
+    #[error("{0}")]
+    Checkpoint(#[from] gemmc_checkpoint::Error),
 }

@@ -1,6 +1,7 @@
 //! The tuner: for each case, the fastest variant that a launch could choose there.
 
 use crate::bench::{self, Job, Measurement, Method, Timer, require_memory};
+use crate::roles::elements;
 use crate::subject::{NamedDevice, Subject};
 use crate::{Error, Result, tester};
 use gemmc_build::tuning::{self, Entry};
@@ -19,6 +20,10 @@ const TIME_PER_CASE: Duration = Duration::from_millis(250);
 const TIME_PER_CANDIDATE: Duration = Duration::from_millis(12);
 /// How many of them are timed again by the full method.
 const FINALISTS: usize = 3;
+/// The launches that the full method makes of a slow kernel: for each candidate, and finalist.
+const SLOW_LAUNCHES: [usize; 2] = [1 + Method::QUICK.replays, Method::STANDARD.replays];
+/// One launch of this many microseconds is a fair measurement.
+const SLOW_US: f64 = 2000.0;
 /// The untuned choice stands unless another is faster by this factor, which is more than noise.
 const WORTHWHILE: f64 = 1.01;
 
@@ -28,8 +33,8 @@ pub struct Request {
     pub cases: Vec<Vec<u64>>,
 }
 
-/// Tunes each case in turn until `budget` is spent, and hands each winner to `keep` at once.
-/// Gives the number of cases that there was no time for.
+/// Tunes each case in turn until `budget` is spent, and hands each winner to `keep` at once. The
+/// smallest case comes first, and is always tuned. Gives the number that there was no time for.
 pub fn tune(
     compiler: &Compiler,
     program: &Program,
@@ -38,46 +43,70 @@ pub fn tune(
     budget: Duration,
     mut keep: impl FnMut(Entry) -> Result<()>,
 ) -> Result<usize> {
-    let start = Instant::now();
-    let mut left: usize = requests.iter().map(|request| request.cases.len()).sum();
+    let (cases, start) = (smallest_first(requests), Instant::now());
+    let time_left = || budget.saturating_sub(start.elapsed());
     // Compiling the candidates takes a share too.
-    let width = affordable(budget / 3 * 2, left);
-    let search = Search::new(compiler, program, device, requests, width)?;
-    let subjects = search.compile(compiler, program, device, requests)?;
-    let jobs = subjects
-        .iter()
-        .zip(requests)
-        .map(|(subject, request)| Job { subject, cases: request.cases.clone() });
-    let jobs: Vec<Job> = jobs.collect();
-    let (workloads, method) = (bench::prepare(&jobs)?, Method::STANDARD.on(&device.device));
-    require_memory(&device.device, bench::peak_memory(&jobs, &workloads, &method))?;
-
-    let stage = Stage::start(compiler.observer, "tuning", left);
-    let (clock, mut is_first) = (&bench::Clock::new(device)?, true);
-    for (subject, workloads) in subjects.iter().zip(&workloads) {
-        let (mut earlier, mut judge) =
-            (None, Judge { subject, observer: compiler.observer, verdicts: HashMap::new() });
-        for workload in workloads {
-            let time_left = budget.saturating_sub(start.elapsed());
-            if time_left.is_zero() && !std::mem::take(&mut is_first) {
-                return Ok(left);
+    let width = affordable(budget / 3 * 2, cases.len());
+    let stage = Stage::start(compiler.observer, "tuning", cases.len());
+    let (clock, method) = (&bench::Clock::new(device)?, Method::STANDARD.on(&device.device));
+    let (mut verdicts, mut slowness) = (HashMap::<String, Verdicts>::new(), None::<f64>);
+    let (mut taken, mut tuned) = (0, 0);
+    while taken < cases.len() && (taken == 0 || !time_left().is_zero()) {
+        // Each round compiles for no more cases than there is time for, at the pace so far.
+        let count = time_left().div_duration_f64(start.elapsed()) * taken as f64;
+        let count = (count as usize).clamp(1, cases.len() - taken);
+        let requests = &grouped(&cases[taken..taken + count]);
+        let search = Search::new(compiler, program, device, requests, width)?;
+        let subjects = search.compile(compiler, program, device, requests)?;
+        let jobs = subjects.iter().zip(requests);
+        let jobs =
+            Vec::from_iter(jobs.map(|(subject, it)| Job { subject, cases: it.cases.clone() }));
+        let workloads = bench::prepare(&jobs)?;
+        require_memory(&device.device, bench::peak_memory(&jobs, &workloads, &method))?;
+        for (subject, workloads) in subjects.iter().zip(&workloads) {
+            let (chooser, observer) = (subject.kernel.chooser(), compiler.observer);
+            let verdicts = verdicts.entry(subject.model.name.clone()).or_default();
+            let source = tuning::fingerprint(program, &subject.model);
+            let (mut earlier, mut judge) = (None, Judge { subject, source, observer, verdicts });
+            for workload in workloads {
+                let dims = &workload.inputs.dims[..];
+                let mut candidates = search.candidates(&chooser, dims)?;
+                candidates.truncate(affordable(time_left(), cases.len() - taken));
+                taken += 1;
+                // A launch cannot be stopped, so none is started that would outlast the budget.
+                let modelled_us = chooser.explain(dims)?[candidates[0]].1.max(1) as f64 / 1e3;
+                if slowness.is_some_and(|it| it * modelled_us >= time_left().as_secs_f64() * 1e6) {
+                    continue;
+                }
+                let staged = workload.stage(subject, workload.copies(&method), earlier.take())?;
+                let timer = Timer { subject, workload, staged: &staged, method, clock, observer };
+                let entry = stage.finished(judge.best(&timer, &candidates, &time_left))?;
+                slowness = Some(entry.untuned_us / modelled_us);
+                keep(entry)?;
+                (earlier, tuned) = (Some(staged), tuned + 1);
             }
-            let staged = workload.stage(subject, workload.copies(&method), earlier.take())?;
-            let timer = Timer {
-                subject,
-                workload,
-                staged: &staged,
-                method,
-                clock,
-                observer: compiler.observer,
-            };
-            let mut candidates = search.candidates(&subject.kernel.chooser(), &staged.dims)?;
-            candidates.truncate(affordable(time_left, left));
-            keep(stage.finished(judge.best(&timer, &candidates))?)?;
-            (earlier, left, is_first) = (Some(staged), left - 1, false);
         }
     }
-    Ok(0)
+    Ok(cases.len() - tuned)
+}
+
+type Case<'r> = (&'r Arc<model::Kernel>, &'r Vec<u64>);
+
+fn smallest_first(requests: &[Request]) -> Vec<Case<'_>> {
+    let each = requests.iter().flat_map(|it| it.cases.iter().map(|dims| (&it.kernel, dims)));
+    let mut cases = Vec::from_iter(each);
+    if let Some(smallest) = (0..cases.len()).min_by_key(|&at| elements(cases[at].1)) {
+        cases[..=smallest].rotate_right(1);
+    }
+    cases
+}
+
+fn grouped(cases: &[Case]) -> Vec<Request> {
+    let request = |own: &[Case]| Request {
+        kernel: own[0].0.clone(),
+        cases: own.iter().map(|(_, dims)| dims.to_vec()).collect(),
+    };
+    cases.chunk_by(|a, b| Arc::ptr_eq(a.0, b.0)).map(request).collect()
 }
 
 /// How many candidates each of `cases` can have within `time`.
@@ -163,21 +192,55 @@ impl Search {
 /// Picks one kernel's winners, and tests each before trusting it.
 struct Judge<'j> {
     subject: &'j Subject,
+    /// The fingerprint of its source.
+    source: String,
     observer: &'j dyn Observer,
-    /// Whether each variant tested so far passed.
-    verdicts: HashMap<usize, bool>,
+    verdicts: &'j mut Verdicts,
 }
 
+/// Whether each variant tested so far passed.
+type Verdicts = HashMap<usize, bool>;
+
 impl Judge<'_> {
-    /// `candidates` starts with the untuned choice.
-    fn best(&mut self, timer: &Timer, candidates: &[usize]) -> Result<Entry> {
+    /// `candidates` starts with the untuned choice. Where launches are so slow that the method would
+    /// outlast the budget, each candidate is timed once, for as long as there is time.
+    fn best(
+        &mut self,
+        timer: &Timer,
+        candidates: &[usize],
+        time_left: &dyn Fn() -> Duration,
+    ) -> Result<Entry> {
         let quick = Timer { method: Method::QUICK.on(self.subject.kernel.device()), ..*timer };
+        let mut loaded = candidates.iter().filter(|index| self.subject.variants.contains(index));
+        let fits = |us: f64| us < time_left().as_secs_f64() * 1e6;
+        // A driver may compile during the first launch.
+        let warmed = |index| match quick.estimate(index)? {
+            first if first.us > SLOW_US && first.wrong.is_none() && fits(first.us) => {
+                quick.estimate(index)
+            }
+            first => Ok(first),
+        };
+        let mut timed = Vec::from_iter(loaded.next().map(|&index| warmed(index)).transpose()?);
+        let launch_us = timed.first().map_or(0.0, |first| first.us);
+        let has_time = |launches: usize| fits(launch_us * launches as f64);
+        let launches = SLOW_LAUNCHES[0] * candidates.len() + SLOW_LAUNCHES[1] * (FINALISTS + 1);
+        let is_hurried = launch_us > SLOW_US && !has_time(launches);
+        if is_hurried {
+            for &index in loaded.take_while(|_| has_time(2)) {
+                timed.push(warmed(index)?);
+            }
+        } else {
+            timed = quick.side_by_side(candidates)?;
+        }
         let (mut finalists, mut untuned) = (Vec::new(), None);
-        for (rank, first) in quick.side_by_side(candidates)?.into_iter().enumerate() {
+        for (rank, first) in timed.into_iter().enumerate() {
             let is_untuned = first.index == candidates[0];
-            let is_final =
-                first.wrong.is_none() && (is_untuned || rank < FINALISTS && !first.rough);
-            let measurement = if is_final { timer.measure(first.index, first.us)? } else { first };
+            let is_close = is_hurried || is_untuned || rank < FINALISTS && !first.rough;
+            let is_final = first.wrong.is_none() && is_close;
+            let measurement = match is_final && !is_hurried {
+                true => timer.measure(first.index, first.us)?,
+                false => first,
+            };
             untuned = untuned.or(is_untuned.then_some(measurement.us));
             match &measurement.wrong {
                 Some(_) => self.observer.warning(&measurement.to_string()),
@@ -197,7 +260,7 @@ impl Judge<'_> {
             finalists.into_iter().find(|finalist| self.passes(finalist.index)).ok_or(none)?;
         let rounded = |us: f64| (us * 100.0).round() / 100.0;
         Ok(Entry {
-            code: tuning::fingerprint(self.subject.variant(winner.index)),
+            code: self.source.clone(),
             driver: self.subject.kernel.device().info().driver.clone(),
             untuned_us: rounded(untuned.unwrap_or(winner.us)),
             us: rounded(winner.us),
@@ -235,7 +298,10 @@ fn a_variant_that_computes_something_else_cannot_win() -> Result<()> {
     let right =
         Subject::compile(&Compiler::default(), &program, &[built], &devices, &first)?.remove(0);
     let wrong = Subject { model: other, ..right.clone() };
-    let passes = |subject| Judge { subject, observer: &(), verdicts: HashMap::new() }.passes(0);
+    let passes = |subject| {
+        Judge { subject, source: String::new(), observer: &(), verdicts: &mut HashMap::new() }
+            .passes(0)
+    };
     assert_eq!([&right, &wrong].map(passes), [true, false]);
     Ok(())
 }

@@ -149,11 +149,7 @@ impl Timer<'_> {
     /// One measurement for each loaded variant, fastest first.
     pub fn side_by_side(&self, variants: &[usize]) -> Result<Vec<Measurement>> {
         let loaded = variants.iter().filter(|variant| self.subject.variants.contains(variant));
-        let estimates = loaded.map(|&variant| {
-            self.checked(variant, |launch| {
-                self.clock.at_full(|| self.method.estimate(self.device(), launch))
-            })
-        });
+        let estimates = loaded.map(|&variant| self.estimate(variant));
         let mut measurements = estimates.collect::<Result<Vec<_>>>()?;
         let best = measurements
             .iter()
@@ -169,6 +165,13 @@ impl Timer<'_> {
         measurements
             .sort_by(|a, b| a.wrong.is_some().cmp(&b.wrong.is_some()).then(a.us.total_cmp(&b.us)));
         Ok(measurements)
+    }
+
+    /// Times a variant by a few launches, or by one that is slow, and checks what they left.
+    pub fn estimate(&self, variant: usize) -> Result<Measurement> {
+        self.checked(variant, |launch| {
+            self.clock.at_full(|| self.method.estimate(self.device(), launch))
+        })
     }
 
     /// Times a variant by the method, and checks what its last launch left.

@@ -2,9 +2,12 @@
 
 mod config;
 mod gguf;
+mod open;
+mod roles;
+mod safetensors;
 mod transformer;
 
-pub use gguf::weights_of;
+pub use open::{shapes_of, weights_of};
 pub use transformer::{Experts, Transformer};
 
 use crate::Sizes;
@@ -18,14 +21,35 @@ const LADDER: [u64; 12] = [1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096]
 /// Logits are computed for one token of each sequence, so never for more rows than this.
 const MOST_SEQUENCES: u64 = 256;
 
-/// One weight matrix, or a stack of experts.
+/// The formats or element types of a weight.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Formats {
+    /// Only a kernel for this one computes it.
+    Only(String),
+    /// It is stored in one of these, but an engine may convert it to any other.
+    Any(Vec<String>),
+}
+
+impl Formats {
+    pub const UNKNOWN: Formats = Formats::Any(Vec::new());
+
+    pub fn names(&self) -> &[String] {
+        match self {
+            Formats::Only(name) => std::slice::from_ref(name),
+            Formats::Any(names) => names,
+        }
+    }
+}
+
+/// One weight matrix, or a stack of them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Weight {
     pub name: String,
+    /// The heads that each have a matrix of their own.
+    pub batch: u64,
     pub n: u64,
     pub k: u64,
-    /// The format or element type that it is stored in, where the description says.
-    pub format: Option<String>,
+    pub formats: Formats,
     /// The experts, and how many of them each token takes.
     pub routing: Option<[u64; 2]>,
     pub gives_logits: bool,
@@ -47,16 +71,18 @@ pub enum Load {
 pub struct Shape {
     pub name: String,
     pub product: Product,
-    pub format: Option<String>,
+    pub formats: Formats,
     /// Its second operand is a weight, and not an activation.
     pub has_weight: bool,
 }
 
 impl Weight {
     pub fn shape(&self, rows: u64) -> Shape {
-        let product =
-            Product { routing: self.routing, ..Product::new(rows, self.n, self.k, [true, true]) };
-        Shape { name: self.name.clone(), product, format: self.format.clone(), has_weight: true }
+        let product = Product {
+            routing: self.routing,
+            ..Product::new(rows, self.n, self.k, [true, true]).batched(self.batch)
+        };
+        Shape { name: self.name.clone(), product, formats: self.formats.clone(), has_weight: true }
     }
 }
 
@@ -109,8 +135,12 @@ impl Shape {
         let [_, second] = operand_types(kernel);
         let is_dense = Elem::from_name(&second).is_some();
         let is_batched = !Roles::of(kernel).batches.is_empty();
-        let suits = self.format.as_ref().is_none_or(|format| *format == second)
-            && if self.has_weight { !is_batched } else { is_dense };
+        let suits = !matches!(&self.formats, Formats::Only(format) if *format != second)
+            && if self.has_weight {
+                is_batched == (self.product.extents.batch > 1)
+            } else {
+                is_dense
+            };
         suits.then(|| self.product.dims_for(kernel)).flatten()
     }
 }

@@ -1,6 +1,6 @@
 //! A decoder-only transformer, as one of several devices sees it.
 
-use super::{Load, Shape, Weight};
+use super::{Formats, Load, Shape, Weight};
 use crate::bench::Product;
 use crate::{Error, Result};
 
@@ -22,6 +22,8 @@ pub struct Experts {
     /// How many each token takes.
     pub taken: u64,
     pub inter_size: u64,
+    /// The width of the experts that every token takes, if there are any.
+    pub shared_size: Option<u64>,
 }
 
 /// One device's part of `size`.
@@ -50,7 +52,12 @@ impl Transformer {
 
     /// The products on each of `devices`, which split every layer between them.
     pub fn shapes(&self, load: &Load, devices: u64) -> Result<Vec<Shape>> {
-        let mut shapes = load.shapes(&self.weights(devices)?);
+        Ok([load.shapes(&self.weights(devices)?), self.attention(load, devices)?].concat())
+    }
+
+    /// The products of two activations, whose sizes only some loads give.
+    pub(super) fn attention(&self, load: &Load, devices: u64) -> Result<Vec<Shape>> {
+        let mut shapes = Vec::new();
         if let &Load::Serving { batch, beam, input_length } = load {
             let [heads, kv_heads] = self.local_heads(devices)?;
             let phases = [
@@ -65,7 +72,7 @@ impl Transformer {
                 shapes.extend([scores, values].map(|(name, product)| Shape {
                     name: format!("{phase}.attention_{name}"),
                     product: product.batched(count),
-                    format: None,
+                    formats: Formats::UNKNOWN,
                     has_weight: false,
                 }));
             }
@@ -77,9 +84,10 @@ impl Transformer {
         let ([heads, kv_heads], hidden) = (self.local_heads(devices)?, self.hidden);
         let weight = |name: &str, n, k, routing| Weight {
             name: name.into(),
+            batch: 1,
             n,
             k,
-            format: None,
+            formats: Formats::UNKNOWN,
             routing,
             gives_logits: false,
         };
@@ -87,14 +95,16 @@ impl Transformer {
             weight("qkv", (heads + 2 * kv_heads) * self.head_size, hidden, None),
             weight("attention_output", hidden, heads * self.head_size, None),
         ];
-        if let Some(size) = self.inter_size {
+        let shared_size = self.experts.and_then(|experts| experts.shared_size);
+        for (name, size) in [("ffn", self.inter_size), ("shared", shared_size)] {
+            let Some(size) = size else { continue };
             let size = share("the feed-forward size", size, devices)?;
             weights.extend([
-                weight("ffn_up", size, hidden, None),
-                weight("ffn_down", hidden, size, None),
+                weight(&format!("{name}_up"), size, hidden, None),
+                weight(&format!("{name}_down"), hidden, size, None),
             ]);
         }
-        if let Some(Experts { count, taken, inter_size }) = self.experts {
+        if let Some(Experts { count, taken, inter_size, .. }) = self.experts {
             let (size, routing) =
                 (share("the experts' size", inter_size, devices)?, Some([count, taken]));
             weights.push(weight("router", count, hidden, None));

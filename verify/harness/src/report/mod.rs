@@ -5,9 +5,9 @@ mod chart;
 use crate::bench::{Measurement, geometric_mean};
 use crate::{Error, Result};
 use chart::{Chart, Mark, Series};
-use gemmc_build::{file_name, write_file};
+use gemmc_build::{DistinctNames, OutputFolder, file_name, is_same_file};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Okabe and Ito's colours, which stay apart under colour blindness.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
@@ -32,18 +32,33 @@ pub fn read(path: &Path) -> Result<Vec<Measurement>> {
     lines.collect::<Result<_, _>>().map_err(|why| fail(why.to_string()))
 }
 
+const PAGE: &str = "README.md";
+const RESULTS: &str = "results.jsonl";
+
+/// Refuses a folder in which a report would replace the user's files, before anything is timed.
+pub fn require_room(folder: &Path) -> Result<()> {
+    let folder = OutputFolder::open(folder)?;
+    let names = [PAGE, RESULTS, "time.svg", "roofline.svg"];
+    Ok(names.iter().try_for_each(|name| folder.require_replaceable(name))?)
+}
+
 /// Writes `README.md`, `results.jsonl`, `time.svg`, `roofline.svg`, and `time-KERNEL.svg` for each
-/// kernel if there are several.
-pub fn write(measurements: &[Measurement], folder: &Path) -> Result<()> {
+/// kernel if there are several, and gives the paths. The measurements were read from `inputs`.
+pub fn write(
+    measurements: &[Measurement],
+    inputs: &[PathBuf],
+    folder: &Path,
+) -> Result<Vec<PathBuf>> {
     let all = by_kernel(measurements)?;
     let device = &all[0].cases[0].device;
     let mut charts = vec![
         ("time".to_owned(), time_chart(&all, device)),
         ("roofline".into(), roofline(&all, device)),
     ];
+    let mut names = DistinctNames::default();
     for results in all.chunks(1).filter(|_| all.len() > 1) {
-        charts
-            .push((format!("time-{}", file_name(results[0].kernel)), time_chart(results, device)));
+        let name = names.take(file_name(results[0].kernel));
+        charts.push((format!("time-{name}"), time_chart(results, device)));
     }
     let mut page =
         format!("# Measured on {device}\n\n![Time](time.svg)\n\n![Roofline](roofline.svg)\n");
@@ -52,10 +67,14 @@ pub fn write(measurements: &[Measurement], folder: &Path) -> Result<()> {
     }
     let lines =
         measurements.iter().filter_map(|it| serde_json::to_string(it).ok()).map(|line| line + "\n");
-    let mut files = vec![("README.md".to_owned(), page), ("results.jsonl".into(), lines.collect())];
+    let mut files = vec![(PAGE.to_owned(), page)];
+    if !matches!(inputs, [only] if is_same_file(only, &folder.join(RESULTS))) {
+        files.push((RESULTS.into(), lines.collect()));
+    }
     files
         .extend(charts.into_iter().map(|(name, chart)| (format!("{name}.svg"), chart.to_string())));
-    Ok(files.iter().try_for_each(|(name, text)| write_file(&folder.join(name), text.as_bytes()))?)
+    let files = files.into_iter().map(|(name, text)| (name, text.into_bytes()));
+    Ok(OutputFolder::open(folder)?.write(&Vec::from_iter(files))?)
 }
 
 fn by_kernel(measurements: &[Measurement]) -> Result<Vec<Results<'_>>> {

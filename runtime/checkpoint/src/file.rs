@@ -1,0 +1,138 @@
+//! An open checkpoint.
+
+use crate::{Error, Index, Stored, StoredKind, shards};
+use memmap2::Mmap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+/// How many names an error suggests.
+const SUGGESTED: usize = 6;
+
+/// A safetensors or GGUF checkpoint, with all its shards.
+pub struct TensorFile {
+    path: PathBuf,
+    shards: Vec<(PathBuf, Mmap)>,
+    absent: Vec<PathBuf>,
+    /// The tensors of every shard.
+    pub index: Index,
+}
+
+fn map(path: &Path) -> Result<Mmap, Error> {
+    let file = File::open(path).map_err(|why| Error::reading(path, why))?;
+    // SAFETY: the map is only read. As with every mapped model, it must not be rewritten in
+    // place while it is open; gemmc's own writes replace files by renaming.
+    unsafe { Mmap::map(&file) }.map_err(|why| Error::reading(path, why))
+}
+
+impl TensorFile {
+    /// Opens a file, any one of its shards, a safetensors index, or a folder that holds one
+    /// checkpoint. Only the headers are read.
+    pub fn open(path: &Path) -> Result<TensorFile, Error> {
+        let file = TensorFile::open_partly(path)?;
+        if let Some(absent) = file.absent.first() {
+            return Err(Error::reading(path, format!("its shard {} is missing", absent.display())));
+        }
+        let found = file.index.tensors.len() as u64;
+        match file.index.metadata.integer("split.tensors.count") {
+            Some(count) if file.shards.len() > 1 && count != found => {
+                Err(Error::reading(path, format!("its shards hold {found} tensors, not {count}")))
+            }
+            _ => Ok(file),
+        }
+    }
+
+    /// Like [`open`](Self::open), but shards may be missing.
+    pub fn open_partly(path: &Path) -> Result<TensorFile, Error> {
+        let path = if path.is_dir() { shards::only_in(path)? } else { path.into() };
+        let bytes = map(&path)?;
+        let paths = match Index::parse(&bytes) {
+            Ok(header) => shards::beside(&path, &header)?,
+            Err(why) => {
+                shards::listed_by(&path, &bytes).ok_or_else(|| Error::reading(&path, why))?
+            }
+        };
+        let (present, absent): (Vec<_>, _) = paths.into_iter().partition(|path| path.exists());
+        let mut file = TensorFile { path, shards: Vec::new(), absent, index: Index::default() };
+        present.into_iter().try_for_each(|shard| file.add(shard))?;
+        Ok(file)
+    }
+
+    /// The checkpoint in `folder` that is named as transformers names a model's weights.
+    pub fn usual_in(folder: &Path) -> Option<PathBuf> {
+        shards::usual_in(folder)
+    }
+
+    fn add(&mut self, path: PathBuf) -> Result<(), Error> {
+        let (bytes, shard) = (map(&path)?, self.shards.len());
+        let header = Index::parse(&bytes).map_err(|why| Error::reading(&path, why))?;
+        for (name, stored) in header.tensors {
+            if let Some(other) = self.index.tensors.get(&name) {
+                let other = self.shards[other.shard].0.display();
+                return Err(Error::reading(
+                    &path,
+                    format!("its tensor `{name}` is in {other} too"),
+                ));
+            }
+            self.index.tensors.insert(name, Stored { shard, ..stored });
+        }
+        if shard == 0 {
+            (self.index.metadata, self.index.is_gguf) = (header.metadata, header.is_gguf);
+        }
+        self.shards.push((path, bytes));
+        Ok(())
+    }
+
+    /// The file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Every file that it reads.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        [self.path()].into_iter().chain(self.shards.iter().map(|(path, _)| path.as_path()))
+    }
+
+    /// What the header says of a tensor. The error lists the names most like `name`.
+    pub fn stored(&self, name: &str) -> Result<&Stored, Error> {
+        self.index.tensors.get(name).ok_or_else(|| {
+            let mut names = Vec::from_iter(self.index.tensors.keys().map(String::as_str));
+            names.sort_by_cached_key(|known| unlikeness(known, name));
+            if names.len() > SUGGESTED {
+                names.splice(SUGGESTED.., [".."]);
+            }
+            let absent = self.absent.first().map(|it| format!(", and {} is missing", it.display()));
+            let (path, names, absent) =
+                (self.path.display(), names.join(", "), absent.unwrap_or_default());
+            Error(format!("{path} has no tensor `{name}`; it has [{names}]{absent}"))
+        })
+    }
+
+    /// A tensor's description and bytes.
+    pub fn tensor(&self, name: &str) -> Result<(&Stored, &[u8]), Error> {
+        let stored = self.stored(name)?;
+        let (path, map) = self
+            .shards
+            .get(stored.shard)
+            .ok_or_else(|| Error(format!("`{name}` is not of this file")))?;
+        if let StoredKind::Unknown(_) = stored.kind {
+            let kind = &stored.kind;
+            return Err(Error::reading(
+                path,
+                format!("its tensor `{name}` has the unknown {kind}"),
+            ));
+        }
+        let rest = usize::try_from(stored.offset).ok().and_then(|offset| map.get(offset..));
+        let bytes = rest.and_then(|rest| rest.get(..usize::try_from(stored.bytes).ok()?));
+        let truncated =
+            || Error(format!("{} ends before its tensor `{name}` does", path.display()));
+        Ok((stored, bytes.ok_or_else(truncated)?))
+    }
+}
+
+/// How many bytes two names have outside the start and the end that they share.
+fn unlikeness(a: &str, b: &str) -> usize {
+    let start = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+    let [a, b] = [a, b].map(|name| &name.as_bytes()[start..]);
+    let end = a.iter().rev().zip(b.iter().rev()).take_while(|(a, b)| a == b).count();
+    a.len() + b.len() - 2 * end
+}
