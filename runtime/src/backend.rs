@@ -31,6 +31,11 @@ pub trait Backend: Any + Send + Sync {
         false
     }
 
+    /// Whether its tensor cores may miss even a sum of small integers, as RDNA3's do.
+    fn has_inexact_tensor_cores(&self, arch: &str) -> bool {
+        arch.starts_with("gfx11")
+    }
+
     /// Zeroed memory, aligned to 256 bytes. `bytes` is not 0.
     fn allocate(&self, bytes: u64) -> Result<Box<dyn Memory>>;
 

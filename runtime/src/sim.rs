@@ -5,7 +5,7 @@ use crate::backend::{self, Backend, Launch, Region, Value, downcast};
 use crate::{Device, DeviceInfo, Error, Limits, Result};
 use gemmc_bundle::{Arg, COUNTER_BYTES, Step, Tensor};
 use gemmc_ir::Function;
-use gemmc_sim::{Argument, Fault};
+use gemmc_sim::{Argument, Fault, Rounding};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -66,6 +66,16 @@ pub fn set_iteration_limit(device: &Device, limit: u64) -> Result<()> {
     Ok(())
 }
 
+/// Vulkan's cooperative matrices are given the coarser of NVIDIA's rules.
+fn rounding(arch: &str) -> Rounding {
+    match arch {
+        "sm_90a" => Rounding::Hopper,
+        "sm_75" | "sm_80" | "vulkan1_2" => Rounding::Ampere,
+        "gfx1100" => Rounding::Rdna3,
+        _ => Rounding::Nearest,
+    }
+}
+
 fn fault(fault: Fault) -> Error {
     Error::driver("simulator", fault)
 }
@@ -99,6 +109,7 @@ impl Machine {
             gemmc_sim::Launch::new(pairs().map(|(a, v)| argument(launch, a, v)).collect());
         args.subgroup_size = self.subgroup_size;
         args.reads_whole_words = module.narrow_addresses;
+        args.rounding = module.rounding;
         args.overlaps = launch.step.overlaps;
         let workspace = pairs().find_map(|pair| match pair {
             (Arg::Workspace, Value::Buffer(region)) => Some(*region),
@@ -182,7 +193,7 @@ impl Backend for Simulator {
         memory.write(to.offset, &data).map_err(fault)
     }
 
-    fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
+    fn load(&self, arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
         let function = Function::from_bytes(&step.program.ir);
         let function = function.map_err(|why| Error::driver("reading the IR", why))?;
         let launched = (step.threads, step.cluster, step.shared_bytes);
@@ -190,7 +201,11 @@ impl Backend for Simulator {
             return Err(Error::driver("simulator", "a step's geometry is not its program's"));
         }
         let program = Arc::new(gemmc_sim::Program::new(&function).map_err(fault)?);
-        Ok(Box::new(Module { program, narrow_addresses: function.narrow_addresses }))
+        Ok(Box::new(Module {
+            program,
+            narrow_addresses: function.narrow_addresses,
+            rounding: rounding(arch),
+        }))
     }
 
     fn queue(&self) -> Arc<dyn backend::Queue> {
@@ -236,6 +251,7 @@ impl Drop for Memory {
 struct Module {
     program: Arc<gemmc_sim::Program>,
     narrow_addresses: bool,
+    rounding: Rounding,
 }
 
 impl backend::Module for Module {}

@@ -8,14 +8,14 @@ use gemmc_harness::files::TensorFile;
 use gemmc_harness::{NamedDevice, Subject, run};
 
 /// A file of `tests/vectors`: the bytes of a matrix, and what its own library decodes.
-struct Vector {
-    format: String,
-    buffers: Vec<Bytes>,
-    shape: [u64; 2],
-    decoded: Vec<f64>,
+pub struct Vector {
+    pub format: String,
+    pub buffers: Vec<Bytes>,
+    pub shape: [u64; 2],
+    pub decoded: Vec<f64>,
 }
 
-fn vectors() -> Vec<Vector> {
+pub fn vectors() -> Vec<Vector> {
     let folder = root().join("tests/vectors");
     let read = |line: &str| {
         let (name, format) = line.split_once(' ').unwrap();
@@ -31,7 +31,7 @@ fn vectors() -> Vec<Vector> {
 }
 
 impl Vector {
-    fn sizes(&self, rows: usize) -> String {
+    pub fn sizes(&self, rows: usize) -> String {
         format!("M={rows},N={},K={}", self.shape[0], self.shape[1])
     }
 

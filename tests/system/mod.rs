@@ -4,6 +4,7 @@
 //! `GEMMC_TEST_DEVICES=cuda,sim:gfx942` names the devices instead. Those that need more than Rust
 //! are ignored: add `-- --include-ignored`.
 
+mod accuracy;
 mod build;
 mod checkpoints;
 mod decoding;

@@ -1,7 +1,9 @@
 //! The promises that hold for a whole kind of launch.
 
 use crate::rig::{self, Case, compile, devices, try_compile};
+use gemmc_element::Elem;
 use gemmc_harness::data::{Bytes, Data};
+use gemmc_harness::oracle::Expected;
 use gemmc_harness::tester::{self, Coverage, Options};
 
 #[test]
@@ -78,7 +80,7 @@ fn activation_functions_are_finite_where_their_values_are() {
     }
 }
 
-/// Every element is held to `3e-5 + 3e-6 * sum|terms|`, which the reference's bound never passes.
+/// At these depths every element is also held to `3e-5 + 3e-6 * sum|terms|`.
 /// Without `fast` devices, which take every shape with every kernel, the kernels share them out.
 fn require_speech_tolerance(fast: &[gemmc_harness::NamedDevice]) {
     #[rustfmt::skip]
@@ -95,7 +97,16 @@ fn require_speech_tolerance(fast: &[gemmc_harness::NamedDevice]) {
                 false => (Case::on(&spec, fast), 1),
             };
             for [n, k, m] in SHAPES.into_iter().skip((2 * turn + half) % step).step_by(step) {
-                case.passes(&format!("M={m},N={n},K={k}"), Data::Random);
+                let dims = case.sizes(&format!("M={m},N={n},K={k}")).remove(0);
+                let inputs = case.generated(&dims, Data::Random);
+                let expected = Expected::all(&rig::PROGRAM.instance(&spec).unwrap(), &inputs);
+                let bias = inputs.params.get(2).map_or(vec![0.0], |it| it[0].elements(Elem::F32));
+                for (who, found) in case.results(inputs) {
+                    let wanted = expected.products().zip(bias.iter().cycle());
+                    for (found, ([product, terms], bias)) in found.into_iter().zip(wanted) {
+                        assert!((found - product - bias).abs() <= 3e-5 + 3e-6 * terms, "{who}");
+                    }
+                }
             }
         }
     }

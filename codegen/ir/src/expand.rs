@@ -9,7 +9,7 @@ const INFINITY: u32 = 0x7f80_0000;
 const HIDDEN_BIT: u32 = 0x0080_0000;
 
 /// `function` without the operations for which `lacks` holds, among `BitSelect`, `AndOr`,
-/// `Permute`, `FunnelShr`, `Dot4`, `DivExact`, and those on halves and 8-bit floats.
+/// `Permute`, `FunnelShr`, `Dot4`, `DivExact`, `Reciprocal`, and those on halves and 8-bit floats.
 ///
 /// Results keep their bits, but for which NaN is made. Only the `bf16` pair operations rely on
 /// the target's `f32` subnormals, and their `PairFma` needs a product in the normal range of `f32`.
@@ -60,6 +60,7 @@ impl Expander<'_> {
             (Alu::Dot4 { a_signed }, &[x, y, sum]) => (0..4).fold(sum, |sum, lane| {
                 b.add(sum, b.mul(self.byte(x, lane, a_signed), self.byte(y, lane, true)))
             }),
+            (Alu::Reciprocal, &[x]) => b.div(b.float(1.0), x),
             (Alu::DivExact, &[x, y]) => self.divide(b.bitcast(x), b.bitcast(y)),
             (Alu::UnpackHalf { half, high }, &[word]) => self.unpack(half, high, word),
             (Alu::PackHalves(half), &[low, high]) => self.pack(half.elem(), low, high),

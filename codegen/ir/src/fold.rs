@@ -57,6 +57,7 @@ pub fn evaluate(alu: Alu, ty: Type, args: [u64; 3]) -> u64 {
         (Alu::Abs, _) => x.abs().to_bits(),
         (Alu::Neg, _) => (-x).to_bits(),
         (Alu::Sqrt, _) => x.sqrt().to_bits(),
+        (Alu::Reciprocal, _) => x.recip().to_bits(),
         (Alu::Exp2, _) => x.exp2().to_bits(),
         (Alu::Log2, _) => x.log2().to_bits(),
         (Alu::UnpackHalf { half, high }, _) => {

@@ -252,6 +252,8 @@ pub enum Alu {
     E4m3ToHalves,
     /// `(low, high)`: two `F32`s, rounded and saturated into `e4m3` or `e5m2` in the low half.
     PackFp8(Elem),
+    /// One over an `F32`, within a few units in the last place. Subnormals may count as zero.
+    Reciprocal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

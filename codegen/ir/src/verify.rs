@@ -387,7 +387,7 @@ fn alu_arguments(alu: Alu, args: &[Type]) -> Checked<Types> {
             smallvec![Word; 2]
         }
         BitSelect | AndOr | Permute | FunnelShr | Dot4 { .. } | PairFma(_) => smallvec![Word; 3],
-        FloatToSigned | Abs | Neg | Sqrt | Exp2 | Log2 => smallvec![F32],
+        FloatToSigned | Abs | Neg | Sqrt | Exp2 | Log2 | Reciprocal => smallvec![F32],
         DivExact | PackHalves(_) | PackFp8(Elem::E4M3 | Elem::E5M2) => smallvec![F32; 2],
         PackFp8(_) => return Err("it packs only e4m3 and e5m2".into()),
         Fma => smallvec![F32; 3],

@@ -171,16 +171,6 @@ impl Analysis {
         Some((min + zero, max + zero))
     }
 
-    /// The greatest magnitude that multiplies the scale; 1 where that is unknown or there is none.
-    pub fn largest_code(&self) -> u32 {
-        let zero = match (self.constant_zero(), self.form.zero) {
-            (None, Some(zero)) => self.range(zero).0.abs().max(self.range(zero).1.abs()),
-            _ => 0,
-        };
-        let range = self.code_range().filter(|_| self.has_scale());
-        range.map_or(1, |(min, max)| (max.max(-min) + zero as f64).ceil() as u32)
-    }
-
     pub(super) fn range(&self, id: NodeId) -> (i64, i64) {
         match self.graph[id].ty {
             Type::Int { min, max } => (min, max),

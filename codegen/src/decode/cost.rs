@@ -60,9 +60,7 @@ fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> Vec<Op> {
                 let four = four.map(|i| group[i].clone());
                 match (how, packing) {
                     (Unpacking::Values(half), _) => words.extend(decoder.halves(&four, half)),
-                    (_, Packing::Halves(half)) => {
-                        words.extend(decoder.summed_codes(&four, half).words)
-                    }
+                    (_, Packing::Halves(half)) => words.extend(decoder.summed_codes(&four, half).0),
                     (_, Packing::Bytes) => words.push(decoder.bytes(&four)),
                 }
             }

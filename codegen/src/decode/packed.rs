@@ -8,8 +8,7 @@ use gemmc_bundle::Numerics;
 use gemmc_element::Elem;
 use gemmc_ir::{Alu, Builder, Half, Value};
 
-/// Four codes in 16-bit floats, two to a word. Each lane holds exactly `code / gain + bias`, so a
-/// sum over them can be corrected afterwards instead of each lane.
+/// Four codes in 16-bit floats, two to a word. Each lane holds exactly `code / gain + bias`.
 pub struct HalfCodes {
     pub words: [Value; 2],
     pub bias: [f32; 4],
@@ -60,37 +59,24 @@ impl Analysis {
         }
     }
 
-    /// A matrix unit rounds a sum of subnormals as if each had a leading one. This is that one, in
-    /// codes, where [`Decoder::summed_codes`] gives subnormals, and otherwise 0.
-    pub fn subnormal_bias(&self, half: Half) -> u32 {
-        let is_magnitude =
-            self.has_sign() && matches!(self.code, Code::Int { min: 0.., max: ..256 });
-        if is_magnitude && half == Half::F16 { 1 << mantissa_bits(half) } else { 0 }
+    /// Whether [`Decoder::summed_codes`] gives subnormals.
+    fn has_subnormal_codes(&self, half: Half) -> bool {
+        half == Half::F16
+            && self.has_sign()
+            && matches!(self.code, Code::Int { min: 0.., max: ..256 })
     }
 
-    /// The roundings of [`Decoder::half_codes`].
+    /// The roundings of [`Decoder::summed_codes`]. A tensor core aligns a subnormal as if it had a
+    /// leading one, which costs the least code about two.
     pub fn code_numerics(&self, half: Half) -> Numerics {
-        match self.has_exact_codes(half) {
-            true => Numerics::default(),
-            false => Numerics { operand_roundings: 1, ..self.half_numerics(half) },
-        }
-    }
-
-    /// The roundings of [`Decoder::halves`], for one operand.
-    pub fn half_numerics(&self, half: Half) -> Numerics {
-        let form = self.form;
-        let scaled = form.scale.is_some() || form.offset.is_some();
-        let inexact = !self.has_exact_codes(half) || self.constant_zero().is_none();
-        Numerics {
-            operand_type: Some(half.elem()),
-            operand_roundings: 2 * u32::from(scaled) + u32::from(inexact),
-            largest_code: self.largest_code(),
-            ..Numerics::default()
-        }
+        let inexact = u32::from(!self.has_exact_codes(half));
+        let operand_roundings = inexact + 2 * u32::from(self.has_subnormal_codes(half));
+        let operand_type = (operand_roundings > 0).then_some(half.elem());
+        Numerics { operand_type, operand_roundings, ..Numerics::default() }
     }
 }
 
-fn mantissa_bits(half: Half) -> u32 {
+pub(super) fn mantissa_bits(half: Half) -> u32 {
     half.elem().float_layout().map_or(0, |layout| layout.mantissa_bits)
 }
 
@@ -100,49 +86,6 @@ pub fn half_pair(b: &Builder, half: Half, [low, high]: [f32; 2]) -> Value {
 }
 
 impl Decoder<'_> {
-    /// Four elements in `half`, two to a word. Any four will do, but those of [`Decoder::order`]
-    /// take the fewest instructions.
-    pub fn halves(&mut self, points: &[Point; 4], half: Half) -> [Value; 2] {
-        let (b, form) = (self.b, self.analysis.form);
-        let codes = self.half_codes(points, half);
-        let variable_zero = form.zero.filter(|_| self.analysis.constant_zero().is_none());
-        let (least, greatest) = variable_zero.map_or((0, 0), |zero| self.analysis.range(zero));
-        let reach = codes.bias.iter().fold(0f32, |reach, bias| reach.max(bias.abs()));
-        let zero_joins_bias = reach as i64 + greatest.max(-least) <= 2 << mantissa_bits(half);
-        [0, 1].map(|pair| {
-            let bias = [codes.bias[2 * pair], codes.bias[2 * pair + 1]];
-            let mut factor = |node, plus: [f32; 2]| {
-                let lanes = [0, 1].map(|lane| {
-                    let value = self.float_at(&points[2 * pair + lane], node);
-                    if plus[lane] == 0.0 { value } else { b.add(value, plus[lane]) }
-                });
-                b.alu(Alu::PackHalves(half), &lanes)
-            };
-            let add = |word: Value, addend: Value| b.alu(Alu::PairAdd(half), &[word, addend]);
-            let unbias = bias.map(|bias| -bias);
-            let mut word = codes.words[pair];
-            let merged = variable_zero.filter(|_| zero_joins_bias);
-            if let Some(zero) = merged {
-                word = add(word, factor(zero, unbias));
-            } else if bias != [0.0; 2] {
-                word = add(word, half_pair(b, half, unbias));
-            }
-            if let (Some(zero), None) = (variable_zero, merged) {
-                word = add(word, factor(zero, [0.0; 2]));
-            }
-            if codes.gain != 1.0 {
-                word = b.alu(Alu::PairMul(half), &[word, half_pair(b, half, [codes.gain; 2])]);
-            }
-            let scale = form.scale.map(|scale| factor(scale, [0.0; 2]));
-            match (scale, form.offset.map(|offset| factor(offset, [0.0; 2]))) {
-                (Some(scale), Some(offset)) => b.alu(Alu::PairFma(half), &[word, scale, offset]),
-                (Some(scale), None) => b.alu(Alu::PairMul(half), &[word, scale]),
-                (None, Some(offset)) => add(word, offset),
-                (None, None) => word,
-            }
-        })
-    }
-
     /// The codes of four elements. Every bias is exact in `half`.
     pub fn half_codes(&mut self, points: &[Point; 4], half: Half) -> HalfCodes {
         let b = self.b;
@@ -167,18 +110,17 @@ impl Decoder<'_> {
         codes
     }
 
-    /// Like [`Decoder::half_codes`], but the gain may be past the range of `half`, so the codes
-    /// can only go into an `f32` sum. A magnitude and a sign then make a subnormal as they are.
-    pub fn summed_codes(&mut self, points: &[Point; 4], half: Half) -> HalfCodes {
-        let is_subnormal = self.analysis.subnormal_bias(half) > 0;
-        let Some((lanes, _)) = is_subnormal.then(|| self.four_codes(points, u32::BITS)).flatten()
-        else {
-            return self.half_codes(points, half);
-        };
+    /// A magnitude and a sign make a subnormal as they are: the code over 2^24.
+    pub(super) fn subnormal_codes(
+        &mut self,
+        points: &[Point; 4],
+        half: Half,
+    ) -> Option<[Value; 2]> {
+        let is_subnormal = self.analysis.has_subnormal_codes(half);
+        let (lanes, _) = is_subnormal.then(|| self.four_codes(points, u32::BITS))??;
         let signs = points.each_ref().map(|point| self.sign(point).unwrap_or_default().shl(7));
         let (low, high) = (gather(self.b, &lanes, 0), gather(self.b, &signs, 0));
-        let words = [0x5140, 0x7362].map(|selector| self.b.permute(low, high, selector));
-        HalfCodes { words, bias: [0.0; 4], gain: 2f32.powi(24) }
+        Some([0x5140, 0x7362].map(|selector| self.b.permute(low, high, selector)))
     }
 
     /// Before the sign and the zero; `None` where no rule beats converting one by one.
@@ -341,13 +283,10 @@ impl Decoder<'_> {
         b.xor(raised, repeated(0x80, 8))
     }
 
-    /// `(scale, offset)` such that an element is `scale * byte + offset`.
+    /// `(scale, offset)` such that an element is `scale * (byte + shift) + offset`.
     pub fn byte_factors(&mut self, point: &Point) -> (Value, Option<Value>) {
-        let b = self.b;
-        let bytes = self.analysis.byte_codes().unwrap_or(ByteCodes { gain: 1.0, shift: 0 });
-        let (scale, offset) = (b.mul(self.scale(point), 1.0 / bytes.gain), self.offset(point));
-        let shifted = || b.fma(scale, bytes.shift as f32, offset.unwrap_or(b.float(0.0)));
-        (scale, if bytes.shift == 0 { offset } else { Some(shifted()) })
+        let gain = self.analysis.byte_codes().map_or(1.0, |bytes| bytes.gain);
+        (self.b.mul(self.scale(point), 1.0 / gain), self.offset(point))
     }
 
     /// The stored bits of elements that fill one word: one, two or four of a dense tensor, or the
@@ -369,11 +308,20 @@ impl HalfCodes {
         if self.gain == 1.0 { self.words } else { self.words.map(amplified) }
     }
 
-    fn remove_bias(&mut self, b: &Builder, half: Half) {
-        for (word, bias) in self.words.iter_mut().zip(self.bias.chunks(2)) {
-            if bias != [0.0; 2] {
-                *word =
-                    b.alu(Alu::PairAdd(half), &[*word, half_pair(b, half, [-bias[0], -bias[1]])]);
+    pub(super) fn largest_bias(&self) -> f32 {
+        self.bias.iter().fold(0.0, |most, bias| most.max(bias.abs()))
+    }
+
+    /// What takes the bias off one of its words, if that has any.
+    pub(super) fn unbias(&self, b: &Builder, half: Half, pair: usize) -> Option<Value> {
+        let bias = [self.bias[2 * pair], self.bias[2 * pair + 1]];
+        (bias != [0.0; 2]).then(|| half_pair(b, half, bias.map(|bias| -bias)))
+    }
+
+    pub(super) fn remove_bias(&mut self, b: &Builder, half: Half) {
+        for pair in 0..2 {
+            if let Some(addend) = self.unbias(b, half, pair) {
+                self.words[pair] = b.alu(Alu::PairAdd(half), &[self.words[pair], addend]);
             }
         }
         self.bias = [0.0; 4];

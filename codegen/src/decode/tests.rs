@@ -62,19 +62,23 @@ fn read(decoder: &mut Decoder, path: Path, points: &[Point; 4]) -> Option<[[Valu
             [0, 1, 2, 3].map(|i| [one, lane(half, words, i), zero])
         }
         Path::HalfCodes(half) if analysis.has_exact_codes(half) => {
-            let codes = match points[0].at(1).constant % 8 {
-                0 => decoder.half_codes(points, half),
-                _ => decoder.summed_codes(points, half),
-            };
-            let code = |i| b.mul(b.sub(lane(half, codes.words, i), codes.bias[i]), codes.gain);
-            [0, 1, 2, 3].map(|i| factored(decoder, i, code(i)))
+            if points[0].at(1).constant % 8 == 0 {
+                let words = decoder.half_codes(points, half).plain(b, half);
+                return Some([0, 1, 2, 3].map(|i| factored(decoder, i, lane(half, words, i))));
+            }
+            let (words, gain) = decoder.summed_codes(points, half);
+            [0, 1, 2, 3].map(|i| {
+                let offset = decoder.summed_offset(&points[i], half).unwrap_or(zero);
+                [decoder.scale(&points[i]), b.mul(lane(half, words, i), gain), offset]
+            })
         }
         Path::Bytes if analysis.byte_codes().is_some() => {
             let word = decoder.bytes(points);
             [0, 1, 2, 3].map(|i| {
                 let byte = b.alu(Alu::ShrSigned, &[b.shl(word, 24 - 8 * i), b.word(24)]);
                 let (scale, offset) = decoder.byte_factors(&points[i as usize]);
-                [scale, b.alu(Alu::SignedToFloat, &[byte]), offset.unwrap_or(zero)]
+                let shift = analysis.byte_codes().unwrap().shift as u32;
+                [scale, b.alu(Alu::SignedToFloat, &[b.add(byte, shift)]), offset.unwrap_or(zero)]
             })
         }
         _ => return None,
@@ -183,11 +187,14 @@ fn check(kernel: &Kernel, home: Home, run: u32) -> Result<(), String> {
                 Path::Halves(half) => {
                     let numerics = analysis.half_numerics(half);
                     let (unit, tiny) = match half {
-                        Half::F16 => (2f64.powi(-11), 2f64.powi(-25)),
-                        Half::BF16 => (2f64.powi(-8), 0.0),
+                        Half::F16 => (2f64.powi(-11), 2f64.powi(-24)),
+                        Half::BF16 => (2f64.powi(-8), 1e-37),
                     };
-                    let one = size * unit + tiny * f64::from(numerics.largest_code);
-                    (one * 1.01 * f64::from(numerics.operand_roundings), largest(half.elem()))
+                    let one = expected.abs() * unit * 1.01 + tiny;
+                    (
+                        one * f64::from(numerics.operand_roundings) + size * 2e-7,
+                        largest(half.elem()),
+                    )
                 }
                 _ => ((size + scale.abs() * 256.0) * 2e-7, 1e30),
             };

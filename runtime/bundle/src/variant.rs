@@ -190,7 +190,7 @@ pub struct Geometry {
 pub struct Numerics {
     /// The type to which operands, and the scales and offsets in them, are rounded.
     pub operand_type: Option<Elem>,
-    /// How many such roundings, each of half a unit, one product may pass through.
+    /// How many such roundings, each of half a unit of its own size, one term may pass through.
     pub operand_roundings: u32,
     /// The greatest code that multiplies a rounded scale, and so magnifies its underflow.
     pub largest_code: u32,

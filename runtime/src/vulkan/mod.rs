@@ -132,6 +132,10 @@ impl Backend for Vulkan {
         &self.0.support.info
     }
 
+    fn has_inexact_tensor_cores(&self, _: &str) -> bool {
+        self.0.support.is_amd
+    }
+
     fn is_stand_in(&self) -> bool {
         self.0.support.is_software
     }

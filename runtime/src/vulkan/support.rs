@@ -20,6 +20,7 @@ pub struct Support {
     pub(super) largest_allocation: u64,
     pub(super) is_software: bool,
     pub(super) is_discrete: bool,
+    pub(super) is_amd: bool,
     pub(super) has_push_descriptors: bool,
     /// What a program gets that does not ask for a size.
     pub(super) subgroup_size: u32,
@@ -181,6 +182,7 @@ impl Support {
             largest_allocation: u64::MAX,
             is_software: report.is_software(),
             is_discrete: core.device_type == vk::PhysicalDeviceType::DISCRETE_GPU,
+            is_amd: report.core.vendor_id == 0x1002,
             has_push_descriptors: has(khr::push_descriptor::NAME),
             subgroup_size: report.v11.subgroup_size,
             floats: report.floats(),

@@ -186,3 +186,12 @@ impl Subject {
         &self.kernel.build().variants[index]
     }
 }
+
+/// How a variant computes on the device that it is loaded on.
+pub(crate) fn arithmetic(kernel: &Kernel, variant: usize) -> crate::oracle::Arithmetic {
+    let (build, backend) = (kernel.build(), kernel.device().backend());
+    crate::oracle::Arithmetic {
+        numerics: build.variants[variant].numerics,
+        has_inexact_tensor_cores: backend.has_inexact_tensor_cores(&build.arch),
+    }
+}

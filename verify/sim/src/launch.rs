@@ -9,6 +9,8 @@ pub struct Launch {
     pub args: Vec<Argument>,
     /// A power of two from 4 to 128. A function that fixes its own size ignores it.
     pub subgroup_size: u32,
+    /// How its tensor cores add.
+    pub rounding: crate::Rounding,
     /// Shuffles the order in which blocks and subgroups run.
     pub seed: u64,
     /// A load may read an aligned word of which only a part lies in its buffer, as on a device
@@ -28,6 +30,7 @@ impl Launch {
         Launch {
             args,
             subgroup_size: 32,
+            rounding: crate::Rounding::Nearest,
             seed: 0,
             reads_whole_words: false,
             scratch: 0..0,

@@ -27,5 +27,6 @@ mod registers;
 
 pub use fault::{Fault, FaultKind, Place};
 pub use launch::{Argument, Buffer, Launch, TensorMap};
+pub use matrix::Rounding;
 pub use memory::Memory;
 pub use program::Program;

@@ -13,7 +13,7 @@ pub(super) fn lacks(alu: Alu, arch: &Arch) -> bool {
         // gfx942 converts another kind of fp8, with a different bias and NaN.
         E4m3ToHalves => arch.matrix_unit != Some(MatrixUnit::Rdna4),
         // LLVM puts `AndOr` and `BitSelect` together again.
-        AndOr | BitSelect | PackFp8(_) => true,
+        AndOr | BitSelect | PackFp8(_) | Reciprocal => true,
         UnpackHalf { half, .. } | PackHalves(half) => half == Half::BF16,
         PairAdd(half) | PairMul(half) | PairFma(half) => half == Half::BF16,
         _ => false,
@@ -51,6 +51,7 @@ fn intrinsic(alu: Alu, ty: Type) -> Option<&'static str> {
         (Alu::Fma, _) => "llvm.fma.f32",
         (Alu::Abs, _) => "llvm.fabs.f32",
         (Alu::Sqrt, _) => "llvm.sqrt.f32",
+
         (Alu::Exp2, _) => "llvm.exp2.f32",
         (Alu::Log2, _) => "llvm.log2.f32",
         _ => return None,

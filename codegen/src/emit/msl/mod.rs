@@ -44,6 +44,7 @@ fn lacks(alu: Alu) -> bool {
     matches!(
         alu,
         AndOr
+            | Reciprocal
             | E4m3ToHalves
             | PackFp8(_)
             | PackHalves(Half::BF16)

@@ -52,6 +52,7 @@ impl Printer<'_> {
             (Alu::Abs, _) => ("abs", number),
             (Alu::Neg, _) => ("neg", number),
             (Alu::Sqrt, _) => ("sqrt.approx", number),
+            (Alu::Reciprocal, _) => ("rcp.approx.ftz", number),
             (Alu::Exp2, _) => ("ex2.approx", number),
             (Alu::Log2, _) => ("lg2.approx", number),
             (Alu::Select, _) => return self.select(a, b, c, result),

@@ -4,7 +4,7 @@ use super::records::{GROUP, Held, LINES, QUAD, RECORD_BYTES, Records};
 use super::{SUBGROUP, Shape};
 use crate::index::{Index, Point};
 use crate::lower::epilogue::Epilogue;
-use crate::lower::gemv::has_offset;
+
 use crate::lower::launch::Launch;
 use crate::lower::mma::multiply_halves;
 use crate::lower::problem::Problem;
@@ -43,7 +43,7 @@ pub fn multiply(
     let zeros = |_| [(); 2].map(|()| [(); 4].map(|()| b.var(b.float(0.0))));
     let sums: Sums =
         (0..shape.records[0]).map(|_| (0..shape.records[1]).map(zeros).collect()).collect();
-    let has_offset = has_offset(problem, &problem.dots[0][1]);
+    let has_offset = problem.dots[0][1].analysis.has_offset();
     // Other subgroups hide the loads' latency: fetching a group ahead takes too many registers.
     b.for_range(0, launch.word(problem.k() / GROUP), 1, |group| {
         let passed = b.widen(b.mul(group, RECORD_BYTES));

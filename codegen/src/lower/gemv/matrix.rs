@@ -60,11 +60,7 @@ impl<'p> Matrices<'p> {
     pub fn numerics(problem: &Problem) -> Numerics {
         let is_cast = problem.cast(0).is_some();
         let decoded = problem.dots.iter().map(|[_, w]| w.analysis.half_numerics(Half::F16));
-        let decoded = decoded.filter(|_| !is_cast).reduce(|x, y| Numerics {
-            operand_roundings: x.operand_roundings.max(y.operand_roundings),
-            largest_code: x.largest_code.max(y.largest_code),
-            ..x
-        });
+        let decoded = decoded.filter(|_| !is_cast).max_by_key(|it| it.operand_roundings);
         Numerics { truncated_sum_bits: Some(23), ..decoded.unwrap_or_default() }
     }
 

@@ -31,8 +31,6 @@ use matrix::Matrices;
 use place::Place;
 use shape::{Plan, Shape, Tier, Traits};
 
-pub(super) use shape::has_offset;
-
 const MOST_TOKENS: u32 = 8;
 
 pub struct Gemv;
@@ -113,16 +111,8 @@ impl<'p> Oriented<'p> {
             geometry,
             numerics: match shape.tier {
                 Tier::Matrix | Tier::Registers => Matrices::numerics(problem),
-                Tier::Dot4 => Numerics { code_bias: byte_bias(problem), ..Numerics::default() },
                 _ => Numerics::default(),
             },
         })
     }
-}
-
-/// Codes are shifted into signed bytes, and the shift is summed apart. Both sums may be that much
-/// larger than the codes' own.
-fn byte_bias(problem: &Problem) -> u32 {
-    let codes = problem.dots.iter().filter_map(|[_, w]| w.analysis.byte_codes());
-    codes.map(|it| 2 * it.shift.unsigned_abs() as u32).max().unwrap_or(0)
 }

@@ -4,9 +4,7 @@
 //! as `f32`, `f16` or bytes, and then the factors of each of its segments.
 
 use super::matrix::{RUN, halves};
-use super::shape::{
-    Method, Plan, Tier, has_offset, order, pair_order, quantization, quantizes_in_teams,
-};
+use super::shape::{Method, Plan, Tier, order, pair_order, quantization, quantizes_in_teams};
 use super::words::{load_words, reduce, store_words};
 use crate::decode::{Decoder, Packing};
 use crate::index::{Index, Point};
@@ -82,7 +80,7 @@ impl<'p> Panel<'p> {
                 });
             }
             panels[index].has_sums |=
-                matches!(method, Method::Bytes | Method::Factored) && has_offset(problem, w);
+                matches!(method, Method::Bytes | Method::Factored) && w.analysis.has_offset();
             indices.push(index);
         }
         for panel in &mut panels {

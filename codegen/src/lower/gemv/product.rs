@@ -1,7 +1,7 @@
 //! One thread's products in one step.
 
 use super::panel::{Panel, dot_bytes};
-use super::shape::{Method, Plan, Tier, pair_order, permutes};
+use super::shape::{Method, Plan, Tier, byte_shift, pair_order, permutes};
 use super::stream::Chunk;
 use crate::decode::Code;
 use crate::index::{Index, Point};
@@ -51,8 +51,11 @@ impl Product<'_, '_> {
         for token in 0..tokens {
             let x = self.panel.words(b, Index::constant(token), in_panel, fours.len() as u32);
             let [x_scale, x_sum] = self.panel.segment_factors(b, token, in_panel);
+            // Still in integers, the shift cancels exactly.
+            let total = dot_bytes(b, &x, &vec![b.word(0x0101_0101); x.len()]);
+            let shifted = b.mul(total, byte_shift(self.source()));
             for ((w, factors), sums) in rows.iter().zip(sums.chunks_mut(tokens as usize)) {
-                let product = b.alu(Alu::SignedToFloat, &[dot_bytes(b, w, &x)]);
+                let product = b.alu(Alu::SignedToFloat, &[b.add(dot_bytes(b, w, &x), shifted)]);
                 let product = b.mul(product, x_scale.unwrap_or(b.float(1.0)));
                 add_scaled(b, &mut sums[token as usize], product, x_sum, *factors);
             }

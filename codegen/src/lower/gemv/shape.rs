@@ -123,10 +123,9 @@ pub fn quantization(source: &Source) -> Option<(Elem, u32)> {
     }
 }
 
-/// Whether an element is `scale * code + offset` with an offset.
-pub fn has_offset(problem: &Problem, source: &Source) -> bool {
-    let (scratch, origin) = (Launch::new(problem, 1), Point::default());
-    Matrix::bind(&scratch, source, &origin).decoder().byte_factors(&origin).1.is_some()
+/// What a source's codes exceed the signed bytes that stand for them by.
+pub fn byte_shift(source: &Source) -> u32 {
+    source.analysis.byte_codes().map_or(0, |bytes| bytes.shift as u32)
 }
 
 /// The order in which a `run` of elements along K is cheapest to unpack.
@@ -188,7 +187,7 @@ impl Traits {
         let multiplies_bytes = |(dot, [x, w]): (usize, &[Source; 2])| {
             let x_is_bytes = match quantization(x) {
                 Some((elem, _)) => !elem.is_float(),
-                None => fits_bytes(x) && !has_offset(problem, x),
+                None => fits_bytes(x) && !x.analysis.has_offset() && byte_shift(x) == 0,
             };
             x_is_bytes && fits_bytes(w) && problem.cast(dot).is_none()
         };

@@ -2,11 +2,11 @@
 
 use super::design::Design;
 use super::operands::{Feed, OFFSETS};
-use crate::decode::Decoder;
+use crate::decode::{Decoder, HalfFactors};
 use crate::index::{Index, Point};
 use crate::lower::source::Source;
 use crate::math::tf32_parts;
-use gemmc_ir::{Alu, Builder, Shuffle, Value};
+use gemmc_ir::{Alu, Builder, Half, Shuffle, Value};
 
 /// Lanes that share each row.
 const QUAD: u32 = 4;
@@ -35,6 +35,8 @@ pub struct Rows<'a> {
     dealt: Option<u32>,
     /// For each row, the group whose factors were fetched last, and those.
     fetched: [Option<(u32, Factors)>; 2],
+    /// The same where the weights are evaluated in 16 bits. A word holds a factor of both rows.
+    fetched_halves: Option<(u32, HalfFactors)>,
 }
 
 /// The depth of a group, if four fit a step and their factors take more work than a shuffle.
@@ -42,7 +44,7 @@ pub fn dealt_group(design: &Design, source: &Source) -> Option<u32> {
     let (analysis, operands) = (&source.analysis, &design.operands);
     let is_plain = analysis.scale_bits() == Some(11) && !analysis.has_offset();
     let suits = match operands.feed {
-        Feed::Halves(_) => analysis.constant_zero().is_some(),
+        Feed::Halves(half) => analysis.constant_zero().is_some() && analysis.has_half_factors(half),
         Feed::Rounded(_) => false,
         Feed::Raw | Feed::Bytes | Feed::HalfCodes => true,
     };
@@ -61,7 +63,17 @@ impl<'a> Rows<'a> {
         lane: Value,
         dealt: Option<u32>,
     ) -> Rows<'a> {
-        Rows { b, design, points, decoders, k, lane, dealt, fetched: [None; 2] }
+        Rows {
+            b,
+            design,
+            points,
+            decoders,
+            k,
+            lane,
+            dealt,
+            fetched: [None; 2],
+            fetched_halves: None,
+        }
     }
 
     /// The `depth` elements from `along` on. `starts_group` says whether their offset is to count.
@@ -115,38 +127,41 @@ impl<'a> Rows<'a> {
         else {
             return operands.words(b, self.decoder(row), &points);
         };
-        let (scale, offset) = self.fetch(row, along / group, group);
-        let scaled = |codes: Value| match offset {
-            Some(offset) => b.alu(Alu::PairFma(half), &[codes, scale, offset]),
-            None => b.alu(Alu::PairMul(half), &[codes, scale]),
-        };
-        self.decoder(row).half_codes(four, half).plain(b, half).map(scaled).into()
+        let both = self.fetch_halves(along / group, group, half);
+        let factors = both.map(|word| b.permute(word, word, [0x1010, 0x3232][row]));
+        self.decoder(row).scaled_halves(four, half, [factors; 2]).into()
     }
 
-    /// The factors of the `number`-th group, from the lane that has them. They are pairs of 16 bits
-    /// where the weights are to be.
+    /// Where this lane works out factors for the `number`-th group's turn, and the lane that has
+    /// that group's.
+    fn deal(&self, row: usize, number: u32, group: u32) -> (Point, Value) {
+        let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
+        (own, self.b.or(self.b.and(self.lane, !(QUAD - 1)), number % QUAD))
+    }
+
+    /// The factors of the `number`-th group, from the lane that has them.
     fn fetch(&mut self, row: usize, number: u32, group: u32) -> Factors {
         if let Some((_, factors)) = self.fetched[row].filter(|&(last, _)| last == number) {
             return factors;
         }
-        let (b, operands) = (self.b, &self.design.operands);
-        let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
-        let owner = b.or(b.and(self.lane, !(QUAD - 1)), number % QUAD);
+        let (b, operands, (own, owner)) =
+            (self.b, &self.design.operands, self.deal(row, number, group));
         let shuffled = |value| b.shuffle(Shuffle::Index, value, owner);
-        let decoder = self.decoder(row);
-        let factors = match operands.feed {
-            Feed::Halves(half) => {
-                let (scale, offset) = (decoder.scale(&own), decoder.offset(&own));
-                let both =
-                    shuffled(b.alu(Alu::PackHalves(half), &[scale, offset.unwrap_or(scale)]));
-                (b.permute(both, both, 0x1010), offset.map(|_| b.permute(both, both, 0x3232)))
-            }
-            _ => {
-                let (scale, offset) = operands.factors(b, decoder, &own);
-                (shuffled(scale), offset.map(shuffled))
-            }
-        };
-        self.fetched[row].insert((number, factors)).1
+        let (scale, offset) = operands.factors(b, self.decoder(row), &own);
+        self.fetched[row].insert((number, (shuffled(scale), offset.map(shuffled)))).1
+    }
+
+    fn fetch_halves(&mut self, number: u32, group: u32, half: Half) -> HalfFactors {
+        if let Some((_, factors)) = self.fetched_halves.filter(|&(last, _)| last == number) {
+            return factors;
+        }
+        let (b, [(upper, owner), (lower, _)]) =
+            (self.b, [0, 1].map(|row| self.deal(row, number, group)));
+        let upper = self.decoder(0).half_factors(&upper, half);
+        let both = upper.zip(self.decoder(1).half_factors(&lower, half), |upper, lower| {
+            b.shuffle(Shuffle::Index, b.alu(Alu::PackHalves(half), &[upper, lower]), owner)
+        });
+        self.fetched_halves.insert((number, both)).1
     }
 
     fn quad_lane(&self) -> Index {

@@ -185,7 +185,7 @@ impl Operands {
             Feed::Halves(half) => left.analysis.half_numerics(half),
             _ => Numerics::default(),
         });
-        let rounding = each.max_by_key(|each| (each.operand_roundings, each.largest_code));
+        let rounding = each.max_by_key(|each| each.operand_roundings);
         let truncated_sum_bits = match self.elems[0] {
             Elem::E4M3 | Elem::E5M2 => Some(13),
             _ if self.offsets_depth.is_some() => Some(22),

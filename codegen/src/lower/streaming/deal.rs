@@ -51,16 +51,8 @@ pub struct Deal {
 /// Instructions that add into the same sums, under the same scales.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
-    pub steps: Vec<Step>,
-}
-
-/// One instruction.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Step {
-    /// A lane's four elements, from its first.
-    pub offsets: [u32; 4],
-    /// What their codes stand raised by, in each of the two rows.
-    pub bias: [[f32; 4]; 2],
+    /// For each instruction, a lane's four elements, from its first.
+    pub steps: Vec<[u32; 4]>,
 }
 
 pub fn quad_and_lane(b: &Builder) -> (Value, Value) {
@@ -100,8 +92,7 @@ impl Deal {
         let runs = own.chunk_by(|a, b| a / group == b / group);
         let segment = |run: &[u32]| {
             let (fours, rest) = run.as_chunks::<4>();
-            let steps = fours.iter().map(|&offsets| Step { offsets, bias: [[0.0; 4]; 2] });
-            rest.is_empty().then(|| Segment { steps: steps.collect() })
+            rest.is_empty().then(|| Segment { steps: fours.into() })
         };
         let segments = runs.map(segment).collect::<Option<_>>().filter(|_| is_legal)?;
         Some(Deal { lane_bits, scaling, segments, gain: 1.0 })
@@ -116,38 +107,25 @@ impl Deal {
         Index::below(b.and(lane, 1), 2) * (1 << low) + Index::below(b.shr(lane, 1), 2) * (1 << high)
     }
 
-    /// Orders each segment to suit the storage, and notes the biases that this leads to.
+    /// Orders each segment to suit the storage.
     pub fn fit(&mut self, it: &Operands, decoder: &mut Decoder, site: &Site, aim: Aim) {
+        aim(decoder, 0);
         for segment in &mut self.segments {
-            aim(decoder, 0);
-            let offsets: Vec<u32> = segment.steps.iter().flat_map(|step| step.offsets).collect();
+            let offsets = segment.steps.concat();
             let points: Vec<Point> = offsets.iter().map(|&k| site.point(it, 0, k)).collect();
             let order = decoder.order(&points, Packing::Halves(it.half));
-            for (step, four) in segment.steps.iter_mut().zip(order) {
-                step.offsets = four.map(|position| offsets[position]);
-            }
+            segment.steps = order.into_iter().map(|four| four.map(|at| offsets[at])).collect();
         }
-        for row in (0..2).filter(|_| self.scaling != Scaling::Weights) {
-            aim(decoder, row);
-            for step in self.segments.iter_mut().flat_map(|segment| &mut segment.steps) {
-                let points = step.offsets.map(|k| site.point(it, row, k));
-                let codes = decoder.summed_codes(&points, it.half);
-                step.bias[row] = codes.bias;
-                if it.quantized.is_none() && decoder.offset(&points[0]).is_none() {
-                    self.gain = codes.gain;
-                }
-            }
+        let points = self.segments[0].steps[0].map(|k| site.point(it, 0, k));
+        let is_plain = it.quantized.is_none() && decoder.offset(&points[0]).is_none();
+        if is_plain && self.scaling != Scaling::Weights {
+            self.gain = decoder.summed_codes(&points, it.half).1;
         }
     }
 
     /// Sums that a lane keeps for each tile of tokens.
     pub fn sums_per_lane(&self, shape: &Shape) -> u32 {
         if self.scaling == Scaling::LaneSums && shape.tokens == 1 { 2 } else { 4 }
-    }
-
-    pub fn largest_bias(&self) -> f32 {
-        let steps = self.segments.iter().flat_map(|segment| &segment.steps);
-        steps.flat_map(|step| step.bias).flatten().fold(0.0, |most, bias| most.max(bias.abs()))
     }
 
     /// The token in a lane's column of B, and whether that column takes the lane's activations.

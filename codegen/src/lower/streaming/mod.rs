@@ -192,10 +192,5 @@ fn numerics(it: &Operands, layout: &Layout) -> Numerics {
         Scaling::Weights => (analysis.half_numerics(it.half), 8 * steps.sum::<u32>()),
         sums => (analysis.code_numerics(it.half), 16 / sums.groups() * steps.max().unwrap_or(1)),
     };
-    Numerics {
-        code_bias: analysis.subnormal_bias(it.half).max(deal.largest_bias() as u32),
-        truncated_sum_bits: Some(24),
-        drain_depth: Some(depth),
-        ..rounded
-    }
+    Numerics { truncated_sum_bits: Some(24), drain_depth: Some(depth), ..rounded }
 }

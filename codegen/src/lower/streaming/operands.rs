@@ -121,7 +121,7 @@ impl<'p> Operands<'p> {
         Some(Operands {
             may_scale_weights: !(precision == Precision::Codes && is_exact),
             may_scale_sums: is_exact
-                || matches!(first.analysis.code, crate::decode::Code::Lookup { .. }),
+                || first.analysis.has_rounded_codes(half) && !first.analysis.has_offset(),
             problem,
             half,
             tokens,

@@ -7,7 +7,6 @@ use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::mma::{interleaved, multiply_halves};
 use gemmc_ir::Value;
-use std::collections::BTreeMap;
 
 /// Independent chains of matrix instructions that keep a warp busy.
 const CHAINS: usize = 4;
@@ -23,8 +22,6 @@ pub struct Fragments {
 /// Those, with what follows from them alone.
 pub struct Prepared {
     fragments: Fragments,
-    /// By segment: the sums that cancel the codes' bias.
-    corrections: Vec<Option<[Value; 4]>>,
     /// By segment and column: the sum of the activations, which an offset multiplies.
     totals: Vec<[Value; 2]>,
 }
@@ -66,44 +63,13 @@ struct Decoded {
 
 impl Product<'_> {
     pub fn prepare(&self, fragments: Fragments) -> Prepared {
-        let (b, half, segments) = (&self.launch.b, self.operands.half, &self.deal.segments);
-        // A segment's steps are summed apart by their bias. Where that is one number, the plain sum
-        // of the activations serves both it and the offset.
-        let mut parts: Vec<BTreeMap<_, [[Value; 4]; 2]>> = vec![BTreeMap::new(); segments.len()];
-        let zeros = [b.float(0.0); 4];
-        let pairs = |row: [f32; 4]| [0, 2].map(|i| half_pair(b, half, [row[i], row[i + 1]]));
-        for step in 0..segments[0].steps.len() {
-            for ((segment, words), parts) in segments.iter().zip(&fragments.words).zip(&mut parts) {
-                let bias = segment.steps[step].bias;
-                let sums = parts.entry(bias.map(|row| row.map(f32::to_bits))).or_insert([zeros; 2]);
-                for (sums, weights) in sums.iter_mut().zip([[[1.0; 4]; 2], bias]) {
-                    let weights = interleaved(weights.map(pairs));
-                    *sums = multiply_halves(b, half, &weights, &words[step], *sums);
-                }
-            }
-        }
-        let (mut corrections, mut totals) = (Vec::new(), Vec::new());
-        for parts in &parts {
-            let rows_agree = parts.keys().all(|bias| bias[0] == bias[1]);
-            let spares_registers = rows_agree && !self.starts_from_corrections();
-            let correction = |i: usize| {
-                parts.iter().fold(zeros[0], |sum, (bias, [plain, weighted])| {
-                    match *bias == [[bias[0][0]; 4]; 2] {
-                        true => b.fma(plain[i], -f32::from_bits(bias[0][0]), sum),
-                        false => b.sub(sum, weighted[i]),
-                    }
-                })
-            };
-            let is_biased =
-                parts.keys().flatten().flatten().any(|&bias| f32::from_bits(bias) != 0.0);
-            let sources = if spares_registers { [0, 1, 0, 1] } else { [0, 1, 2, 3] };
-            corrections.push(is_biased.then(|| sources.map(correction)));
-            totals.push([0, 1].map(|column| {
-                let plain = parts.values().map(|[plain, _]| plain[column]);
-                plain.reduce(|x, y| b.add(x, y)).unwrap_or(zeros[0])
-            }));
-        }
-        Prepared { fragments, corrections, totals }
+        let (b, half) = (&self.launch.b, self.operands.half);
+        let ones = [half_pair(b, half, [1.0; 2]); 4];
+        let zeros = vec![[b.float(0.0); 4]; self.deal.segments.len()];
+        let totals = self.interleave(zeros, |segment, step, sums| {
+            multiply_halves(b, half, &ones, &fragments.words[segment][step], sums)
+        });
+        Prepared { fragments, totals: totals.iter().map(|sums| [sums[0], sums[1]]).collect() }
     }
 
     /// Folds each segment's steps into its own sums, a few segments abreast, since an instruction
@@ -118,11 +84,6 @@ impl Product<'_> {
             }
         }
         sums
-    }
-
-    /// That costs no instruction, but four registers a segment instead of one or two.
-    fn starts_from_corrections(&self) -> bool {
-        self.deal.segments.len() <= if self.deal.scaling == Scaling::LaneSums { 2 } else { 4 }
     }
 
     /// Adds the span's products to `sums`, which has four for each of `tokens`.
@@ -145,10 +106,6 @@ impl Product<'_> {
         let is_short_of_chains =
             tokens.len() == 1 && segments.len() < CHAINS && self.deal.scaling != Scaling::LaneSums;
         let splits = !scales_weights && is_short_of_chains && segments[0].steps.len() > 4;
-        let first_chain = |segment: usize, tile: usize| {
-            let correction = tokens.get(tile).and_then(|it| it.corrections[segment]);
-            correction.filter(|_| self.starts_from_corrections()).unwrap_or(zeros)
-        };
         let step = |segment: usize, step: usize, mut chains: [[Value; 4]; 2]| {
             let weights = [0, 1]
                 .map(|row| rows.get(row).map_or([b.word(0); 2], |it| it[segment].words[step]));
@@ -159,9 +116,8 @@ impl Product<'_> {
             }
             chains
         };
-        let starts = (0..segments.len()).map(|segment| [0, 1].map(|i| first_chain(segment, i)));
         let chains = match scales_weights {
-            false => self.interleave(starts.collect(), step),
+            false => self.interleave(vec![[zeros; 2]; segments.len()], step),
             true => {
                 let mut chains = vec![[zeros; 2]; if tokens.len() == 1 { 3 } else { 1 }];
                 let steps = (0..segments.len()).flat_map(|segment| {
@@ -199,15 +155,6 @@ impl Product<'_> {
         [segment, i]: [usize; 2],
     ) -> Value {
         let (b, total) = (&self.launch.b, tokens.totals[segment][i % 2]);
-        let steps = &self.deal.segments[segment].steps;
-        let bias = steps[0].bias[0][0];
-        let is_even = steps.iter().all(|step| step.bias == [[bias; 4]; 2]);
-        let codes = match tokens.corrections[segment].filter(|_| !self.starts_from_corrections()) {
-            // This spares the correction's own register.
-            Some(_) if is_even => b.fma(total, -bias, codes),
-            Some(correction) => b.add(codes, correction[i]),
-            None => codes,
-        };
         let with_offset = |sum| row.offset.map_or(sum, |offset| b.fma(total, offset, sum));
         match &tokens.fragments.scales {
             Some(all) => b.fma(with_offset(b.mul(codes, row.scale)), all[segment][i % 2], sum),
@@ -217,29 +164,22 @@ impl Product<'_> {
 
     fn decode(&self, decoder: &mut Decoder, site: &Site, row: usize, segment: &Segment) -> Decoded {
         let (b, it) = (&self.launch.b, self.operands);
-        let first = segment.steps[0].offsets[0];
+        let first = segment.steps[0][0];
         let inside = site.end.map(|end| b.lt((site.start.clone() + first).value(b), end));
         let or_zero = |value: Value| inside.map_or(value, |inside| b.select(inside, value, 0));
         let mut gain = 1.0;
         let words = segment.steps.iter().map(|step| {
-            let points = step.offsets.map(|k| site.point(it, row, k));
+            let points = step.map(|k| site.point(it, row, k));
             if self.deal.scaling == Scaling::Weights {
                 return decoder.halves(&points, it.half).map(or_zero);
             }
-            let codes = decoder.summed_codes(&points, it.half);
-            gain = codes.gain / self.deal.gain;
-            // The rehearsal in `fit` may have found a code elsewhere in its word.
-            [0, 1].map(|pair| {
-                let change =
-                    [0, 1].map(|i| step.bias[row][2 * pair + i] - codes.bias[2 * pair + i]);
-                let add = gemmc_ir::Alu::PairAdd(it.half);
-                let moved = || b.alu(add, &[codes.words[pair], half_pair(b, it.half, change)]);
-                or_zero(if change == [0.0; 2] { codes.words[pair] } else { moved() })
-            })
+            let (words, own_gain) = decoder.summed_codes(&points, it.half);
+            gain = own_gain / self.deal.gain;
+            words.map(or_zero)
         });
         let words = words.collect();
         let point = site.point(it, row, first);
         let scale = or_zero(b.mul(decoder.scale(&point), gain));
-        Decoded { words, scale, offset: decoder.offset(&point).map(or_zero) }
+        Decoded { words, scale, offset: decoder.summed_offset(&point, it.half).map(or_zero) }
     }
 }

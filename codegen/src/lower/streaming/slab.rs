@@ -283,7 +283,7 @@ impl<'a> Slab<'a> {
             }
         };
         let words = deal.segments.iter().map(|segment| {
-            let offsets = segment.steps.iter().map(|step| step.offsets);
+            let offsets = segment.steps.iter().copied();
             offsets.map(|[k0, k1, k2, k3]| [pair(k0, k1), pair(k2, k3)]).collect()
         });
         let words = words.collect();
@@ -294,7 +294,7 @@ impl<'a> Slab<'a> {
                 b.add(self.row_of(deal.sum_token(b, quad_and_lane(b).1, tile, column)), lane)
             });
             let scales = deal.segments.iter().map(|segment| {
-                let at = self.row.scales + segment.steps[0].offsets[0] / run * 4;
+                let at = self.row.scales + segment.steps[0][0] / run * 4;
                 rows.map(|row| b.bitcast(b.load(Access::aligned(Space::Shared, 4).at(at), row)[0]))
             });
             scales.collect()

@@ -124,7 +124,6 @@ impl Method {
                     _ if source.dense_elem().is_some() => 0,
                     _ => own.operand_roundings,
                 };
-                numerics.largest_code = numerics.largest_code.max(own.largest_code);
             }
             numerics.operand_roundings = numerics.operand_roundings.max(roundings);
         }

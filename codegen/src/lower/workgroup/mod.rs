@@ -196,7 +196,7 @@ fn numerics(problem: &Problem) -> Numerics {
     Numerics {
         operand_type: Some(Elem::F16),
         operand_roundings: problem.dots[0].iter().filter(is_rounded).count() as u32,
-        largest_code: 1,
+
         truncated_sum_bits: Some(23),
         ..Numerics::default()
     }

@@ -5,7 +5,7 @@ use super::{GROUP, Method, STRETCH, Shape, is_addressed};
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
 use crate::lower::epilogue::Epilogue;
-use crate::lower::gemv::has_offset;
+
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
@@ -246,7 +246,7 @@ pub fn multiply(
 /// Adds to `sum` the group that lies `within` the stretch, given the sums of its codes' products.
 fn add_scaled([x, w]: &[Operand; 2], within: u32, sum: Fragment, of_codes: Fragment) {
     let (b, problem, within) = (&x.launch.b, x.launch.problem, Index::constant(within));
-    let has_offset = has_offset(problem, &problem.dots[0][1]);
+    let has_offset = problem.dots[0][1].analysis.has_offset();
     for_each_element(b, sum, Some(of_codes), |row, column, sums| {
         let factors = x.factors_at(row, &within).zip(w.factors_at(column, &within));
         factors.map_or(sums[0], |([x_scale, x_sum], [scale, offset])| {

@@ -177,8 +177,11 @@ impl Workload {
             Ok(kernel.result_elem.decode(u32::from_le_bytes(bytes)))
         });
         let found = found.collect::<Result<Vec<_>>>()?;
-        let intervals =
-            self.expected.intervals(kernel, &self.inputs, &subject.variant(variant).numerics);
+        let intervals = self.expected.intervals(
+            kernel,
+            &self.inputs,
+            &crate::subject::arithmetic(&subject.kernel, variant),
+        );
         Ok(self.expected.compare(
             &shape_of(&kernel.result_dims, &self.inputs.dims),
             &intervals,

@@ -13,7 +13,7 @@ pub(crate) use solve::conjuncts;
 pub use trial::{Fault, Trial};
 
 use crate::data::{Data, Generator};
-use crate::subject::{Subject, is_emulated, is_simulator};
+use crate::subject::{Subject, arithmetic, is_emulated, is_simulator};
 use crate::{Error, Sizes, watchdog};
 use gemmc_build::{Observer, Stage};
 use gemmc_bundle::Variant;
@@ -203,10 +203,10 @@ impl Tester<'_> {
         if let Err(Error::Runtime(gemmc_runtime::Error::Unsuitable { reason, .. })) = &outcome {
             return self.record(|report| report.skipped.push(job.finding(Some(case), reason)));
         }
-        let numerics = &job.subject.variant(job.variant).numerics;
+        let arithmetic = &arithmetic(kernel, job.variant);
         let verdict = outcome
             .map_err(Fault::from)
-            .and_then(|outcome| trial.judge(&outcome, numerics, placement));
+            .and_then(|outcome| trial.judge(&outcome, arithmetic, placement));
         self.record(|report| {
             report.cases += 1;
             report.failures.extend(verdict.err().map(|fault| job.finding(Some(case), fault)));

@@ -3,11 +3,12 @@
 use super::Case;
 use super::placement::{Place, Placement};
 use crate::data::{Bytes, Generator, Inputs};
-use crate::oracle::{Expected, Interval, Mismatch};
+use crate::oracle::{Arithmetic, Expected, Interval, Mismatch};
 use crate::roles::{for_each_index, offset_of, shape_of};
 use crate::staged::{Argument, POISON, Slot, Staged};
+use crate::subject::arithmetic;
 use crate::{Error, Result};
-use gemmc_bundle::{COUNTER_BYTES, Numerics};
+use gemmc_bundle::COUNTER_BYTES;
 use gemmc_dsl::model::{self, Storage};
 use gemmc_element::Elem;
 use gemmc_runtime::{Device, Kernel};
@@ -45,7 +46,7 @@ pub struct Trial<'k> {
     model: &'k model::Kernel,
     inputs: Inputs,
     expected: Expected,
-    intervals: Mutex<Vec<(Numerics, Arc<[Interval]>)>>,
+    intervals: Mutex<Vec<(Arithmetic, Arc<[Interval]>)>>,
 }
 
 /// What the launches left in memory, guards included.
@@ -143,7 +144,7 @@ impl<'k> Trial<'k> {
         launches: u32,
     ) -> Result<Vec<f64>, Fault> {
         let outcome = self.launch(kernel, variant, placement, launches)?;
-        self.judge(&outcome, &kernel.build().variants[variant].numerics, placement)
+        self.judge(&outcome, &arithmetic(kernel, variant), placement)
     }
 
     fn result_layout<'p>(&self, placement: &'p Placement) -> Layout<'p> {
@@ -241,7 +242,7 @@ impl<'k> Trial<'k> {
     pub(super) fn judge(
         &self,
         outcome: &Outcome,
-        numerics: &Numerics,
+        arithmetic: &Arithmetic,
         placement: &Placement,
     ) -> Result<Vec<f64>, Fault> {
         let (layout, first) = (self.result_layout(placement), &outcome.first);
@@ -251,7 +252,7 @@ impl<'k> Trial<'k> {
             rest[row].fill(POISON);
         });
         let found = Bytes::from(elements).elements(layout.elem);
-        let intervals = self.intervals(numerics);
+        let intervals = self.intervals(arithmetic);
         if let Some(mismatch) = self.expected.compare(&layout.shape, &intervals, &found) {
             return Err(Fault::Wrong(mismatch));
         }
@@ -265,14 +266,14 @@ impl<'k> Trial<'k> {
         judge_workspace(&outcome.workspace).map(|()| found)
     }
 
-    fn intervals(&self, numerics: &Numerics) -> Arc<[Interval]> {
+    fn intervals(&self, arithmetic: &Arithmetic) -> Arc<[Interval]> {
         let known = || self.intervals.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, intervals)) = known().iter().find(|(known, _)| known == numerics) {
+        if let Some((_, intervals)) = known().iter().find(|(known, _)| known == arithmetic) {
             return intervals.clone();
         }
         let intervals: Arc<[Interval]> =
-            self.expected.intervals(self.model, &self.inputs, numerics).into();
-        known().push((*numerics, intervals.clone()));
+            self.expected.intervals(self.model, &self.inputs, arithmetic).into();
+        known().push((*arithmetic, intervals.clone()));
         intervals
     }
 }

@@ -29,7 +29,9 @@ pub(super) fn tensor(
     }
     let values: Vec<f64> = match (data, operands().find(|operand| operand.param == param)) {
         (Data::Timing, _) => return pattern(elem, count, rng),
-        (Data::Random, _) | (Data::Ties, None) => (0..count).map(|_| random(elem, rng)).collect(),
+        (Data::Random, _) | (Data::Ties | Data::Outliers | Data::Tiny, None) => {
+            (0..count).map(|_| random(elem, rng)).collect()
+        }
         (_, None) => (0..count).map(|_| factor(elem, rng)).collect(),
         (_, Some(operand)) => operand_values(kernel, operand, elem, &shape, data, rng),
     };
@@ -112,6 +114,12 @@ fn operand_values(
             Data::Exact | Data::Ranged => row.fill_with(|| factor(elem, rng)),
             _ => row.fill_with(|| elem.round(random(elem, rng))),
         }
+        if data == Data::Outliers && rng.bool() {
+            row.iter_mut().for_each(|value| *value = elem.round(value.abs()));
+        }
+        if data == Data::Outliers && is_activation && (start == 0 || rng.bool()) {
+            row[rng.usize(..depth)] = elem.round(4000.0);
+        }
         if let Some(Conversion::Quantize { elem: code, group }) = operand.conversion {
             let greatest = code.round(1e9);
             for run in row.chunks_mut(group.map_or(depth, |group| group as usize).max(1)) {
@@ -135,7 +143,11 @@ fn operand_values(
         if data == Data::Ties && multiplies_stored_floats(kernel) && rng.u32(..4) == 0 {
             row[if rng.bool() { 0 } else { depth - 1 }] = f64::INFINITY;
         }
-        let size = if data == Data::Ranged { row_size(elem, is_activation, rng) } else { 1.0 };
+        let size = match data {
+            Data::Ranged => row_size(elem, is_activation, rng),
+            Data::Tiny if is_activation && elem.is_float() => 64.0,
+            _ => 1.0,
+        };
         row.iter().enumerate().for_each(|(k, value)| values[start + k * stride] = size * value);
     }
     values

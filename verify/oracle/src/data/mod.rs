@@ -29,6 +29,12 @@ pub enum Data {
     /// are quantized or both operands are stored floats. A few scales that are only an exponent
     /// are NaN.
     Ties,
+    /// Like `Random`, but half of the rows have one sign, and half of the activations' rows one
+    /// value that is thousands of times the rest. An error that a group's weights share then adds
+    /// up, and one that is small only beside the scale shows.
+    Outliers,
+    /// Like `Random`, but weights are so small that their scales underflow `f16`.
+    Tiny,
 }
 
 /// The contents of one buffer: a pattern, repeated up to a length.

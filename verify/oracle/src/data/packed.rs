@@ -115,7 +115,7 @@ impl<'f> Filler<'f> {
     }
 
     fn scale(&self, elem: Elem, data: Data, rng: &mut Rng) -> f64 {
-        let exponent = self.exponent_for(elem);
+        let exponent = self.exponent_for(elem, data);
         let factor = match data {
             Data::Exact => f64::from(rng.u32(1..=2)),
             Data::Ties if elem == Elem::E8M0 && rng.u32(..16) == 0 => return f64::NAN,
@@ -126,9 +126,14 @@ impl<'f> Filler<'f> {
         factor * 2f64.powi(exponent) * random_sign(rng)
     }
 
-    /// It keeps an ordinary scale of a narrow type normal.
-    fn exponent_for(&self, elem: Elem) -> i32 {
-        elem.float_layout().map_or(self.exponent, |layout| self.exponent.max(2 - layout.bias()))
+    /// It keeps an ordinary scale of a narrow type normal, and a tiny one from being zero.
+    fn exponent_for(&self, elem: Elem, data: Data) -> i32 {
+        let is_tiny = data == Data::Tiny;
+        let exponent = self.exponent - if is_tiny { 14 } else { 0 };
+        elem.float_layout().map_or(exponent, |layout| {
+            exponent
+                .max(2 - layout.bias() - if is_tiny { layout.mantissa_bits as i32 - 1 } else { 0 })
+        })
     }
 
     /// A shuffle of the values that `axis` takes, as a permutation of its root would give.
@@ -155,7 +160,7 @@ impl<'f> Filler<'f> {
         rng: &mut Rng,
     ) {
         let (format, [rows, depth]) = (self.anatomy.format, matrix.extents);
-        let typical = 2f64.powi(self.exponent_for(elem));
+        let typical = 2f64.powi(self.exponent_for(elem, data));
         let is_usable = |value: f64| match (value.abs() / typical, data) {
             _ if self.anatomy.varies[id] => value.abs() <= 448.0,
             (ratio, Data::ReadOut) => ratio <= 4.0,

@@ -1,16 +1,18 @@
 //! The `f64` result of a launch, and a bound for each element. Every bound is derived from the
-//! data and the variant's own roundings, so on data that needs no rounding it is zero.
+//! data and the language's promise of accuracy. A variant's own roundings can only tighten it, so
+//! on data that needs no rounding it is zero.
 
 mod bound;
 mod interval;
 mod rows;
 
+pub use bound::Arithmetic;
 pub use interval::Interval;
 
 use crate::data::Inputs;
 use crate::roles::{elements, indices_of, shape_of};
 use bound::{Rules, Sum};
-use gemmc_bundle::Numerics;
+
 use gemmc_dsl::model::{Conversion, Dot, EpilogueLeaf, Kernel, ParamId, Precision, Storage};
 use gemmc_element::Elem;
 use rayon::prelude::*;
@@ -71,18 +73,23 @@ impl Expected {
         &self.positions
     }
 
+    /// For each position, the exact value of the first `dot` and the sum of its |terms|.
+    pub fn products(&self) -> impl Iterator<Item = [f64; 2]> {
+        self.sums.iter().step_by(self.rules.len()).map(|sum| [sum.value, sum.terms])
+    }
+
     /// For each position, what a variant with these roundings may give, in the result's type.
     pub fn intervals(
         &self,
         kernel: &Kernel,
         inputs: &Inputs,
-        numerics: &Numerics,
+        arithmetic: &Arithmetic,
     ) -> Vec<Interval> {
         let elements = self.positions.par_iter().zip(self.sums.par_chunks(self.rules.len()));
         let interval = |nodes: &mut Vec<Interval>, (&position, sums): (&u64, &[Sum])| {
             let point = Point::at(kernel, inputs, position);
             let exact = interval::evaluate(&kernel.epilogue, nodes, |leaf| match *leaf {
-                EpilogueLeaf::Dot(dot) => sums[dot].interval(&self.rules[dot], numerics),
+                EpilogueLeaf::Dot(dot) => sums[dot].interval(&self.rules[dot], arithmetic),
                 EpilogueLeaf::Param(param) => Interval::point(point.element(param, None)),
                 EpilogueLeaf::Routed { param, ids } => {
                     Interval::point(point.element(param, Some(ids)))
@@ -126,12 +133,20 @@ fn rules_of(dot: &Dot, sides: &[Rows; 2], depth: u64) -> Rules {
     let is_quantized = dot.operands.iter().any(|operand| {
         matches!(operand.conversion, Some(Conversion::Quantize { elem: Elem::Int(8), .. }))
     });
-    let is_integral = is_quantized && sides.iter().all(Rows::has_integer_codes);
+    let has_codes = |side: &Rows| side.has_integer_codes() || side.is_fp8();
+    let is_codes = dot.precision == Precision::Codes;
     Rules {
         precision: dot.precision,
+        narrow: match dot.precision {
+            Precision::Cast(elem) | Precision::Half(elem) => Some(elem),
+            Precision::Codes if !is_quantized && !sides.iter().all(has_codes) => Some(Elem::F16),
+            Precision::Single | Precision::Codes => None,
+        },
         depth,
-        has_computed_operand: sides.iter().any(Rows::is_computed),
-        has_promised_bound: dot.precision == Precision::Single || is_integral,
+        computed_operands: sides.iter().filter(|side| side.is_computed()).count() as u32,
+        may_sum_in_fp8: is_codes
+            && !is_quantized
+            && sides.iter().any(|side| !side.has_integer_codes()),
         keeps_infinities: sides.iter().all(|side| !side.is_computed() && !side.has_integer_codes()),
     }
 }

@@ -16,10 +16,8 @@ const NO_GRAIN: i32 = 500;
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Entry {
     pub value: f64,
-    /// What the value would be if none of its parts cancelled. Roundings are relative to this.
+    /// What the value would be if its offset did not cancel. Sums in `f32` round relative to this.
     pub magnitude: f32,
-    /// How much one unit of its code adds.
-    pub slope: f32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -52,8 +50,8 @@ impl Summary {
 
 impl Row {
     fn push(&mut self, value: f64, parts: Parts) {
-        let Parts { magnitude, slope, grain } = parts;
-        self.entries.push(Entry { value, magnitude: magnitude as f32, slope: slope as f32 });
+        let Parts { magnitude, grain } = parts;
+        self.entries.push(Entry { value, magnitude: magnitude as f32 });
         let summary = &mut self.summary;
         summary.total += magnitude;
         summary.peak = summary.peak.max(magnitude);
@@ -65,16 +63,16 @@ impl Row {
 #[derive(Clone, Copy, Default)]
 struct Parts {
     magnitude: f64,
-    slope: f64,
+
     grain: i32,
 }
 
 impl Parts {
     #[inline]
-    fn whole(value: f64, is_code: bool) -> Parts {
+    fn whole(value: f64) -> Parts {
         let low_zeros = (value.to_bits() | 1 << 52).trailing_zeros() as i32;
         let grain = if value == 0.0 { NO_GRAIN } else { exponent(value) - 52 + low_zeros };
-        Parts { magnitude: value.abs(), slope: u8::from(is_code).into(), grain }
+        Parts { magnitude: value.abs(), grain }
     }
 }
 
@@ -126,6 +124,16 @@ impl<'k> Rows<'k> {
             || matches!(self.operand.conversion, Some(Conversion::Quantize { .. }))
     }
 
+    /// Whether its codes are 8-bit floats.
+    pub fn is_fp8(&self) -> bool {
+        match (self.operand.conversion, &self.source) {
+            (Some(Conversion::Quantize { elem, .. }), _) | (None, &Source::Dense(elem)) => {
+                elem.is_float() && elem.bits() == 8
+            }
+            _ => false,
+        }
+    }
+
     pub fn has_integer_codes(&self) -> bool {
         match (self.operand.conversion, &self.source) {
             (Some(Conversion::Quantize { elem, .. }), _) | (None, &Source::Dense(elem)) => {
@@ -150,7 +158,7 @@ impl<'k> Rows<'k> {
                 let first = index / stride * stride * depth + index % stride;
                 for k in 0..depth {
                     let value = self.buffers[0].element(elem, first + k * stride);
-                    row.push(value, Parts::whole(value, !elem.is_float()));
+                    row.push(value, Parts::whole(value));
                 }
             }
             Source::Packed(anatomy) => self.decode(anatomy, index, &mut row),
@@ -191,13 +199,13 @@ impl<'k> Rows<'k> {
         let mut row = Row { entries: Vec::with_capacity(values.len()), summary: Summary::ZEROS };
         for (value, entry) in values.into_iter().zip(&stored.entries) {
             let rounded = self.cast.map_or(value, |elem| elem.round(value));
-            let mut parts = Parts::whole(value, false);
+            let mut parts = Parts::whole(value);
             if quantize.is_none() {
-                (parts.magnitude, parts.slope) = (entry.magnitude.into(), entry.slope.into());
+                parts.magnitude = entry.magnitude.into();
             }
             // A cast to f16 or bf16 of a stored number is prescribed, and so costs nothing.
             if !self.is_computed() && self.cast != Some(Elem::TF32) {
-                parts = Parts::whole(rounded, false);
+                parts = Parts::whole(rounded);
             }
             row.push(rounded, parts);
         }
@@ -229,26 +237,35 @@ fn arithmetic_nodes(anatomy: &Anatomy) -> Vec<usize> {
 
 #[inline]
 fn parts_of(anatomy: &Anatomy, id: usize, values: &[f64], parts: &[Parts]) -> Parts {
-    let node = &anatomy.format.value[id];
+    let (graph, node) = (&anatomy.format.value, &anatomy.format.value[id]);
+    let is_bare = |id: usize| {
+        !matches!(graph[id].expr, Expr::Binary(Binary::Add | Binary::Sub | Binary::Mul, ..))
+    };
     match node.expr {
+        // A constant zero point is part of the code.
+        Expr::Binary(Binary::Add | Binary::Sub, a, b)
+            if matches!(graph[b].expr, Expr::Int(_)) && is_bare(a) =>
+        {
+            Parts { grain: 0, ..Parts::whole(values[id]) }
+        }
         Expr::Unary(Unary::Neg | Unary::ToFloat, a) => parts[a],
         Expr::Select(condition, a, b) => parts[if values[condition] != 0.0 { a } else { b }],
         Expr::Binary(Binary::Add | Binary::Sub, a, b) => Parts {
             magnitude: parts[a].magnitude + parts[b].magnitude,
-            slope: parts[a].slope + parts[b].slope,
+
             grain: parts[a].grain.min(parts[b].grain),
         },
         Expr::Binary(Binary::Mul, a, b) => Parts {
             magnitude: parts[a].magnitude * parts[b].magnitude,
-            slope: parts[a].slope * parts[b].magnitude + parts[a].magnitude * parts[b].slope,
+
             grain: (parts[a].grain + parts[b].grain).min(NO_GRAIN),
         },
         _ if node.ty == Type::Float => {
-            let parts = Parts::whole(values[id], anatomy.varies[id]);
+            let parts = Parts::whole(values[id]);
             // A scale is rounded by itself, so an even code does not save its last bits.
             let is_code = anatomy.varies[id] && values[id] != 0.0;
             Parts { grain: if is_code { parts.grain.min(0) } else { parts.grain }, ..parts }
         }
-        _ => Parts { grain: 0, ..Parts::whole(values[id], anatomy.varies[id]) },
+        _ => Parts { grain: 0, ..Parts::whole(values[id]) },
     }
 }

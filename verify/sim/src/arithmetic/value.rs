@@ -112,6 +112,7 @@ pub fn of(alu: Alu, ty: Type) -> ValueLoop {
         (Abs, _) => evaluated!(Abs, F32),
         (Neg, _) => evaluated!(Neg, F32),
         (Sqrt, _) => evaluated!(Sqrt, F32),
+        (Reciprocal, _) => evaluated!(Reciprocal, F32),
         (Exp2, _) => evaluated!(Exp2, F32),
         (Log2, _) => evaluated!(Log2, F32),
         (UnpackHalf { half, high: false }, _) => {

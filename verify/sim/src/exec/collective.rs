@@ -3,7 +3,7 @@
 use super::Machine;
 use super::subgroup::Subgroup;
 use crate::fault::Outcome;
-use crate::matrix::{Multiplier, Packed, add};
+use crate::matrix::{Multiplier, Packed};
 use crate::order::WHOLE_SUBGROUP;
 use crate::port::{Port, WritablePort};
 use crate::program::Call;
@@ -70,18 +70,29 @@ pub fn pack(regs: &Registers, args: &[Reg], places: &[u16], packed: &mut Packed)
     }
 }
 
-/// Adds to each lane of `sum` the product at `first` plus its place.
+/// Gives the multiplier each lane of `sum`, as the accumulator at `first` plus its place.
 #[inline(always)]
-pub fn add_products(
+pub fn give_sums(
+    regs: &Registers,
+    sum: Reg,
+    to: &mut Multiplier,
+    (first, places): (usize, &[u16]),
+) {
+    let sums = &mut to.sums[first..];
+    places.iter().zip(regs.values(sum)).for_each(|(&at, &sum)| sums[usize::from(at)] = sum);
+}
+
+/// Takes them back after the product.
+#[inline(always)]
+pub fn take_sums(
     regs: &mut Registers,
     sum: Reg,
     multiplier: &Multiplier,
     (first, places): (usize, &[u16]),
-    is_float: bool,
 ) {
-    let products = &multiplier.products[first..];
+    let sums = &multiplier.sums[first..];
     for (sum, &at) in regs.values_mut(sum).iter_mut().zip(places) {
-        *sum = add(*sum, products[usize::from(at)], is_float);
+        *sum = sums[usize::from(at)];
     }
     if regs.is_dirty(sum) || !multiplier.taint.is_empty() {
         for (poison, &at) in regs.poison_mut(sum).iter_mut().zip(places) {
@@ -149,12 +160,16 @@ impl Machine<'_> {
             pack(regs, operand, places, packed);
             args = rest;
         }
+        self.multiplier.sums.resize(maps.sums.len(), 0);
+        for (&sum, places) in args.iter().zip(maps.sums.chunks(maps.lanes)) {
+            give_sums(regs, sum, &mut self.multiplier, (0, places));
+        }
         self.multiplier.multiply(self.operands.each_ref(), [mma.a, mma.b]);
         for ((&result, &sum), places) in
             call.results.iter().zip(args).zip(maps.sums.chunks(maps.lanes))
         {
             regs.blend(result, sum, Mask::MAX);
-            add_products(regs, result, &self.multiplier, (0, places), mma.a.is_float());
+            take_sums(regs, result, &self.multiplier, (0, places));
         }
         Ok(())
     }

@@ -3,12 +3,12 @@
 use super::Machine;
 use super::subgroup::Subgroup;
 use crate::fault::Outcome;
-use crate::matrix::{BLOCK, Packed, add};
+use crate::matrix::{BLOCK, Packed};
 use crate::order::WHOLE_SUBGROUP;
 use crate::port::{Port, WritablePort};
 use crate::program::Call;
 use crate::registers::Datum;
-use gemmc_element::Elem;
+
 use gemmc_ir::{Fragment, FragmentOp, FragmentRole, FragmentType, SharedMatrix};
 
 /// Where the elements of a fragment are kept.
@@ -111,25 +111,17 @@ impl Machine<'_> {
                     layout.materialize(&mut subgroup.fragments[index]);
                     (index, layout.ty.elem)
                 });
-                self.multiplier
-                    .multiply([&subgroup.fragments[a.0], &subgroup.fragments[b.0]], [a.1, b.1]);
-                self.add_to_fragment(&mut subgroup.fragments[sum.0], sum.1);
+                let (fragments, multiplier) = (&mut subgroup.fragments, &mut self.multiplier);
+                std::mem::swap(&mut multiplier.sums, &mut fragments[sum.0].words);
+                multiplier.multiply([&fragments[a.0], &fragments[b.0]], [a.1, b.1]);
+                std::mem::swap(&mut multiplier.sums, &mut fragments[sum.0].words);
+                self.taint_fragment(&mut fragments[sum.0]);
             }
         }
         Ok(())
     }
 
-    fn add_to_fragment(&self, sums: &mut Packed, elem: Elem) {
-        let pairs = sums.words.iter_mut().zip(&self.multiplier.products);
-        match elem {
-            Elem::F32 => pairs.for_each(|(sum, &product)| *sum = add(*sum, product, true)),
-            Elem::Int(32) | Elem::UInt(32) => {
-                pairs.for_each(|(sum, &product)| *sum = add(*sum, product, false))
-            }
-            _ => pairs.for_each(|(sum, &product)| {
-                *sum = elem.encode(elem.decode(*sum) + f64::from(product))
-            }),
-        }
+    fn taint_fragment(&self, sums: &mut Packed) {
         if !self.multiplier.taint.is_empty() {
             let pairs = sums.poison_mut().iter_mut().zip(&self.multiplier.taint);
             pairs.for_each(|(poison, &taint)| *poison |= if taint != 0.0 { !0 } else { 0 });

@@ -84,7 +84,7 @@ pub fn run(program: &Program, memory: &mut Memory, launch: &Launch) -> Result<()
         agents: 0,
         progressed: false,
         operands: Default::default(),
-        multiplier: Multiplier::default(),
+        multiplier: Multiplier::new(launch.rounding),
     };
     let mut random = fastrand::Rng::with_seed(launch.seed);
     for cluster in shuffled(blocks / program.cluster, &mut random) {

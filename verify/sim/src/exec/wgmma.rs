@@ -1,7 +1,7 @@
 //! What a warpgroup does together. Each subgroup computes its quarter of a product at once, and
 //! holds the operands and sums until it has waited.
 
-use super::collective::{add_products, pack};
+use super::collective::{give_sums, pack, take_sums};
 use super::subgroup::Subgroup;
 use super::{Flow, Machine};
 use crate::Program;
@@ -143,17 +143,21 @@ impl Machine<'_> {
             None => pack(regs, a_args, &REGISTER_LAYOUT.operands[0], a),
         }
         fetch(&mut port, product.b_shared, b_start, 0, b)?;
-        self.multiplier.multiply([a, b], [product.a, product.b]);
 
         let places: [u16; 32] =
             std::array::from_fn(|lane| (lane / 4 * columns + lane % 4 * 2) as u16);
+        let first = |index: usize| index / 2 % 2 * 8 * columns + index / 4 * 8 + index % 2;
+        self.multiplier.sums.resize(16 * columns, 0);
         for (index, &sum) in call.results.iter().enumerate() {
             if !accumulate {
                 regs.values_mut(sum).fill(0);
                 regs.clean(sum);
             }
-            let first = index / 2 % 2 * 8 * columns + index / 4 * 8 + index % 2;
-            add_products(regs, sum, &self.multiplier, (first, &places), product.a.is_float());
+            give_sums(regs, sum, &mut self.multiplier, (first(index), &places));
+        }
+        self.multiplier.multiply([a, b], [product.a, product.b]);
+        for (index, &sum) in call.results.iter().enumerate() {
+            take_sums(regs, sum, &self.multiplier, (first(index), &places));
         }
         Ok(())
     }

@@ -1,12 +1,15 @@
 //! The product behind every matrix instruction.
 
 mod lane_maps;
+mod rounding;
 
 pub use lane_maps::LaneMaps;
+pub use rounding::Rounding;
 
 use crate::arithmetic::narrow::{widen, widen_e4m3};
 use gemmc_element::Elem;
 use gemmc_ir::Half;
+use rounding::Factors;
 
 /// The product works on squares of this side, of which the sides of operands are multiples.
 pub const BLOCK: usize = 8;
@@ -52,8 +55,13 @@ impl Packed {
 /// Room for one product, kept between them.
 #[derive(Default)]
 pub struct Multiplier {
-    /// Row by row. Integers of 8 bits are exact in these at any depth that an instruction has.
-    pub products: Vec<f32>,
+    pub rounding: Rounding,
+    /// The bits of the accumulators, row by row, which a product adds to.
+    pub sums: Vec<u32>,
+    /// Integers of 8 bits are exact in these at any depth that an instruction has.
+    products: Vec<f32>,
+    factors: [Factors; 2],
+    used: [Vec<bool>; 2],
     /// Not zero where a product is undefined; empty if none is.
     pub taint: Vec<f32>,
     values: [Vec<f32>; 2],
@@ -61,13 +69,21 @@ pub struct Multiplier {
 }
 
 impl Multiplier {
+    pub fn new(rounding: Rounding) -> Multiplier {
+        Multiplier { rounding, ..Multiplier::default() }
+    }
+
     pub fn multiply(&mut self, operands: [&Packed; 2], elems: [Elem; 2]) {
         let sides = operands.map(|operand| operand.side);
         for side in 0..2 {
             unpack(&operands[side].words, elems[side], &mut self.values[side]);
         }
-        self.products.clear();
-        accumulate(&self.values, sides, &mut self.products);
+        let is_f32 = elems[0] == Elem::F32 || self.rounding == Rounding::Nearest;
+        if is_f32 || !elems[0].is_float() {
+            self.add_rounded(sides, elems[0].is_float(), |_| true);
+        } else {
+            self.add_as_tensor_cores(sides, elems);
+        }
 
         // Poison spreads as a product too: an undefined factor counts unless it is finite and
         // meets a defined zero.
@@ -80,15 +96,42 @@ impl Multiplier {
             accumulate(&self.marks, sides, &mut self.taint);
         }
     }
-}
 
-/// `product` added to the bits of a sum.
-#[inline(always)]
-pub fn add(sum: u32, product: f32, is_float: bool) -> u32 {
-    if is_float {
-        (f32::from_bits(sum) + product).to_bits()
-    } else {
-        sum.wrapping_add(product as i32 as u32)
+    /// Adds the rounded sums of products that are `wanted`.
+    fn add_rounded(&mut self, sides: [usize; 2], is_float: bool, wanted: impl Fn(f32) -> bool) {
+        self.products.clear();
+        accumulate(&self.values, sides, &mut self.products);
+        for (sum, &product) in self.sums.iter_mut().zip(&self.products).filter(|it| wanted(*it.1)) {
+            *sum = match is_float {
+                true => (f32::from_bits(*sum) + product).to_bits(),
+                false => sum.wrapping_add(product as i32 as u32),
+            };
+        }
+    }
+
+    fn add_as_tensor_cores(&mut self, sides: [usize; 2], elems: [Elem; 2]) {
+        // The bits of each line's greatest magnitude. Most of a small problem's tile is padding.
+        let peaks = vectorized!(fn(values: &[f32], peaks: &mut [u32]) {
+            for depth in values.chunks_exact(peaks.len()) {
+                for (peak, value) in peaks.iter_mut().zip(depth) {
+                    *peak = (*peak).max(value.abs().to_bits());
+                }
+            }
+        });
+        let mut is_finite = true;
+        for (side, together) in [1, BLOCK].into_iter().enumerate() {
+            let lines = &mut [0; MOST_BLOCKS * BLOCK][..sides[side]];
+            peaks(&self.values[side], lines);
+            is_finite &= lines.iter().all(|&peak| f32::from_bits(peak).is_finite());
+            self.used[side].clear();
+            self.used[side].extend(lines.chunks(together).map(|it| it.iter().any(|&x| x != 0)));
+            self.factors[side].set(&self.values[side], elems[side]);
+        }
+        let (sums, used) = (bytemuck::cast_slice_mut(&mut self.sums), &self.used);
+        self.rounding.add(&self.factors, elems[0], [&used[0], &used[1]], sums);
+        if !is_finite {
+            self.add_rounded(sides, true, |product| !product.is_finite());
+        }
     }
 }
 

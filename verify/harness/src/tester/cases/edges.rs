@@ -112,6 +112,7 @@ impl Planner<'_> {
         aims.extend(self.remainders().chain(self.ends()));
         aims.push(self.long("long-unsplit", 1));
         aims.push(Aim { data: Data::Random, ..self.long("long-random", MANY_PROCESSORS) });
+        aims.push(Aim { data: Data::Outliers, ..self.long("long-outliers", MANY_PROCESSORS) });
         aims.push(Aim { data: Data::Ranged, ..self.long("long-ranged", MANY_PROCESSORS) });
         // One processor takes very many tiles in turn.
         let many = [rows.min(16), (9 * columns).max(1200) + 3, depth.min(256)];

@@ -25,7 +25,7 @@ const LARGEST_TENSOR: u64 = 1 << 25;
 /// How hard to look.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Coverage {
-    /// Five telling cases for each variant.
+    /// A few telling cases for each variant.
     #[default]
     Quick,
     /// Also every edge of every tile and threshold, empty shapes, broadcasts and all offsets.
@@ -157,10 +157,16 @@ impl Planner<'_> {
 
         let meant =
             self.solve(&full, &self.meant_for()).filter(|case| is_affordable(&case.placement));
-        let others = [wide, deep, tiny, self.long("long", MANY_PROCESSORS)];
-        let others = others.map(|aim| self.solve(&aim, &self.needs));
+        let uneven =
+            [("outliers", Data::Outliers), ("small-scales", Data::Tiny)].map(|(name, data)| {
+                aim(name, [rows.min(8), 16, depth.clamp(64, 256)], data, Style::Tight)
+            });
+        let has_format =
+            self.kernel.params.iter().any(|it| matches!(it.storage, Storage::Packed { .. }));
+        let others = [wide, deep, tiny, self.long("long", MANY_PROCESSORS)].into_iter();
         others
-            .into_iter()
+            .chain(uneven.into_iter().filter(|_| has_format))
+            .map(|aim| self.solve(&aim, &self.needs))
             .chain([meant.or_else(|| self.solve(&full, &self.needs))])
             .flatten()
             .collect()
@@ -198,6 +204,12 @@ impl Planner<'_> {
         }
         let styles = [Style::Tight, Style::Tight, Style::Loose, Style::InPlace, Style::Broadcast];
         let data = rng.choice([Data::Exact, Data::ReadOut, Data::Random])?;
+        let uneven = [Data::Random, Data::Random, Data::Outliers, Data::Tiny];
+        let data = if data == Data::Random {
+            seeded((seed, number, "data")).choice(uneven)?
+        } else {
+            data
+        };
         let aim = Aim {
             batch,
             shift: rng.u64(1..16),
@@ -210,7 +222,13 @@ impl Planner<'_> {
     fn exactly(&self, dims: &[u64]) -> Vec<Case> {
         let (placement, broken) = Placement::easiest(self.kernel, dims, &self.needs);
         let sizes: Vec<String> = dims.iter().map(u64::to_string).collect();
-        let kinds = [("exact", Data::Exact), ("read-out", Data::ReadOut), ("random", Data::Random)];
+        let kinds = [
+            ("exact", Data::Exact),
+            ("read-out", Data::ReadOut),
+            ("random", Data::Random),
+            ("outliers", Data::Outliers),
+            ("small-scales", Data::Tiny),
+        ];
         let case = |(name, data)| Case {
             name: format!("{name}-{}", sizes.join("x")),
             data,
