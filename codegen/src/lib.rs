@@ -8,6 +8,7 @@ pub mod emit;
 mod error;
 pub mod explain;
 pub mod index;
+mod kernels;
 pub mod lower;
 pub mod math;
 mod plan;
@@ -17,6 +18,7 @@ mod signature;
 mod testing;
 #[cfg(test)]
 mod tests;
+pub mod tile;
 
 pub use arch::{Arch, Target};
 pub use emit::emit;

@@ -3,7 +3,7 @@
 use crate::bindings;
 use crate::lower::problem::{Problem, dim};
 use crate::repack::{Gather, layouts};
-use crate::{Arch, Error, Target};
+use crate::{Arch, Error, Target, kernels};
 use gemmc_bundle::{Build, Formula, NO_RULE, Operator, Variant};
 use gemmc_dsl::model::{Binary, DimId, Expr, Graph, Kernel, Knobs, Rule, Unary};
 use gemmc_ir::Function;
@@ -62,12 +62,12 @@ pub(crate) trait Family: Sync {
 
 /// In the order in which they are offered a rule. The last takes anything.
 const FAMILIES: &[&dyn Family] = &[
-    &crate::lower::streaming::Streaming,
-    &crate::lower::gemv::Gemv,
-    &crate::lower::specialised::Specialised,
-    &crate::lower::arranged::Arranged,
-    &crate::lower::workgroup::Workgroup,
-    &crate::lower::tiled::Tiled,
+    &kernels::mma_gemv::MmaGemv,
+    &kernels::gemv::Gemv,
+    &kernels::warp_specialised::WarpSpecialised,
+    &kernels::prepacked::Prepacked,
+    &kernels::coopmat2::Coopmat2,
+    &kernels::multistage::Multistage,
 ];
 
 /// The last family suits every kernel.

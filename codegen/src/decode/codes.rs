@@ -4,7 +4,7 @@ use super::analysis::Code;
 use super::bits::{Bits, arrange, gather, ones, repeated};
 use super::evaluate::{Decoder, float_from_bits};
 use super::integer::sign_extended;
-use crate::Target;
+
 use crate::index::Point;
 use gemmc_dsl::model::{Binary, Expr, NodeId};
 use gemmc_element::Elem;
@@ -191,7 +191,7 @@ impl Decoder<'_> {
     /// afresh for each. Adding a zero that it cannot see through keeps that in a register.
     fn held(&self, word: Value) -> Value {
         let b = self.b;
-        if self.arch().target != Target::Ptx {
+        if !self.arch().tuning.copies_constants {
             return word;
         }
         let zero = b.shr(self.matrix.launch.blocks(), 31);

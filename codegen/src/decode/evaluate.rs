@@ -65,9 +65,10 @@ impl<'l> Decoder<'l> {
         self.matrix.launch.problem.arch
     }
 
-    /// Starts on `tape`, and gives back the one before.
-    pub fn swap_tape(&mut self, tape: Tape) -> Tape {
-        std::mem::replace(&mut self.loads.tape, tape)
+    /// The same, with its loads from buffers on `tape`.
+    pub fn on(mut self, tape: &Tape) -> Decoder<'l> {
+        self.loads.tape = tape.clone();
+        self
     }
 
     /// The element as an `F32`, exactly as the language defines it.

@@ -24,6 +24,12 @@ impl Lines {
         let bits = (depth / self.unit_depth).checked_mul(self.unit_bits)?;
         (depth.is_multiple_of(self.unit_depth) && bits.is_multiple_of(8)).then_some(bits / 8)
     }
+
+    /// What runs of `depth` start at multiples of, up to 16 bytes, where K is whole runs.
+    pub fn align(&self, depth: u32) -> Option<u32> {
+        let bytes = self.bytes(depth).or_else(|| self.bytes(self.unit_depth))?;
+        Some(crate::index::gcd(bytes.into(), 16) as u32)
+    }
 }
 
 impl Analysis {

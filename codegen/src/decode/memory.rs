@@ -5,6 +5,8 @@ use crate::index::{Index, gcd};
 use gemmc_ir::{Access, Alu, Builder, Caching, Space, Type, Value};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use std::cell::RefCell;
+use std::rc::Rc;
 
 /// Where a buffer's bytes are.
 #[derive(Clone, Copy, Debug)]
@@ -136,11 +138,14 @@ impl Address {
     }
 }
 
-/// Lets loads from buffers run ahead of their use. Decode the next elements while `Recording`,
-/// keep the words in variables, and later decode the same pattern while `Replaying` them. The
+/// Lets loads from buffers run ahead of their use. Decode the next elements while recording,
+/// keep the words in variables, and later decode the same pattern while replaying them. The
 /// arithmetic of the first pass and the addresses of the second are dead, and vanish.
+#[derive(Clone, Default)]
+pub struct Tape(Rc<RefCell<Reel>>);
+
 #[derive(Default)]
-pub enum Tape {
+enum Reel {
     #[default]
     Off,
     Recording(Vec<Value>),
@@ -148,18 +153,24 @@ pub enum Tape {
 }
 
 impl Tape {
+    /// The words that the decoders on the tape load in `read`, which must have no effect.
+    pub fn record(read: impl FnOnce(&Tape)) -> Vec<Value> {
+        let tape = Tape(Rc::new(Reel::Recording(Vec::new()).into()));
+        read(&tape);
+        match tape.0.take() {
+            Reel::Recording(words) => words,
+            Reel::Off | Reel::Replaying(_) => Vec::new(),
+        }
+    }
+
+    pub fn replaying(words: Vec<Value>) -> Tape {
+        Tape(Rc::new(Reel::Replaying(words.into_iter()).into()))
+    }
+
     /// The step to record or replay at. Both passes must make the same loads, but at a constant
     /// step some addresses would fold into one, so this hides that it is constant.
     pub fn position(b: &Builder, step: Value) -> Value {
         if b.constant_of(step).is_some() { b.get(b.var(step)) } else { step }
-    }
-
-    /// What was recorded.
-    pub fn into_words(self) -> Vec<Value> {
-        match self {
-            Tape::Recording(words) => words,
-            Tape::Off | Tape::Replaying(_) => Vec::new(),
-        }
     }
 }
 
@@ -261,9 +272,9 @@ impl Loads {
     fn load(&mut self, b: &Builder, access: Access, offset: Value, request: Request) -> Value {
         let taped = matches!(access.space, Space::Buffer(_)) && !request.dependent;
         let load = || b.load(access, offset)[0];
-        *self.made.entry((access, offset)).or_insert_with(|| match &mut self.tape {
-            Tape::Recording(words) if taped => *words.push_mut(load()),
-            Tape::Replaying(words) if taped => words.next().unwrap_or_else(load),
+        *self.made.entry((access, offset)).or_insert_with(|| match &mut *self.tape.0.borrow_mut() {
+            Reel::Recording(words) if taped => *words.push_mut(load()),
+            Reel::Replaying(words) if taped => words.next().unwrap_or_else(load),
             _ => load(),
         })
     }

@@ -174,7 +174,7 @@ impl Decoder<'_> {
 
     /// Whether arithmetic on pairs of `half` is sure to honour subnormals.
     pub(super) fn keeps_subnormals(&self, half: Half) -> bool {
-        half == Half::F16 || self.arch().has_bf16
+        half == Half::F16 || self.arch().has.bf16
     }
 
     /// Eight bits are one more than a `bf16` mantissa holds. The low seven go under the exponent of

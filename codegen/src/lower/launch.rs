@@ -118,14 +118,14 @@ impl<'p> Launch<'p> {
     /// Waits for the previous launch, where launches can overlap. A step that has called this
     /// must do so before every access to anything but `const` tensors.
     pub fn wait_for_previous(&self) {
-        if self.problem.arch.is_hopper {
+        if self.problem.arch.has.dependent_launch {
             self.b.effect(Op::WaitForPrevious, &[]);
         }
     }
 
     /// Lets the next launch start, where launches can overlap.
     pub fn release_next(&self) {
-        if self.problem.arch.is_hopper {
+        if self.problem.arch.has.dependent_launch {
             self.b.effect(Op::ReleaseNext, &[]);
         }
     }

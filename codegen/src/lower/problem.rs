@@ -30,6 +30,19 @@ pub fn product(dims: &[DimId]) -> Formula {
     dims.iter().fold(Formula::Const(1), |product, &id| product * dim(id))
 }
 
+/// Whether all of `checks` hold.
+pub fn all_hold(checks: &[Check]) -> Formula {
+    checks.iter().map(|check| check.holds.clone()).reduce(|a, b| a & b).unwrap_or(Formula::TRUE)
+}
+
+/// `checks` without repeats.
+pub fn distinct(checks: impl IntoIterator<Item = Check>) -> Vec<Check> {
+    checks.into_iter().fold(Vec::new(), |mut all, check| {
+        all.extend((!all.contains(&check)).then_some(check));
+        all
+    })
+}
+
 pub fn processors() -> Formula {
     Input::Processors.into()
 }
@@ -126,6 +139,11 @@ impl<'k> Problem<'k> {
     pub fn memory_time(&self) -> Formula {
         let bytes = self.dots.iter().flatten().map(Source::bytes);
         bytes.fold(Formula::Const(0), |sum, bytes| sum + bytes) / self.arch.rates.memory_bytes
+    }
+
+    /// The dimensions of the product's rows for side 0, and of its columns for side 1.
+    pub fn side(&self, side: usize) -> &[DimId] {
+        [&self.rows, &self.columns][side]
     }
 
     /// A geometry with one split and one stage, on the `fma` unit.

@@ -3,7 +3,7 @@
 use super::launch::Launch;
 use super::problem::Problem;
 use super::source::Source;
-use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Step};
+use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Geometry, NO_RULE, Numerics, Step, Variant};
 use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
 use gemmc_ir::Space;
@@ -57,6 +57,22 @@ impl Scratch {
     pub fn bytes(&self) -> Formula {
         let with_counters = |bytes: &Formula| bytes + bytes.min(1) * COUNTER_BYTES;
         self.reserved.as_ref().map_or(Formula::Const(0), with_counters)
+    }
+
+    /// A variant of all the launches, which has no needs and is a candidate everywhere.
+    pub fn variant(self, main: Step, geometry: Geometry, cost: Formula) -> Variant {
+        Variant {
+            name: String::new(),
+            rule: NO_RULE,
+            when: Formula::TRUE,
+            needs: Vec::new(),
+            features: Vec::new(),
+            cost,
+            workspace: self.bytes(),
+            steps: self.steps(main),
+            geometry,
+            numerics: Numerics::default(),
+        }
     }
 
     /// All the launches, in order.

@@ -157,6 +157,19 @@ impl Source {
         matches!(self.conversion, Some(Conversion::Quantize { .. }))
     }
 
+    /// The type that it is quantized to, and the run that shares a scale: `None` for the whole row.
+    pub fn quantization(&self) -> Option<(Elem, Option<u32>)> {
+        match self.conversion? {
+            Conversion::Quantize { elem, group } => Some((elem, group)),
+            Conversion::Cast(_) => None,
+        }
+    }
+
+    /// Whether a tensor core can read its bytes as `elem`.
+    pub fn holds(&self, elem: Elem) -> bool {
+        self.dense_elem() == Some(if elem == Elem::TF32 { Elem::F32 } else { elem })
+    }
+
     /// Whether it may be fetched before the previous launch has ended.
     pub fn is_ready(&self) -> bool {
         self.is_const && self.ids.is_none()
@@ -236,6 +249,16 @@ impl Source {
         let home = &mut self.buffers[buffer];
         (home.align, home.promised) = (align, true);
         check
+    }
+
+    /// Lets runs of `depth` along the dimension `k` be loaded as widely as their layout allows.
+    pub fn promise_runs(&mut self, k: DimId, depth: u32) -> Vec<Check> {
+        let buffers = self.buffers.len();
+        let promise = |buffer| {
+            let align = self.lines(buffer, k)?.align(depth)?;
+            (align > self.buffers[buffer].align).then(|| self.promise(buffer, align))
+        };
+        (0..buffers).filter_map(promise).collect()
     }
 
     /// The need that a buffer starts at a multiple of `align`.

@@ -9,11 +9,11 @@ use super::sorted::Table;
 use crate::Error;
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
-use crate::lower::epilogue::Epilogue;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, product};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
+use crate::tile::epilogue::driver::{Epilogue, Run, StandIn};
 use gemmc_bundle::{Arg, Formula, Sorting, Step, Variant};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{
@@ -150,7 +150,8 @@ fn first_step(problem: &Problem, x: &Source, rows: &[DimId], terms: &[Term]) -> 
                 .iter()
                 .zip(&tables)
                 .map(|(term, table)| sum(&launch, &x, term, table, &point));
-            Epilogue::new(&launch).finish(&point, &sums.collect::<Vec<_>>());
+            let run = Run::one(point.clone(), b.bool(true), sums.collect());
+            Epilogue::new(&launch, 1).finish(&[run], StandIn::Thread);
         });
     });
     launch.clone().finish(product(rows) * blocks)

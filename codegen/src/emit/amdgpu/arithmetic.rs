@@ -10,8 +10,7 @@ use gemmc_ir::{Alu, Comparison, Half, MatrixUnit, Type};
 pub(super) fn lacks(alu: Alu, arch: &Arch) -> bool {
     use Alu::*;
     match alu {
-        // gfx942 converts another kind of fp8, with a different bias and NaN.
-        E4m3ToHalves => arch.matrix_unit != Some(MatrixUnit::Rdna4),
+        E4m3ToHalves => !arch.has.fp8_conversion,
         // LLVM puts `AndOr` and `BitSelect` together again.
         AndOr | BitSelect | PackFp8(_) | Reciprocal => true,
         UnpackHalf { half, .. } | PackHalves(half) => half == Half::BF16,
@@ -129,7 +128,7 @@ impl<'c> Kernel<'_, 'c> {
     fn dot4(&self, a_signed: bool, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let (yes, no_clamp) = (ir.flag(true), ir.flag(false));
-        if self.arch.matrix_unit != Some(MatrixUnit::Cdna3) {
+        if !self.arch.has_atom(crate::arch::AtomKind::Mma(MatrixUnit::Cdna3)) {
             let args = [ir.flag(a_signed), a, yes, b, sum, no_clamp];
             return ir.call("llvm.amdgcn.sudot4", ir.i32(), &args);
         }

@@ -43,7 +43,8 @@ impl<'c> Kernel<'_, 'c> {
     pub fn multiply(&self, mma: &Mma, args: &[Val<'c>]) -> Result<Vec<Val<'c>>, Error> {
         let ir = &self.ir;
         let missing = || internal(format!("{} has no {mma:?}", self.arch.name));
-        let name = intrinsic(mma).filter(|_| self.arch.matrix_unit == Some(mma.unit));
+        let name =
+            intrinsic(mma).filter(|_| self.arch.has_atom(crate::arch::AtomKind::Mma(mma.unit)));
         let name = format!("llvm.amdgcn.{}", name.ok_or_else(missing)?);
         let is_mfma = mma.unit == MatrixUnit::Cdna3;
         let sums = usize::from(mma.shape[0]).pow(2) / if is_mfma { 64 } else { 32 };

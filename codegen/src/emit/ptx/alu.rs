@@ -60,10 +60,10 @@ impl Printer<'_> {
             (Alu::AndOr, _) => return put!(self, "lop3.b32 {result}, {a}, {b}, {c}, 0xea"),
             (Alu::UnpackHalf { half, high }, _) => return self.unpack(half, high, a, result),
             (Alu::PackHalves(half), _) => return self.pack(half, a, b, result),
-            (Alu::PairAdd(Half::BF16), _) if !self.arch.is_hopper => {
+            (Alu::PairAdd(Half::BF16), _) if !self.arch.has.bf16_add => {
                 return self.pair("fma", Half::BF16, &[a, Operand::Integer(BF16_ONES), b], result);
             }
-            (Alu::PairMul(Half::BF16), _) if !self.arch.is_hopper => {
+            (Alu::PairMul(Half::BF16), _) if !self.arch.has.bf16_add => {
                 let args = [a, b, Operand::Integer(BF16_NEGATIVE_ZEROS)];
                 return self.pair("fma", Half::BF16, &args, result);
             }
@@ -132,7 +132,7 @@ impl Printer<'_> {
 
     fn pack(&mut self, half: Half, low: Operand, high: Operand, result: Operand) {
         // Packed conversions came with `bf16`.
-        if self.arch.has_bf16 {
+        if self.arch.has.bf16 {
             return put!(self, "cvt.rn.{}x2.f32 {result}, {high}, {low}", half.elem());
         }
         put!(self, "cvt.rn.f16.f32 %low, {low}");

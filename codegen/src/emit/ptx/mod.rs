@@ -47,9 +47,9 @@ pub(super) fn newer_version(function: &Function) -> Option<u32> {
 
 fn lacks(arch: &Arch, alu: Alu) -> bool {
     match alu {
-        Alu::E4m3ToHalves | Alu::PackFp8(_) => !arch.is_hopper,
+        Alu::E4m3ToHalves | Alu::PackFp8(_) => !arch.has.fp8_conversion,
         Alu::PackHalves(half) | Alu::PairAdd(half) | Alu::PairMul(half) | Alu::PairFma(half) => {
-            half == Half::BF16 && !arch.has_bf16
+            half == Half::BF16 && !arch.has.bf16
         }
         _ => false,
     }
@@ -149,7 +149,7 @@ impl<'f> Printer<'f> {
             arch,
             text: String::new(),
             version: newer_version(function).unwrap_or(
-                match (arch.is_hopper, arch.has_async_copy) {
+                match (arch.has.bulk_copy, arch.has.async_copy) {
                     (true, _) => 80,
                     (_, true) => 70,
                     _ => 63,
@@ -324,10 +324,10 @@ impl<'f> Printer<'f> {
             Op::AsyncCopy { buffer, bytes } => self.async_copy(*buffer, *bytes, &inst.args),
             Op::AsyncCommit => self.put("cp.async.commit_group"),
             Op::AsyncWait(pending) => put!(self, "cp.async.wait_group {pending}"),
-            Op::WaitForPrevious | Op::ReleaseNext if !self.arch.is_hopper => {}
+            Op::WaitForPrevious | Op::ReleaseNext if !self.arch.has.dependent_launch => {}
             Op::WaitForPrevious => self.put("griddepcontrol.wait"),
             Op::ReleaseNext => self.put("griddepcontrol.launch_dependents"),
-            Op::Hopper(op) if self.arch.is_hopper => self.hopper(op, &inst.args, &args),
+            Op::Hopper(op) if self.arch.has.bulk_copy => self.hopper(op, &inst.args, &args),
             op => return Err(self.unsupported(op)),
         }
         Ok(())

@@ -154,7 +154,7 @@ fn memory_and_control_assemble() {
         let float = unknown(&b, Type::F32);
         keep(&b, &b.inst(Op::SubgroupSum, &[float], &[Type::F32]));
         keep(&b, &b.inst(Op::Shuffle(Shuffle::Index), &[float, b.word(3)], &[Type::F32]));
-        if arch.has_async_copy {
+        if arch.has.async_copy {
             for (bytes, valid) in [(16, b.word(16)), (4, unknown(&b, Type::Word))] {
                 let args = [offset(&b, Space::Shared), offset(&b, GLOBAL), valid];
                 b.effect(Op::AsyncCopy { buffer: BUFFER, bytes }, &args);

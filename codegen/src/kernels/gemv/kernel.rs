@@ -1,0 +1,134 @@
+//! The program of one block: the loop along K, and the epilogue.
+
+use gemmc_bundle::{Check, Step};
+use gemmc_ir::Value;
+
+use crate::decode::Matrix;
+use crate::lower::launch::Launch;
+use crate::lower::problem::distinct;
+use crate::tile::epilogue::reduce::Reduction;
+use crate::tile::mma::simt::cooperative::Matrices;
+use crate::tile::mma::simt::place::ThreadPlace;
+use crate::tile::mma::simt::shape::{SimtPlan, Tier};
+use crate::tile::mma::simt::threads::{Lanes, SimtAccumulators, SimtMma};
+use crate::tile::mma::simt::weights::{Stream, Weights};
+use crate::tile::prefetch::Prefetched;
+use crate::tile::scheduler::work::TileGrid;
+use crate::tile::thread::sync_block;
+
+/// The operands of a block, laid out in shared memory.
+pub struct Block<'p> {
+    plan: &'p SimtPlan<'p>,
+    pub grid: TileGrid,
+    weights: Vec<Weights>,
+    multiplier: Box<dyn SimtMma + 'p>,
+    pub arena_bytes: u32,
+    pub needs: Vec<Check>,
+}
+
+impl<'p> Block<'p> {
+    /// `None` if the shape does not suit the formats, or takes more than `limit` of shared memory.
+    pub fn new(plan: &'p SimtPlan<'p>, mut limit: u32) -> Option<Block<'p>> {
+        let problem = plan.problem;
+        let mut all = vec![
+            problem.depth_is_multiple_of(plan.depth_unit()),
+            problem.is_not_zero(problem.kernel.summed),
+        ];
+        let routed = problem.dots.iter().flatten().filter(|source| source.ids.is_some());
+        all.extend(routed.map(|source| problem.is_not_zero(source.dims[0])));
+        let (mut weights, mut used) = (Vec::new(), 0);
+        for [_, source] in &problem.dots {
+            weights.push(Weights::new(plan, source, &mut used, &mut all)?);
+            limit = limit.checked_sub(Matrix::codebook_bytes(source))?;
+        }
+        let mut multiplier: Box<dyn SimtMma> = match plan.shape.tier {
+            Tier::Matrix => Box::new(Matrices::new(plan)),
+
+            _ => Box::new(Lanes::new(plan)),
+        };
+        let arena_bytes =
+            multiplier.lay_out(used, limit, &mut all)?.max(multiplier.partials().bytes());
+        let grid = TileGrid::new(problem, [plan.shape.tokens, plan.shape.block_rows()]);
+        (arena_bytes <= limit).then(|| Block {
+            plan,
+            grid,
+            weights,
+            multiplier,
+            arena_bytes,
+            needs: distinct(all),
+        })
+    }
+
+    pub fn lower(&self) -> Step {
+        let launch = Launch::new(self.plan.problem, self.plan.shape.threads());
+        launch.b.allocate_shared(self.arena_bytes, 16);
+        self.build(&launch);
+        launch.finish(self.grid.tiles())
+    }
+
+    fn build(&self, launch: &Launch) {
+        let (b, plan, shape) = (&launch.b, self.plan, self.plan.shape);
+        let dots = &plan.problem.dots;
+        let starts_early = dots.iter().all(|[x, w]| w.is_const && w.ids.or(x.ids).is_none());
+        launch.release_next();
+        if !starts_early {
+            launch.wait_for_previous();
+        }
+        let work = self.grid.own(launch);
+        let place = ThreadPlace::new(&work, plan);
+        let open = |weights| Stream::open(launch, plan, &place, weights);
+        let mut streams: Vec<Stream> = self.weights.iter().map(open).collect();
+        let mut sums = self.multiplier.start(&place);
+        // Not a constant, so that this pass makes the same loads as those in the loop.
+        let first = b.get(b.var(b.word(0)));
+        fetch(&mut streams, &*sums, first);
+        if starts_early {
+            launch.wait_for_previous();
+        }
+        sums.fetch_first(first);
+        let reduction = Reduction::new(&work, self.multiplier.partials(), shape.threads());
+        if dots.iter().any(|[_, w]| Matrix::codebook_bytes(w) > 0) {
+            sync_block(b);
+        }
+        b.for_range(0, self.steps(launch), 1, |step| {
+            self.step(launch, &place, &mut streams, &mut *sums, step)
+        });
+        reduction.finish(|| sums.publish(), |output| sums.position(output));
+    }
+
+    fn steps(&self, launch: &Launch) -> Value {
+        launch.word(launch.problem.k().ceil_div(self.plan.shape.step_depth()))
+    }
+
+    fn step(
+        &self,
+        launch: &Launch,
+        place: &ThreadPlace,
+        streams: &mut [Stream],
+        sums: &mut dyn SimtAccumulators,
+        step: Value,
+    ) {
+        let (b, shape, steps) = (&launch.b, self.plan.shape, self.steps(launch));
+        let barrier_if_staged = || b.when(b.bool(shape.staged), || sync_block(b));
+        barrier_if_staged();
+        // NVIDIA's compilers wait for all the loads that cross a branch at once, so every use of
+        // the last step's comes before the first new one.
+        sums.fill(step);
+        let taken: Vec<Prefetched> = streams.iter().map(Stream::land).collect();
+        let next = b.add(step, 1);
+        b.when(b.lt(next, steps), || fetch(streams, sums, b.pinned(next)));
+        sums.advance(step, steps);
+        barrier_if_staged();
+        let chunk = b.add(b.mul(step, shape.lanes), place.lane);
+        b.when(b.lt(chunk, launch.word(launch.problem.k() / shape.depth)), || {
+            let chunks = streams.iter().zip(taken).map(|(it, taken)| it.chunk(step, taken));
+            sums.multiply(step, &mut chunks.collect::<Vec<_>>());
+        });
+    }
+}
+
+fn fetch(streams: &mut [Stream], sums: &dyn SimtAccumulators, step: Value) {
+    for (dot, stream) in streams.iter_mut().enumerate() {
+        stream.fetch(step, |chunk| sums.rehearse(dot, chunk));
+    }
+}

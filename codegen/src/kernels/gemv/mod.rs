@@ -1,0 +1,89 @@
+//! The portable family for products of few rows. It needs no matrix unit.
+//!
+//! A block owns some rows of the second operand, the weights, and walks them along all of K while
+//! the next step's bytes are in flight. The few rows of the first operand, the tokens, are
+//! converted or quantized into shared memory on the way, so one launch does everything.
+
+mod cost;
+mod kernel;
+mod menu;
+
+use gemmc_bundle::{Geometry, Numerics, Variant};
+use gemmc_dsl::model::Knobs;
+
+use crate::Error;
+use crate::lower::problem::Problem;
+use crate::lower::scratch::Scratch;
+use crate::plan::{Candidate, Family, Space};
+use crate::tile::mma::simt::cooperative::Matrices;
+use crate::tile::mma::simt::shape::{SimtPlan, SimtTiling, Tier};
+use kernel::Block;
+use menu::{MOST_TOKENS, Oriented, Traits};
+
+pub struct Gemv;
+
+impl Family for Gemv {
+    fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
+        let Some(oriented) = Oriented::new(problem) else { return Vec::new() };
+        let shapes = match space {
+            Space::Default => oriented.default_shapes(),
+            Space::Wide => oriented.wide_shapes(),
+        };
+        shapes.into_iter().map(|shape| candidate(problem, shape)).collect()
+    }
+
+    fn scheduled<'p>(
+        &self,
+        problem: &'p Problem<'p>,
+        knobs: &Knobs,
+        few_rows: bool,
+    ) -> Option<Candidate<'p>> {
+        let has_few_rows = knobs.tile.map_or(few_rows, |[tokens, ..]| tokens <= MOST_TOKENS);
+        let is_one_block = knobs.split_k.unwrap_or(1) == 1 && knobs.cluster.unwrap_or(1) == 1;
+        let suits = has_few_rows && is_one_block && knobs.stages.unwrap_or(0) <= 1;
+        let oriented =
+            Oriented::new(problem).filter(|it| suits && it.problem.rows == problem.rows)?;
+        Some(candidate(problem, oriented.scheduled(knobs)?))
+    }
+}
+
+fn candidate<'p>(problem: &'p Problem<'p>, shape: SimtTiling) -> Candidate<'p> {
+    Candidate::new(shape.name(), move || {
+        let variant = Oriented::new(problem).and_then(|oriented| oriented.lower(shape));
+        variant.ok_or_else(|| Error::Internal(format!("{} no longer fits", shape.name())))
+    })
+}
+
+impl<'p> Oriented<'p> {
+    fn new(problem: &Problem<'p>) -> Option<Oriented<'p>> {
+        let problem = problem.with_weights_second();
+        Some(Oriented { traits: Traits::of(&problem)?, problem })
+    }
+
+    fn lower(&self, shape: SimtTiling) -> Option<Variant> {
+        let (problem, mut scratch) = (&self.problem, Scratch::new(&self.problem));
+        let mut plan = SimtPlan::new(problem, self.traits.layout, shape);
+        if shape.prepared {
+            plan.prepare(&mut scratch);
+        }
+        let limits = [self.shared_limit(), problem.arch.max_shared_bytes];
+        let block = limits.into_iter().find_map(|limit| Block::new(&plan, limit))?;
+        let tile = [shape.tokens, shape.block_rows(), shape.step_depth()];
+        // One token is always faster without the matrix unit.
+        let fewest_tokens: u32 = if shape.tier == Tier::Matrix { 2 } else { 0 };
+        let geometry = Geometry {
+            stages: shape.staged.into(),
+            unit: ["fma", "fma", "dot4", "matrix", "matrix"][shape.tier as usize].into(),
+            ..problem.geometry("gemv", tile, shape.threads() / self.lanes_in_a_warp())
+        };
+        Some(Variant {
+            when: problem.m().at_most(2 * MOST_TOKENS) & problem.m().at_least(fewest_tokens),
+            numerics: match shape.tier {
+                Tier::Matrix | Tier::Registers => Matrices::numerics(problem),
+                _ => Numerics::default(),
+            },
+            needs: block.needs.clone(),
+            ..scratch.variant(block.lower(), geometry, cost::estimate(&plan, &block))
+        })
+    }
+}

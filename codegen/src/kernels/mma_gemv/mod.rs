@@ -1,0 +1,191 @@
+//! NVIDIA's family for products of few rows, where reading the weights is the whole cost.
+//!
+//! Each block streams its own rows of the weights along all of K, so nothing is added across
+//! blocks. On Hopper it keeps to half a processor, and copies into shared memory from before the
+//! previous launch has ended. Elsewhere each lane loads its next words while it multiplies.
+
+mod cost;
+mod kernel;
+mod plan;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use gemmc_bundle::{Formula, Geometry, Numerics, Variant};
+use gemmc_dsl::model::{Knobs, Unit};
+
+use crate::Error;
+use crate::lower::problem::{Problem, dim, distinct};
+use crate::lower::scratch::Scratch;
+use crate::plan::{Candidate, Family, Space};
+use crate::tile::mma::skinny::k_order::Scaling;
+use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
+use crate::tile::mma::skinny::search::{Ranked, deals};
+use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
+use crate::tile::scheduler::groups::grouping_need;
+use crate::tile::scheduler::routing::experts;
+use plan::Plan;
+
+const MOST_TOKENS: u32 = 2 * TILE_TOKENS;
+const MOST_WARPS: u32 = 15;
+
+pub struct MmaGemv;
+
+/// Makes candidates, ranking the deals once for all the shapes that share them.
+struct Planner<'p> {
+    operands: Arc<SkinnyOperands<'p>>,
+    deals: HashMap<(u32, u32, u32, bool), Vec<Ranked>>,
+}
+
+impl Family for MmaGemv {
+    fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
+        let Some(operands) = SkinnyOperands::of(problem) else { return Vec::new() };
+        let grouped = operands.grouped().map(|it| Planner::new(it).offer(&[4, TILE_TOKENS], space));
+        let counts: &[u32] = match (operands.problem.rows.is_empty(), space, operands.quantized) {
+            (true, ..) => &[1],
+            (_, Space::Wide, _) => &[1, 2, 4, 8, 16],
+            (.., Some(_)) => &[1, 4, 8],
+            _ => &[1, 8],
+        };
+        let own = Planner::new(operands).offer(counts, space);
+        own.into_iter().chain(grouped.into_iter().flatten()).collect()
+    }
+
+    fn scheduled<'p>(
+        &self,
+        problem: &'p Problem<'p>,
+        knobs: &Knobs,
+        few_rows: bool,
+    ) -> Option<Candidate<'p>> {
+        let operands = SkinnyOperands::of(problem).filter(|it| it.problem.rows == problem.rows)?;
+        let mut planner = Planner::new(operands);
+        let natural = planner.natural(TILE_TOKENS);
+        let own_tile = few_rows.then_some([natural.tokens, TILE_ROWS, natural.span]);
+        let [tokens, rows, span] = knobs.tile.or(own_tile)?;
+        let stages = knobs.stages.unwrap_or(natural.stages);
+        let suits = (1..=MOST_TOKENS).contains(&tokens)
+            && rows == TILE_ROWS
+            && [64, 128, 256].contains(&span)
+            && span >= planner.operands.shortest_span()
+            && (2..=SkinnyTiling::MOST_STAGES).contains(&stages)
+            && knobs.warps.is_none_or(|warps| (1..=MOST_WARPS).contains(&warps))
+            && (knobs.split_k.unwrap_or(1), knobs.cluster.unwrap_or(1)) == (1, 1)
+            && knobs.unit.is_none_or(|unit| unit == Unit::Matrix);
+        let shape = suits.then_some(SkinnyTiling { tokens, span, stages, ..natural })?;
+        match knobs.warps {
+            Some(warps) => planner.candidate(SkinnyTiling { warps, ..shape }),
+            None => planner.first_that_fits(shape),
+        }
+    }
+}
+
+impl<'p> Planner<'p> {
+    fn new(operands: SkinnyOperands<'p>) -> Planner<'p> {
+        Planner { operands: Arc::new(operands), deals: HashMap::new() }
+    }
+
+    /// The variants for each of these numbers of tokens.
+    fn offer(&mut self, counts: &[u32], space: Space) -> Vec<Candidate<'p>> {
+        let mut candidates = Vec::new();
+        for (&tokens, ragged) in counts.iter().flat_map(|count| [(count, false), (count, true)]) {
+            let own = SkinnyTiling { ragged, ..self.natural(tokens) };
+            if ragged && (self.operands.ragged_grain(own.span).is_none() || tokens > TILE_TOKENS) {
+                continue;
+            }
+            match space {
+                Space::Default => candidates.extend(self.first_that_fits(own)),
+                Space::Wide => candidates.extend(self.neighbours(own)),
+            }
+        }
+        candidates
+    }
+
+    fn natural(&self, tokens: u32) -> SkinnyTiling {
+        let it = &self.operands;
+        let span = match tokens > TILE_TOKENS {
+            true => it.natural_span().min(128).max(it.shortest_span()),
+            false => it.natural_span(),
+        };
+        // With the warp that copies, eight leave a thread 96 registers and seven leave it 128.
+        // Blocks of the two kinds cannot share a processor, so the format has no say in this.
+        let warps = match it.problem.arch.has.bulk_copy {
+            true if tokens <= 2 && it.quantized.is_none() => 8,
+            true => 7,
+            false => 4,
+        };
+        SkinnyTiling {
+            tokens,
+            warps,
+            span,
+            ragged: false,
+            stages: SkinnyTiling::MOST_STAGES,
+            deal: 0,
+        }
+    }
+
+    fn first_that_fits(&mut self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
+        [shape.warps, 6, 5, 3, 2, 1]
+            .into_iter()
+            .find_map(|warps| self.candidate(SkinnyTiling { warps, ..shape }))
+    }
+
+    /// The shapes that are worth measuring against `own`.
+    fn neighbours(&mut self, own: SkinnyTiling) -> Vec<Candidate<'p>> {
+        let mut shapes = vec![
+            own,
+            SkinnyTiling { warps: if own.warps == 8 { 7 } else { 8 }, ..own },
+            SkinnyTiling { deal: 1, ..own },
+            SkinnyTiling { span: own.span / 2, ..own },
+        ];
+        shapes.retain(|shape| {
+            (self.operands.shortest_span()..=256).contains(&shape.span)
+                && (!shape.ragged || self.operands.ragged_grain(shape.span).is_some())
+        });
+        shapes.into_iter().filter_map(|shape| self.candidate(shape)).collect()
+    }
+
+    fn candidate(&mut self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
+        let it = self.operands.clone();
+        let known =
+            self.deals.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
+        let ranked = known.or_insert_with(|| deals(&it, &shape)).get(shape.deal)?;
+        let layout = Plan::new(&it, &shape, ranked)?;
+        let name = shape.name() + if it.is_grouped { "-grouped" } else { "" };
+        Some(Candidate::new(name, move || variant(&it, &shape, &layout)))
+    }
+}
+
+fn variant(it: &SkinnyOperands, shape: &SkinnyTiling, layout: &Plan) -> Result<Variant, Error> {
+    let problem = &it.problem;
+    let is_not_empty = problem.is_not_zero(problem.kernel.summed);
+    let depth = [is_not_empty, problem.depth_is_multiple_of(shape.grain(it))];
+    let grouping = Vec::from_iter(it.is_grouped.then(|| grouping_need(problem)));
+    let matrices = if it.is_grouped { dim(experts(problem)) } else { Formula::Const(1) };
+    let (tile, scratch) = ([shape.tokens, TILE_ROWS, shape.span], Scratch::new(problem));
+    let geometry = Geometry {
+        stages: if layout.is_staged() { shape.stages } else { 0 },
+        unit: "matrix".into(),
+        ..problem.geometry("streaming", tile, shape.warps)
+    };
+    let staged = layout.weights.iter().flat_map(|stage| stage.needs.clone());
+    Ok(Variant {
+        when: problem.m().at_most(matrices * 4 * MOST_TOKENS),
+        needs: distinct([&depth[..], &it.needs, &grouping].concat().into_iter().chain(staged)),
+        numerics: numerics(it, layout),
+        ..scratch.variant(
+            kernel::lower(it, shape, layout),
+            geometry,
+            cost::nanoseconds(it, shape, layout),
+        )
+    })
+}
+
+fn numerics(it: &SkinnyOperands, layout: &Plan) -> Numerics {
+    let (deal, analysis) = (&layout.deal, &it.weights[0].analysis);
+    let steps = deal.segments.iter().map(|segment| segment.steps.len() as u32);
+    let (rounded, depth) = match deal.scaling {
+        Scaling::Weights => (analysis.half_numerics(it.half), 8 * steps.sum::<u32>()),
+        sums => (analysis.code_numerics(it.half), 16 / sums.groups() * steps.max().unwrap_or(1)),
+    };
+    Numerics { truncated_sum_bits: Some(24), drain_depth: Some(depth), ..rounded }
+}

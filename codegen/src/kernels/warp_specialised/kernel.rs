@@ -1,0 +1,375 @@
+//! The kernel. Persistent blocks walk the tiles: one warpgroup's warps produce, keeping two
+//! pipelines filled, and the other warpgroups consume.
+
+use gemmc_bundle::Formula;
+use gemmc_ir::{Builder, HopperOp, Value, Var};
+
+use super::plan::Plan;
+use crate::decode::Matrix;
+use crate::index::{Index, Point};
+use crate::lower::launch::Launch;
+use crate::lower::source::Source;
+use crate::tile::mma::warpgroup::multiply::{Decoded, Round, WarpgroupMma};
+use crate::tile::mma::warpgroup::packed::{COPIERS, GRAIN, PackedOperand, PackedPosition};
+use crate::tile::mma::warpgroup::promote::Promotion;
+use crate::tile::mma::warpgroup::stages::{StageLayout, WIDE_LINE_DEPTH};
+use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
+use crate::tile::pipeline::{PipelineState, publish_barriers};
+use crate::tile::prepass::rows::CACHED_BYTES;
+use crate::tile::scheduler::persistent::{Persistent, TileSegment};
+use crate::tile::scheduler::stream_k::FixUp;
+use crate::tile::scheduler::work::WorkTile;
+use crate::tile::thread::{elect, issue, sync_block, sync_warp, thread_index, warp_index};
+
+/// Large stages that are asked for before the first has arrived. More would hold that one up.
+const OPENING_STAGES: u32 = 2;
+const LARGE_STAGE_BYTES: u32 = 48 << 10;
+/// How many stages before its copy a TMA tile is brought into L2.
+const PREFETCH_STAGES: u32 = 8;
+
+struct Block<'a> {
+    launch: &'a Launch<'a>,
+    b: &'a Builder,
+    plan: &'a Plan<'a>,
+    layout: &'a StageLayout<'a>,
+    scheduler: &'a Persistent,
+    fix_up: Option<&'a FixUp<'a>>,
+}
+
+pub fn build(launch: &Launch, plan: &Plan, scheduler: &Persistent, fix_up: Option<&FixUp>) {
+    let (b, layout, shape) = (&launch.b, &plan.layout, &plan.layout.shape);
+    b.configure(|function| {
+        (function.cluster, function.resident_blocks) = (shape.cluster, shape.resident);
+        function.shared_bytes = plan.shared_bytes;
+    });
+    launch.release_next();
+    let block = Block { launch, b, plan, layout, scheduler, fix_up };
+    let matrices = block.set_up();
+    let (warp, consumers) = (warp_index(b), 4 * shape.groups);
+    let trade = |role: usize| {
+        if let Some(registers) = plan.registers {
+            let (count, increase) = (registers[role] as u16, role == 1);
+            issue(b, HopperOp::SetRegisters { count, increase }, &[]);
+        }
+    };
+    let consume = || {
+        trade(1);
+        block.consume(&matrices);
+    };
+    b.branch(b.lt(warp, consumers), consume, || {
+        trade(0);
+        let produce = |is_early| elect(b, || block.produce(is_early));
+        let others = || match plan.early_side().is_some() {
+            true => b.when(b.eq(warp, consumers + 1), || produce(true)),
+            false => block.produce_packed(),
+        };
+        b.branch(b.eq(warp, consumers), || produce(false), others);
+    });
+}
+
+impl<'a> Block<'a> {
+    /// Sets up the barriers and codebooks. Gives each A, not yet bound to a batch.
+    fn set_up(&self) -> Vec<Matrix<'a>> {
+        let &Block { launch, b, plan, layout, .. } = self;
+        b.when(b.eq(thread_index(b), 0), || {
+            let result = plan.output.staging().map(|staging| &staging.view);
+            for view in layout.panels().map(|(panel, ..)| &panel.view).chain(result) {
+                issue(b, HopperOp::PrefetchMap { map: view.bind(launch) }, &[]);
+            }
+            let producers = [1 + u32::from(plan.early_side().is_some()), layout.strip_arrivals()];
+            for (pipeline, producers) in
+                [&plan.panel_ring].into_iter().chain(&plan.strip_ring).zip(producers)
+            {
+                pipeline.initialise(
+                    b,
+                    b.word(pipeline.stages),
+                    producers,
+                    4 * layout.shape.partners(),
+                );
+            }
+            publish_barriers(b);
+        });
+        let stage = |source: &Source| {
+            let unrouted = Source { ids: None, ..source.clone() };
+            let mut matrix = Matrix::bind(launch, &unrouted, &Point::default());
+            matrix.stage_codebooks();
+            matrix
+        };
+        let matrices = layout.operands.lefts.iter().map(stage).collect();
+        if layout.shape.cluster > 1 {
+            issue(b, HopperOp::ClusterArrive, &[]);
+            issue(b, HopperOp::ClusterWait, &[]);
+        } else {
+            sync_block(b);
+        }
+        matrices
+    }
+
+    /// One thread loads the TMA tiles of [`Plan::early_side`], or else all the rest.
+    fn produce(&self, is_early: bool) {
+        let &Block { launch, b, plan, layout, scheduler, .. } = self;
+        let (state, shape) = (plan.panel_ring.state(b), &layout.shape);
+        let sides = [0, 1].map(|side| (plan.early_side() == Some(side)) == is_early);
+        let is_large = plan.panel_ring.stage_bytes >= LARGE_STAGE_BYTES;
+        let opens_slowly = is_large && !layout.decodes() && !shape.is_narrow() && !shape.routed;
+        let is_opening = opens_slowly.then(|| b.var(b.bool(true)));
+        // Weights that nothing reads again leave L2 first, beside activations that can stay.
+        let streamed = |side: usize| match shape.is_narrow() {
+            true => u32::from(side == 0).into(),
+            false if !is_early || plan.waits_on_latency() => Formula::Const(0),
+            false => {
+                let activations = &layout.problem.dots[0][1 - side];
+                scheduler.reads_at_once(side) & activations.bytes().at_most(CACHED_BYTES)
+            }
+        };
+        b.when(b.bool(shape.routed), || launch.wait_for_previous());
+        scheduler.for_each(launch, |segment| {
+            let (work, per_step) = (&segment.tile, layout.depth / layout.panel_depth);
+            let (first, stages) =
+                (b.mul(segment.first, per_step), layout.problem.k().ceil_div(layout.panel_depth));
+            let end = b.min(b.mul(segment.end, per_step), launch.word(stages));
+            // The tiles that read the same operand take turns to prefetch it.
+            let prefetched = (0..2).filter(|&side| sides[side] && plan.waits_on_latency());
+            let turn = |side: usize| {
+                b.var(b.add(b.add(first, PREFETCH_STAGES), work.coordinate[1 - side]))
+            };
+            let turns: Vec<(usize, Var)> = prefetched.map(|side| (side, turn(side))).collect();
+            // By now the first tile's place is worked out, which a launch that overlaps gains by.
+            b.when(b.bool(!is_early), || launch.wait_for_previous());
+            b.for_range(first, end, 1, |stage| {
+                if let Some(is_opening) = is_opening {
+                    let pauses = b.eq(stage, b.add(first, OPENING_STAGES));
+                    b.when(b.and(b.get(is_opening), pauses), || state.wait_for_first(b.word(0)));
+                }
+                let (acquired, k) = (state.acquire(), b.mul(stage, layout.panel_depth));
+                layout.load((work, k), acquired, (sides, !is_early), streamed);
+                for &(side, turn) in &turns {
+                    let ahead = b.add(stage, PREFETCH_STAGES);
+                    b.when(b.and(b.eq(ahead, b.get(turn)), b.lt(ahead, end)), || {
+                        let corner = [work.origin[side].value(b), b.mul(ahead, layout.panel_depth)];
+                        for (panel, ..) in layout.panels().filter(|&(.., own)| own == side) {
+                            panel.prefetch(launch, corner, &work.batch);
+                        }
+                        b.set(turn, b.add(ahead, launch.word(scheduler.readers(side))));
+                    });
+                }
+            });
+            is_opening.into_iter().for_each(|it| b.set(it, b.bool(false)));
+            match &plan.output.inputs {
+                Some(inputs) if is_early => inputs.pass(b, &state),
+                Some(inputs) => inputs.load(launch, &state, work),
+                None => {}
+            }
+        });
+        // Other blocks arrive at this one's barriers, so it stays until they have.
+        b.when(b.bool(shape.cluster > 1), || state.drain());
+    }
+
+    /// Three warps load the packed tiles.
+    fn produce_packed(&self) {
+        let &Block { launch, b, layout, .. } = self;
+        let Some(state) = self.plan.strip_ring.map(|pipeline| pipeline.state(b)) else { return };
+        let copier = b.sub(thread_index(b), layout.shape.threads() - COPIERS);
+        b.when(b.bool(!layout.operands.lefts_are_ready()), || launch.wait_for_previous());
+        let copies_chunks = b.bool(layout.strips().any(PackedOperand::copies_chunks));
+        self.scheduler.for_each(launch, |segment| {
+            let (batch, row) = (&segment.tile.batch, segment.tile.inner_row());
+            let origins = |it: &PackedOperand| {
+                it.origins(launch, &Matrix::bind(launch, &it.source, batch), batch)
+            };
+            let origins: Vec<_> = layout.strips().map(origins).collect();
+            b.for_range(segment.first, segment.end, 1, |step| {
+                let (stage, k) = (state.acquire(), Index::of(step) * layout.depth);
+                // A warp's idle lanes would otherwise fall a whole turn of the pipeline behind.
+                sync_warp(b);
+                for (strips, origins) in layout.strips().zip(&origins) {
+                    let at = PackedPosition { corner: [&row, &k], stage, origins };
+                    strips.load(launch, &at, copier, layout.shape.is_narrow());
+                }
+                b.when(copies_chunks, || stage.commit_copies(b));
+            });
+        });
+        b.when(copies_chunks, || state.drain());
+    }
+
+    fn consume(&self, matrices: &[Matrix]) {
+        let &Block { launch, b, plan, layout, scheduler, fix_up } = self;
+        let mma = WarpgroupMma::new(launch, layout, matrices);
+        let (tiles, packed) = (plan.panel_ring.state(b), plan.strip_ring.map(|it| it.state(b)));
+        let consumer = Consumer { b, layout, mma: &mma, tiles: &tiles, packed: packed.as_ref() };
+        let stores = plan.output.start(launch);
+        launch.wait_for_previous();
+        let finish = |segment: &TileSegment, started: &dyn Fn()| {
+            let held = stores.begin(&segment.tile);
+            consumer.multiply(segment, |step| stores.after_step(step), started);
+            let sums = mma.sums.concat().concat();
+            let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &sums));
+            stores.finish((scheduler, segment), &tiles, (&mma.sums, &held), join);
+        };
+        let (group, turn) = (b.div(warp_index(b), 4), b.var(b.word(0)));
+        scheduler.for_each(launch, |segment| {
+            if !layout.shape.alternating {
+                return finish(segment, &|| ());
+            }
+            // In ping-pong, a warpgroup lets the other start once its own last MMA has.
+            let meet = |op, group| issue(b, op, &[b.add(group, 1), b.word(2 * WARPGROUP_SIZE)]);
+            let now = b.get(turn);
+            b.set(turn, b.add(now, 1));
+            let take_turn = || {
+                b.when(b.ne(now, 0), || meet(HopperOp::NamedBarrier, group));
+                finish(segment, &|| {
+                    b.when(segment.has_next, || meet(HopperOp::NamedArrive, b.xor(group, 1)))
+                });
+            };
+            let skip = || tiles.skip(b.sub(segment.end, segment.first));
+            b.branch(b.eq(b.rem(now, 2), group), take_turn, skip);
+        });
+        stores.drain(b);
+        scheduler.keep_place(launch);
+    }
+}
+
+/// A consumer's loop along K.
+struct Consumer<'a> {
+    b: &'a Builder,
+    layout: &'a StageLayout<'a>,
+    mma: &'a WarpgroupMma<'a>,
+    tiles: &'a PipelineState<'a>,
+    packed: Option<&'a PipelineState<'a>>,
+}
+
+impl<'a> Consumer<'a> {
+    /// Leaves a segment's sums in the accumulators. `after_step` runs beside the MMAs of each whole
+    /// k-tile, and `started` once the last MMA has started.
+    fn multiply(&self, segment: &TileSegment, after_step: impl Fn(Value), started: &dyn Fn()) {
+        let (&Consumer { b, layout, mma, .. }, work) = (self, &segment.tile);
+        let decoded = mma.begin(work);
+        let whole_steps = work.launch.word(layout.problem.k() / layout.depth);
+        let end = if layout.decodes() { b.min(segment.end, whole_steps) } else { segment.end };
+        b.for_range(segment.first, end, 1, |step| {
+            let later = b.ne(step, segment.first);
+            match layout.has_wide_lefts() {
+                true => self.wide_step(later),
+                false => self.whole_step(&decoded, work, step, later),
+            }
+            after_step(step);
+        });
+        started();
+        if layout.operands.drain.is_none() {
+            mma.wait(0);
+            self.release(1, b.lt(segment.first, end));
+        }
+        if layout.decodes() {
+            b.when(b.lt(end, segment.end), || self.short_step(&decoded, work, b.pinned(end)));
+        }
+    }
+
+    /// One lane releases a stage for all, so the others must be done with any tile of `f32`.
+    fn release(&self, age: u32, condition: Value) {
+        self.b.when(self.b.bool(self.layout.has_wide_lefts()), || sync_warp(self.b));
+        self.tiles.release(age, condition);
+    }
+
+    /// One round is decoded while the one before is multiplied. `later` is whether the tile had a
+    /// k-tile before this one.
+    fn whole_step(
+        &self,
+        decoded: &[Option<Decoded<'a>>],
+        work: &WorkTile,
+        step: Value,
+        later: Value,
+    ) {
+        let &Consumer { b, layout, mma, tiles, packed } = self;
+        let (k, depth) = (Index::of(step) * layout.depth, layout.round_depth);
+        let mut rows = mma.rows(decoded, work, (&k, None), packed.map(PipelineState::wait));
+        let (mut held, mut drain, mut early) = (None, Promotion::new(b, layout, tiles), b.mark());
+        for along in (0..layout.depth).step_by(depth as usize) {
+            let within = along % layout.panel_depth;
+            let ends_stage = within + depth == layout.panel_depth;
+            let round = Round { along, depth, within: b.word(within), ends_stage };
+            // Loads run a round ahead, but not into registers that an MMA may still be reading.
+            let (start, fragments) = (b.mark(), mma.decode_all(&round, &mut rows));
+            let words = fragments.iter().flatten().flat_map(|fragment| fragment.words.concat());
+            if layout.operands.drain.is_none() {
+                b.hoist_loads(start, early, &words.collect::<Vec<_>>());
+            }
+            packed.iter().for_each(|it| it.release(1, b.bool(along + depth == layout.depth)));
+            let stage = held.filter(|_| within > 0).unwrap_or_else(|| tiles.wait());
+            (held, early) = (Some(stage), b.mark());
+            if layout.operands.drain.is_some() {
+                if within == 0 {
+                    mma.offsets_round(&mut rows, (along, None), stage, &mut drain);
+                }
+                mma.drained_round(&round, &fragments, stage, &mut drain);
+                continue;
+            }
+            mma.round(&round, &fragments, stage);
+            mma.wait(1);
+            if within == 0 {
+                tiles.release(2, if along > 0 { b.bool(true) } else { later });
+            }
+        }
+        drain.finish();
+    }
+
+    /// An MMA from registers holds its warpgroup up until it starts. So each line of `f32` is loaded
+    /// while the one before is multiplied, and the stage before is left as soon as one MMA has started.
+    fn wide_step(&self, later: Value) {
+        let &Consumer { b, layout, mma, tiles, .. } = self;
+        let (stage, mut early) = (tiles.wait(), b.mark());
+        for along in (0..layout.depth).step_by(WIDE_LINE_DEPTH as usize) {
+            let (start, within) = (b.mark(), b.word(along));
+            let fragments = mma.read_wide(stage, within);
+            b.hoist_loads(start, early, &[]);
+            early = b.mark();
+            mma.fence();
+            mma.start_slice(within, &fragments, stage, 0);
+            if along == 0 {
+                mma.commit();
+                mma.wait(1);
+                self.release(2, later);
+            }
+            mma.start_slice(within, &fragments, stage, 1);
+            mma.commit();
+            b.when(b.bool(along > 0), || mma.wait(1));
+        }
+    }
+
+    /// The k-tile that K ends in. What lies past K may not be a number, so it is not multiplied.
+    fn short_step(&self, decoded: &[Option<Decoded<'a>>], work: &WorkTile, step: Value) {
+        let &Consumer { b, layout, mma, tiles, packed } = self;
+        let (k, promotion) = (Index::of(step) * layout.depth, layout.operands.drain);
+        let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), GRAIN);
+        let (per_stage, codes) = (layout.panel_depth / GRAIN, packed.map(PipelineState::wait));
+        // The rows from the `number`-th run of so many grains on.
+        let rows = |number: Value, grains: u32| {
+            let skipped = Index::below(number, layout.depth / GRAIN / grains) * (grains * GRAIN);
+            mma.rows(decoded, work, (&k, Some(skipped)), codes)
+        };
+        b.for_range(0, grains, per_stage, |first| {
+            let (stage, mut drain) = (tiles.wait(), Promotion::new(b, layout, tiles));
+            let last = b.sub(b.div(b.mul(b.sub(grains, first), GRAIN), promotion.unwrap_or(1)), 1);
+            let mut of_stage = rows(b.div(first, per_stage), per_stage);
+            mma.offsets_round(&mut of_stage, (0, Some(last)), stage, &mut drain);
+            drain.finish();
+            b.for_range(first, b.min(b.add(first, per_stage), grains), 1, |grain| {
+                let (mut rows, depth) =
+                    (rows(grain, 1), promotion.map_or(GRAIN, |it| it.min(GRAIN)));
+                for along in (0..GRAIN).step_by(depth as usize) {
+                    let within = b.add(b.mul(b.sub(grain, first), GRAIN), along);
+                    let round = Round { along, depth, within, ends_stage: false };
+                    let fragments = mma.decode_all(&round, &mut rows);
+                    if promotion.is_some() {
+                        mma.drained_round(&round, &fragments, stage, &mut drain);
+                        drain.finish();
+                    } else {
+                        mma.round(&round, &fragments, stage);
+                        mma.wait(0);
+                    }
+                }
+            });
+            tiles.release(1, b.bool(true));
+        });
+        packed.iter().for_each(|packed| packed.release(1, b.bool(true)));
+    }
+}

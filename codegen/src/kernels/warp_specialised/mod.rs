@@ -1,0 +1,198 @@
+//! Hopper's warp-specialised family. Persistent blocks walk the tiles; producers fill rings in
+//! shared memory, and warpgroups multiply from them with `wgmma`.
+
+mod cost;
+mod kernel;
+mod plan;
+
+use gemmc_bundle::{Geometry, Variant};
+use gemmc_dsl::model::{Knobs, Unit};
+
+use crate::arch::AtomKind;
+use crate::lower::launch::Launch;
+use crate::lower::problem::Problem;
+use crate::plan::{Candidate, Family, Space};
+use crate::tile::mma::warpgroup::packed::PackedOperand;
+use crate::tile::mma::warpgroup::stages::StageLayout;
+use crate::tile::mma::warpgroup::tiling::{SLAB, WarpgroupTiling};
+use crate::tile::scheduler::persistent::{Persistent, StreamK, StreamKCosts};
+use crate::tile::scheduler::stream_k::FixUp;
+use crate::tile::scheduler::work::TileGrid;
+use cost::Times;
+use plan::Plan;
+
+pub(crate) struct WarpSpecialised;
+
+impl Family for WarpSpecialised {
+    fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
+        if !problem.arch.has_atom(AtomKind::Wgmma) {
+            return Vec::new();
+        }
+        let designs = menu(space).into_iter().filter_map(|shapes| best(problem, shapes));
+        let mut candidates: Vec<Candidate> = Vec::new();
+        for found in designs.filter(is_of_use).map(candidate) {
+            if candidates.iter().all(|known| known.name != found.name) {
+                candidates.push(found);
+            }
+        }
+        candidates
+    }
+
+    fn scheduled<'p>(
+        &self,
+        problem: &'p Problem<'p>,
+        knobs: &Knobs,
+        few_rows: bool,
+    ) -> Option<Candidate<'p>> {
+        let [m, n, depth] = knobs.tile.unwrap_or([if few_rows { 8 } else { 128 }, 128, 0]);
+        let cluster = knobs.cluster.unwrap_or(1);
+        let suits = problem.arch.has_atom(AtomKind::Wgmma)
+            && knobs.unit.is_none_or(|unit| unit == Unit::Matrix);
+        if !suits || ![1, 2, 4].contains(&cluster) || depth > 1024 {
+            return None;
+        }
+        let sides = [(false, m, n), (true, n, m)].into_iter();
+        let splits = sides.flat_map(|side| [2, 3, 1, 4].map(|groups| (side, groups)));
+        let shapes = splits.filter_map(|((swapped, rows, columns), groups)| {
+            let divides = rows.is_multiple_of(groups * SLAB) && columns.is_multiple_of(8);
+            let is_asked = knobs.warps.is_none_or(|warps| warps == 4 * groups);
+            (divides && is_asked && rows.max(columns) <= 256).then(|| WarpgroupTiling {
+                depth: knobs.tile.map(|_| depth),
+                stages: knobs.stages,
+                cluster,
+                pieces: knobs.split_k,
+                ..WarpgroupTiling::new(swapped, groups, rows / groups / SLAB, columns)
+            })
+        });
+        best(problem, shapes).map(candidate)
+    }
+}
+
+fn candidate(design: Plan) -> Candidate {
+    let shape = design.layout.shape;
+    let [rows, columns] = [shape.rows(), shape.columns];
+    let [m, n] = if shape.swapped { [columns, rows] } else { [rows, columns] };
+    let options = [
+        shape.swapped.then(|| "swap".into()),
+        (shape.groups != 2).then(|| format!("w{}", 4 * shape.groups)),
+        shape.stages.map(|stages| format!("s{stages}")),
+        (shape.cluster > 1).then(|| format!("c{}", shape.cluster)),
+        shape.pieces.map(|pieces| format!("k{pieces}")),
+        shape.alternating.then(|| "turns".into()),
+        shape.routed.then(|| "routed".into()),
+        (shape.resident > 1).then(|| "half".into()),
+    ];
+    let options: String = options.into_iter().flatten().map(|x: String| format!("-{x}")).collect();
+    let name = format!("wgmma-{m}x{n}x{}{options}", design.layout.depth);
+    Candidate::new(name, move || Ok(lower(&design)))
+}
+
+fn lower(design: &Plan) -> Variant {
+    let StageLayout { problem, shape, operands, depth, .. } = &design.layout;
+    let sharing = match shape.pieces {
+        _ if shape.alternating || shape.routed => StreamK::Never,
+        Some(1) => StreamK::Never,
+        Some(pieces) => StreamK::Pieces(pieces),
+        None => StreamK::Weighed,
+    };
+    let (tile, times) = ([shape.rows(), shape.columns], Times::of(design));
+    let routing = operands.routing.clone().map(|routing| (1, routing));
+    let grid = TileGrid::clustered(problem, tile, shape.cluster, routing);
+    // Fetching codes again costs little, but dense tiles make a k-tile a third longer.
+    let miss = if design.layout.decodes() { 0 } else { times.step / 3 };
+    let costs = StreamKCosts { step: times.step, miss, fix_up: times.handover };
+    let habits = [design.waits_on_latency(), shape.resident > 1];
+    let scheduler = Persistent::new(problem, (grid, *depth), (sharing, costs), habits);
+    let mut scratch = operands.scratch.clone();
+    let sums = [4 * shape.groups, operands.dots.len() as u32 * shape.slabs * shape.columns / 2];
+    let fix_up =
+        (!matches!(sharing, StreamK::Never)).then(|| FixUp::new(&scheduler, sums, &mut scratch));
+
+    let launch = Launch::new(problem, shape.threads());
+    kernel::build(&launch, design, &scheduler, fix_up.as_ref());
+    let mut needs =
+        [design.layout.needs(), design.output.needs(&launch), vec![scheduler.need()]].concat();
+    needs.extend(fix_up.iter().map(FixUp::need));
+    let stated = if shape.swapped { problem.transposed() } else { problem.clone() };
+    let [m, n] = if shape.swapped { [tile[1], tile[0]] } else { tile };
+    let geometry = Geometry {
+        split_k: shape.pieces.unwrap_or(1),
+        stages: design.panel_ring.stages,
+        unit: "matrix".into(),
+        ..stated.geometry("specialised", [m, n, *depth], 4 * shape.groups)
+    };
+    let (main, cost) = (launch.finish(scheduler.blocks()), times.total(design, &scheduler));
+    Variant { needs, numerics: operands.numerics(), ..scratch.variant(main, geometry, cost) }
+}
+
+/// The first shape that the problem allows, preferring one that converts no operand beforehand.
+/// That is still better than fetching one twice as wide as the unit takes, tile after tile.
+fn best<'p>(
+    problem: &Problem<'p>,
+    shapes: impl IntoIterator<Item = WarpgroupTiling>,
+) -> Option<Plan<'p>> {
+    let designs = shapes.into_iter().filter_map(|shape| Plan::new(problem, shape));
+    designs.min_by_key(|design| {
+        let is_wide = |strips: &&PackedOperand| {
+            strips
+                .source
+                .dense_elem()
+                .is_some_and(|elem| elem.bytes() > design.layout.operands.elem_bytes())
+        };
+        let wide = design.layout.strips().filter(is_wide).count()
+            + usize::from(design.layout.has_wide_lefts());
+        design.layout.operands.scratch.before.len() + 2 * wide
+    })
+}
+
+/// Leaves out tiles that are mostly empty at any size, and numbers of warpgroups that do not pay:
+/// one alone cannot hide decoding, and a third helps with nothing else. The flattest tile is only
+/// for rows that take twice the bytes of its columns.
+fn is_of_use(design: &Plan) -> bool {
+    let StageLayout { problem, shape, operands, .. } = &design.layout;
+    let decodes = operands.lefts.iter().any(|left| left.dense_elem().is_none());
+    let is_matrix =
+        !problem.rows.is_empty() && (!problem.columns.is_empty() || shape.columns <= 16);
+    let is_flat = shape.columns >= 4 * shape.rows();
+    is_matrix
+        && (!is_flat || design.layout.has_wide_lefts())
+        && (shape.routed || shape.groups != if decodes { 1 } else { 3 })
+}
+
+/// Each entry gives one variant: the best of its shapes.
+fn menu(space: Space) -> Vec<Vec<WarpgroupTiling>> {
+    let plain = |groups, slabs, columns| WarpgroupTiling::new(false, groups, slabs, columns);
+    let swapped = |groups, slabs, columns| WarpgroupTiling::new(true, groups, slabs, columns);
+    let paired = |shape: WarpgroupTiling| WarpgroupTiling { cluster: 2, ..shape };
+    let routed = |columns| WarpgroupTiling { routed: true, ..swapped(2, 1, columns) };
+    let mut menu = vec![
+        [plain(2, 1, 256), swapped(2, 1, 256), plain(2, 2, 128), swapped(2, 2, 128)]
+            .map(paired)
+            .into(),
+        vec![plain(2, 1, 128), swapped(2, 1, 128)],
+        // For short sums, where storing would otherwise hold up the unit.
+        vec![WarpgroupTiling { alternating: true, ..paired(plain(2, 2, 128)) }],
+        // For sizes that the tiles above would divide badly among the processors.
+        vec![swapped(2, 1, 256)],
+        vec![swapped(2, 1, 176)],
+        vec![plain(1, 1, 128), swapped(1, 1, 128)],
+        vec![plain(1, 1, 256)],
+        vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
+        vec![swapped(2, 1, 64)],
+        vec![swapped(2, 1, 32)],
+        vec![WarpgroupTiling { resident: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
+        vec![swapped(3, 1, 16)],
+        vec![WarpgroupTiling { groups: 3, ..routed(16) }, routed(16)],
+        vec![WarpgroupTiling { groups: 3, ..routed(144) }, routed(144), routed(64)],
+    ];
+    if space == Space::Wide {
+        let sides = [plain, swapped].into_iter();
+        let shapes = sides
+            .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
+        let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
+        let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
+        let shapes = shapes.chain([swapped(2, 1, 16)]).chain([32, 64, 144, 256].map(routed));
+        menu.extend(shapes.map(|shape| vec![shape]));
+    }
+    menu
+}

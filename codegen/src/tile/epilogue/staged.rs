@@ -1,0 +1,150 @@
+//! Takes a tile's sums through shared memory to the epilogue, or to the other parts of K. That
+//! keeps one short loop for every unit, whose threads store along the result's rows.
+
+use gemmc_ir::{Builder, Value};
+
+use super::driver::{LONG_RUN, RUN, finish_run};
+use crate::index::Index;
+use crate::tile::mma::block::method::BlockTiling;
+use crate::tile::mma::block::multiply::BlockMma;
+use crate::tile::scheduler::split_k::SplitK;
+use crate::tile::scheduler::work::WorkTile;
+use crate::tile::shared::SharedAddress;
+use crate::tile::thread::{sync_block, thread_index};
+
+/// The part of a tile that passes through shared memory at a time.
+#[derive(Clone, Copy, Default)]
+pub struct EpilogueTile {
+    /// Subgroups, and instructions of each, down and along.
+    warps: [u32; 2],
+    repeats: [u32; 2],
+    /// Rows and columns.
+    size: [u32; 2],
+}
+
+impl EpilogueTile {
+    /// One that `room` bytes hold, or else the smallest. It keeps all subgroups busy if it can,
+    /// and then is as wide as it can be.
+    pub fn fit(plan: &BlockTiling, room: u32) -> EpilogueTile {
+        let divisors = |count: u32| (1..=count).rev().filter(move |&d| count.is_multiple_of(d));
+        let parts = |[down, along]: [u32; 2]| {
+            divisors(along).flat_map(move |n| divisors(down).map(move |m| [m, n]))
+        };
+        let shape = plan.method.instruction.shape;
+        let window = |warps: [u32; 2], repeats: [u32; 2]| EpilogueTile {
+            warps,
+            repeats,
+            size: [0, 1].map(|side| warps[side] * repeats[side] * shape[side]),
+        };
+        let mut windows = parts(plan.warps)
+            .flat_map(|warps| parts(plan.repeats).map(move |own| window(warps, own)));
+        let fits = |window: &EpilogueTile| window.bytes() * plan.dots <= room;
+        windows.find(fits).unwrap_or(window([1, 1], [1, 1]))
+    }
+
+    fn pitch(&self) -> u32 {
+        4 * self.size[1] + 32
+    }
+
+    /// For one `dot`.
+    pub fn bytes(&self) -> u32 {
+        self.size[0] * self.pitch()
+    }
+}
+
+/// Visits the runs of a matrix of `size`, with their row and first column.
+fn for_each_run(b: &Builder, threads: u32, size: [u32; 2], len: u32, visit: impl Fn(Index, Index)) {
+    let runs = size[0] * size[1] / len;
+    b.for_range(thread_index(b), runs, threads, |run| {
+        let (row, run) = Index::below(run, runs).div_rem(b, size[1] / len);
+        visit(row, run * len);
+    });
+}
+
+/// With a `split`, the block has the given part of K.
+pub fn finish_staged(
+    work: &WorkTile,
+    multiplier: &BlockMma,
+    window: EpilogueTile,
+    split: Option<(&SplitK, Value)>,
+) {
+    let (launch, plan) = (work.launch, multiplier.tiling);
+    let (b, shape, dots) = (&launch.b, plan.method.instruction.shape, plan.dots as usize);
+    let passes = [0, 1].map(|side| plan.repeats[side] / window.repeats[side]);
+    let own = [0, 1].map(|side| window.repeats[side] * shape[side]);
+    let offset = |dot: usize, [row, column]: [Index; 2]| {
+        row * window.pitch() + column * 4 + dot as u32 * window.bytes()
+    };
+    let is_narrow = launch.problem.kernel.result_elem.bytes() < 4;
+    let len = if is_narrow && plan.sums() > 64 && own[1].is_multiple_of(LONG_RUN) {
+        LONG_RUN
+    } else {
+        RUN
+    };
+    let is_split = split.map_or(b.bool(false), |(split, _)| launch.holds(split.count.at_least(2)));
+
+    let turns = [0, 1].map(|side| plan.warps[side] / window.warps[side]);
+    let (pass_count, count) = (passes[0] * passes[1], passes[0] * passes[1] * turns[0] * turns[1]);
+    let seats = [0, 1].map(|side| multiplier.position[side].div_rem(b, window.warps[side]));
+    let own_turn = (seats[0].0.clone() * turns[1] + seats[1].0.clone()) * pass_count;
+
+    b.for_range(0, count, 1, |number| {
+        for pass in 0..pass_count {
+            let first =
+                [pass / passes[1] * window.repeats[0], pass % passes[1] * window.repeats[1]];
+            let cells =
+                (0..window.repeats[0]).flat_map(|i| (0..window.repeats[1]).map(move |j| [i, j]));
+            b.when(b.eq(number, (own_turn.clone() + pass).value(b)), || {
+                for (cell, dot) in cells.flat_map(|cell| (0..dots).map(move |dot| (cell, dot))) {
+                    let corner = [0, 1]
+                        .map(|side| seats[side].1.clone() * own[side] + cell[side] * shape[side]);
+                    let repeat = [0, 1].map(|side| first[side] + cell[side]);
+                    multiplier.store(dot, repeat, offset(dot, corner), window.pitch());
+                }
+            });
+        }
+        sync_block(b);
+        let (turn, pass) = Index::below(number, count).div_rem(b, pass_count);
+        let turn: [Index; 2] = turn.div_rem(b, turns[1]).into();
+        let pass: [Index; 2] = pass.div_rem(b, passes[1]).into();
+        for_each_run(b, plan.threads(), window.size, len, |row, column| {
+            let staged = [row, column];
+            let [row, column] = [0, 1].map(|side| {
+                let (seat, within) = staged[side].div_rem(b, own[side]);
+                let subgroup = turn[side].clone() * window.warps[side] + seat;
+                (subgroup * passes[side] + pass[side].clone()) * own[side] + within
+            });
+            b.when(work.contains([&row, &column]), || {
+                let load = |dot: usize| -> Vec<Value> {
+                    let word =
+                        |i| SharedAddress::of(b, b.word(0), &(offset(dot, staged.clone()) + 4 * i));
+                    (0..len)
+                        .map(|i| b.bitcast(word(i ^ multiplier.column_flip()).load(b)))
+                        .collect()
+                };
+                let (sums, column) =
+                    ((0..dots).map(load).collect::<Vec<_>>(), work.column(&column));
+                let set_aside = || {
+                    for (&(split, part), (dot, sums)) in
+                        split.iter().cycle().zip(sums.iter().enumerate())
+                    {
+                        split.store(launch, part, dot, work.flat_row(&row), &column, sums);
+                    }
+                };
+                let whole = || finish_run(launch, &work.point(0, &row, 1), &column, &sums);
+                b.branch(is_split, set_aside, whole);
+            });
+        });
+        sync_block(b);
+    });
+
+    if let Some((split, _)) = split.filter(|(split, _)| split.in_launch) {
+        let add_up = |row: Index, column: Index| {
+            b.when(work.contains([&row, &column]), || {
+                split.finish_run(launch, work.flat_row(&row), &work.column(&column));
+            });
+        };
+        let whole_tile = || for_each_run(b, plan.threads(), plan.tile(), RUN, add_up);
+        b.when(is_split, || split.when_last(launch, work.index, 0, whole_tile));
+    }
+}

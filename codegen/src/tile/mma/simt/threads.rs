@@ -1,0 +1,218 @@
+//! Products against activations that the block has converted into shared memory: by each thread's own
+//! `fma`s or `dot4`s, or on cooperative matrices that are filled in NVIDIA's lane layout.
+//!
+//! In those, a quad shares a pair of rows and a token. A product may take K in any order, so each
+//! lane feeds the tensor core its own chunk of both, and nothing passes between lanes.
+
+use gemmc_bundle::Check;
+use gemmc_ir::{Builder, Half, Op, Type, Value, Var};
+
+use super::activations::ActivationTile;
+use super::fill::Fillers;
+use super::place::ThreadPlace;
+use super::product::ChunkProduct;
+use super::shape::{ORDERED_RUN, SimtPlan, Tier};
+use super::weights::Chunk;
+use crate::arch::AtomKind;
+use crate::index::Index;
+use crate::tile::atom::{MmaAtom, interleaved};
+use crate::tile::epilogue::reduce::Partials;
+use crate::tile::feed::Feed;
+use crate::tile::shared::store_words;
+use crate::tile::thread::across_lanes;
+
+/// What brings in the first operand, multiplies and keeps the sums.
+pub trait SimtMma {
+    /// Lays out its shared memory from `start` on. Gives the end, or `None` if that passes `limit`.
+    fn lay_out(&mut self, start: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32>;
+
+    fn partials(&self) -> Partials;
+
+    /// Its state in one program.
+    fn start<'l>(&'l self, place: &'l ThreadPlace) -> Box<dyn SimtAccumulators + 'l>;
+}
+
+pub trait SimtAccumulators {
+    /// Reads all of a chunk that [`SimtAccumulators::multiply`] will, to no effect.
+    fn rehearse(&self, dot: usize, chunk: &mut Chunk);
+
+    /// Starts the first operand's loads for the first step.
+    fn fetch_first(&mut self, step: Value);
+
+    /// Brings in the first operand for `step`. Where the second is staged, this runs between two
+    /// barriers.
+    fn fill(&self, step: Value);
+
+    /// Starts the first operand's loads for after `step` of `steps`.
+    fn advance(&mut self, step: Value, steps: Value);
+
+    fn multiply(&mut self, step: Value, chunks: &mut [Chunk]);
+
+    /// Leaves the partial sums at the start of shared memory.
+    fn publish(&self);
+
+    /// As which output [`SimtAccumulators::publish`] stores one of the block's.
+    fn position(&self, output: Index) -> Index {
+        output
+    }
+}
+
+pub struct Lanes<'p> {
+    plan: &'p SimtPlan<'p>,
+    /// The cooperative matrix, if it uses one.
+    atom: Option<MmaAtom>,
+    panels: Vec<ActivationTile<'p>>,
+    panel_of_dot: Vec<usize>,
+}
+
+impl<'p> Lanes<'p> {
+    pub fn new(plan: &'p SimtPlan<'p>) -> Lanes<'p> {
+        let (panels, panel_of_dot) = ActivationTile::for_dots(plan);
+        let atom = MmaAtom::m16n8k16(plan.problem.arch, AtomKind::Probed, Half::F16);
+        Lanes {
+            plan,
+            atom: atom.filter(|_| plan.shape.tier == Tier::Registers),
+            panels,
+            panel_of_dot,
+        }
+    }
+}
+
+impl SimtMma for Lanes<'_> {
+    fn lay_out(&mut self, start: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32> {
+        ActivationTile::lay_out_all(&mut self.panels, start, limit, needs)
+    }
+
+    fn partials(&self) -> Partials {
+        let (shape, dots) = (self.plan.shape, self.panel_of_dot.len() as u32);
+        let new = if self.atom.is_some() { Partials::by_slot } else { Partials::by_output };
+        new(shape.lanes / self.plan.fold, shape.outputs(), dots)
+    }
+
+    fn start<'l>(&'l self, place: &'l ThreadPlace) -> Box<dyn SimtAccumulators + 'l> {
+        let (launch, b, shape) = (place.work.launch, &place.work.launch.b, self.plan.shape);
+        self.atom.iter().for_each(|atom| b.configure(|it| it.subgroup_size = Some(atom.lanes)));
+        let count = if self.atom.is_some() { 4 } else { shape.rows * shape.tokens };
+        let fillers = Fillers::new(&self.panels, launch, place);
+        let zeros = |_| (0..count).map(|_| b.var(b.float(0.0))).collect();
+        Box::new(LaneAccumulators {
+            b,
+            lanes: self,
+            place,
+            fillers,
+            sums: self.panel_of_dot.iter().map(zeros).collect(),
+        })
+    }
+}
+
+struct LaneAccumulators<'l> {
+    b: &'l Builder,
+    lanes: &'l Lanes<'l>,
+    place: &'l ThreadPlace<'l>,
+    fillers: Fillers<'l>,
+    /// By `dot`, and then by row and by token.
+    sums: Vec<Vec<Var>>,
+}
+
+impl LaneAccumulators<'_> {
+    /// What a `dot`'s accumulators hold after one more chunk.
+    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
+        let (b, plan, shape) = (self.b, self.lanes.plan, self.lanes.plan.shape);
+        let panel = &self.lanes.panels[self.lanes.panel_of_dot[dot]];
+        let start = panel.chunk_start(b, step, self.place.lane);
+        let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
+        let Some(atom) = &self.lanes.atom else {
+            ChunkProduct { b, plan, dot, panel, chunk }.accumulate(&mut sums, &start);
+            return sums;
+        };
+        // Quads past the last token repeat the first ones, to no effect.
+        let token = Index::below(b.rem(self.place.group, shape.tokens), shape.tokens);
+        for run in (0..shape.depth).step_by(ORDERED_RUN as usize) {
+            let tokens = panel.words(b, token.clone(), &(start.clone() + run), ORDERED_RUN / 2);
+            for (&four, token) in panel.fours.iter().flatten().zip(tokens.chunks(2)) {
+                let rows = [0, 1].map(|row| {
+                    let points = chunk.four(row, run, four);
+                    let words =
+                        Feed::halves(plan.problem, Half::F16).words(b, &mut chunk.decoder, &points);
+                    [words[0], words[1]]
+                });
+                sums = atom.apply(b, [atom.elem; 2], [&interleaved(rows), token], &sums);
+            }
+        }
+        sums
+    }
+
+    /// The sum over the lanes that fold together.
+    fn folded(&self, sum: Var) -> Value {
+        let (b, plan) = (self.b, self.lanes.plan);
+        if plan.problem.arch.subgroup_size == Some(plan.fold) {
+            return b.inst(Op::SubgroupSum, &[b.get(sum)], &[Type::F32])[0];
+        }
+        across_lanes(b, b.get(sum), plan.fold, |x, y| b.add(x, y))
+    }
+}
+
+impl SimtAccumulators for LaneAccumulators<'_> {
+    fn rehearse(&self, dot: usize, chunk: &mut Chunk) {
+        self.accumulated(dot, self.b.word(0), chunk);
+    }
+
+    fn fetch_first(&mut self, step: Value) {
+        self.fillers.fetch(step);
+    }
+
+    fn fill(&self, step: Value) {
+        self.fillers.fill(step);
+    }
+
+    fn advance(&mut self, step: Value, steps: Value) {
+        self.fillers.advance(step, steps);
+    }
+
+    fn multiply(&mut self, step: Value, chunks: &mut [Chunk]) {
+        for (dot, chunk) in chunks.iter_mut().enumerate() {
+            let sums = self.accumulated(dot, step, chunk);
+            self.sums[dot].iter().zip(sums).for_each(|(&var, sum)| self.b.set(var, sum));
+        }
+    }
+
+    fn publish(&self) {
+        let (b, plan, shape) = (self.b, self.lanes.plan, self.lanes.plan.shape);
+        let (slot, member) = Index::below(self.place.lane, shape.lanes).div_rem(b, plan.fold);
+        let group = Index::below(self.place.group, shape.groups);
+        let store = |dot: usize, token: Index, row: Index, sum: Value| {
+            let at = self.lanes.partials().place(
+                slot.clone(),
+                dot as u32,
+                token * shape.block_rows() + row,
+            );
+            store_words(b, &at, &[b.bitcast(sum)]);
+        };
+        let Some(atom) = &self.lanes.atom else {
+            let sums: Vec<Vec<Value>> = self
+                .sums
+                .iter()
+                .map(|sums| sums.iter().map(|&sum| self.folded(sum)).collect())
+                .collect();
+            return b.when(b.eq(member.value(b), 0), || {
+                for (dot, sums) in sums.iter().enumerate() {
+                    for (&sum, index) in sums.iter().zip(0..) {
+                        let row = group.clone() * shape.rows + index / shape.tokens;
+                        store(dot, Index::constant(index % shape.tokens), row, sum);
+                    }
+                }
+            });
+        };
+        for own in 0..shape.tokens.min(2) {
+            let token = member.clone() * 2 + own;
+            b.when(b.lt(token.value(b), shape.tokens), || {
+                for (dot, sums) in self.sums.iter().enumerate() {
+                    let registers = sums.iter().zip(atom.accumulators.registers());
+                    for (&sum, [down, _]) in registers.filter(|(_, [_, along])| *along == own) {
+                        store(dot, token.clone(), group.clone() + down, b.get(sum));
+                    }
+                }
+            });
+        }
+    }
+}

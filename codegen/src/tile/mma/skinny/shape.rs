@@ -1,0 +1,67 @@
+//! The choices that make one variant.
+
+use super::operands::SkinnyOperands;
+
+/// Columns of one matrix instruction.
+pub const TILE_TOKENS: u32 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SkinnyTiling {
+    /// Tokens that a block takes at once.
+    pub tokens: u32,
+    /// Warps that multiply. They lie side by side along K.
+    pub warps: u32,
+    /// The depth that one of them takes in one step.
+    pub span: u32,
+    /// K may end inside a span.
+    pub ragged: bool,
+    /// The most stages in the ring.
+    pub stages: u32,
+    /// Which deal of a span to lanes, counting from the cheapest.
+    pub deal: usize,
+}
+
+impl SkinnyTiling {
+    pub const MOST_STAGES: u32 = 16;
+
+    pub fn name(&self) -> String {
+        let SkinnyTiling { tokens, warps, span, .. } = self;
+        let ragged = if self.ragged { "-ragged" } else { "" };
+        let deal = if self.deal == 0 { String::new() } else { format!("-deal{}", self.deal) };
+        format!("stream-{tokens}x{span}-w{warps}{ragged}{deal}")
+    }
+
+    /// Blocks that must fit on a processor together.
+    pub fn resident_blocks(&self, operands: &SkinnyOperands) -> u32 {
+        let warps = if operands.quantized.is_some() { 8 } else { 12 };
+        if operands.problem.arch.has.dependent_launch { 2 } else { (warps / self.warps).max(1) }
+    }
+
+    /// What a thread may then have. Each quarter of a processor has 512 for each lane.
+    pub fn registers(&self, operands: &SkinnyOperands) -> u32 {
+        let warps = self.warps + u32::from(operands.problem.arch.has.bulk_copy);
+        (512 / (self.resident_blocks(operands) * warps).div_ceil(4) / 8 * 8).min(255)
+    }
+
+    /// The depth that all its warps take in one step.
+    pub fn chunk_depth(&self) -> u32 {
+        self.span * self.warps
+    }
+
+    /// Whether a tile of at most eight rows has code of its own, which decodes half as much. Many
+    /// quantized tokens leave no registers for that.
+    pub fn skips_half_tiles(&self, it: &SkinnyOperands) -> bool {
+        let decodes_rows = it.weights[0].dense_elem().is_none() && it.line_rows == 1;
+        let has_room = it.quantized.is_none() || self.tokens <= 4;
+        decodes_rows && has_room && it.staged_lines().next().is_some()
+    }
+
+    pub fn token_tiles(&self) -> u32 {
+        self.tokens.div_ceil(TILE_TOKENS)
+    }
+
+    /// What K must be a multiple of.
+    pub fn grain(&self, operands: &SkinnyOperands) -> u32 {
+        operands.ragged_grain(self.span).filter(|_| self.ragged).unwrap_or(self.span)
+    }
+}

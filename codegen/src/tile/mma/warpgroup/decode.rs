@@ -1,0 +1,177 @@
+//! Decodes a left operand into the registers that the unit takes it from.
+
+use gemmc_ir::{Alu, Builder, Half, Shuffle, Value};
+
+use super::stages::StageLayout;
+use crate::decode::{Decoder, HalfFactors};
+use crate::index::{Index, Point};
+use crate::lower::source::Source;
+use crate::math::tf32_parts;
+use crate::tile::atom::interleaved;
+use crate::tile::feed::{Factors, Feed};
+use crate::tile::operand::tma::OFFSETS;
+use crate::tile::thread::QUAD;
+
+/// One slab of a left operand for one round.
+pub struct RegisterA {
+    /// For each slice.
+    pub words: Vec<[Value; 4]>,
+    /// Of each of the thread's two rows, where they are left to the drain.
+    pub factors: [Factors; 2],
+}
+
+/// One thread's two rows of one slab, from `k` on.
+pub struct ADecoder<'a> {
+    b: &'a Builder,
+    design: &'a StageLayout<'a>,
+    points: [Point; 2],
+    /// One for each row, or one for both.
+    decoders: Vec<Decoder<'a>>,
+    k: Index,
+    lane: Value,
+    /// The depth of a group, if a quad's lanes work out the factors of one each and exchange them.
+    dealt: Option<u32>,
+    /// For each row, the group whose factors were fetched last, and those.
+    fetched: [Option<(u32, Factors)>; 2],
+    /// The same where the weights are evaluated in 16 bits. A word holds a factor of both rows.
+    fetched_halves: Option<(u32, HalfFactors)>,
+}
+
+/// The depth of a group, if four fit a step and their factors take more work than a shuffle.
+pub fn dealt_group(design: &StageLayout, source: &Source) -> Option<u32> {
+    let (analysis, operands) = (&source.analysis, &design.operands);
+    let is_plain = analysis.scale_bits() == Some(11) && !analysis.has_offset();
+    let suits = match operands.feed {
+        Feed::Halves(half) => analysis.constant_zero().is_some() && analysis.has_half_factors(half),
+        Feed::Rounded(_) => false,
+        _ => true,
+    };
+    let fits =
+        analysis.group.is_multiple_of(16) && design.depth.is_multiple_of(QUAD * analysis.group);
+    (suits && fits && analysis.has_scale() && !is_plain).then_some(analysis.group)
+}
+
+impl<'a> ADecoder<'a> {
+    pub fn new(
+        b: &'a Builder,
+        design: &'a StageLayout,
+        points: [Point; 2],
+        decoders: Vec<Decoder<'a>>,
+        k: Index,
+        lane: Value,
+        dealt: Option<u32>,
+    ) -> ADecoder<'a> {
+        ADecoder {
+            b,
+            design,
+            points,
+            decoders,
+            k,
+            lane,
+            dealt,
+            fetched: [None; 2],
+            fetched_halves: None,
+        }
+    }
+
+    /// The `depth` elements from `along` on. `starts_group` says whether their offset is to count.
+    pub fn decode(&mut self, along: u32, depth: u32, starts_group: Value) -> RegisterA {
+        let (b, operands) = (self.b, &self.design.operands);
+        let slices = (along..along + depth).step_by(32 / operands.elem_bytes() as usize);
+        let slice = |along: u32| {
+            let [upper, lower] = [0, 1].map(|row| self.words(row, along));
+            interleaved([[upper[0], upper[1]], [lower[0], lower[1]]])
+        };
+        let words = slices.map(slice).collect();
+        let factors = [0, 1].map(|row| {
+            let (scale, offset) = match self.dealt.filter(|_| operands.drain.is_some()) {
+                Some(group) => self.fetch(row, along / group, group),
+                None => {
+                    let point = self.point(row, Index::constant(along));
+                    operands.feed.factors(b, self.decoder(row), &point)
+                }
+            };
+            let offset = offset.filter(|_| operands.offsets_depth.is_none());
+            (scale, offset.map(|offset| b.select(starts_group, offset, 0.0)))
+        });
+        RegisterA { words, factors }
+    }
+
+    /// The offsets of eight groups from `along` on, as two slices of `tf32` that add up to them.
+    /// Groups past the `last` repeat it.
+    pub fn offsets(&mut self, along: u32, last: Option<Value>) -> RegisterA {
+        let (b, operands) = (self.b, &self.design.operands);
+        let parts = [(0, 0), (1, 0), (0, QUAD), (1, QUAD)].map(|(row, first)| {
+            let own = self.quad_lane() + first;
+            let own =
+                last.map_or(own.clone(), |last| Index::below(b.min(own.value(b), last), OFFSETS));
+            let point = self.point(row, own * operands.drain.unwrap_or(0) + along);
+            let (_, offset) = operands.feed.factors(b, self.decoder(row), &point);
+            tf32_parts(b, offset.unwrap_or(b.float(0.0)))
+        });
+        let words = [0, 1].map(|part| parts.map(|parts| b.bitcast(parts[part]))).into();
+        RegisterA { words, factors: [(b.float(1.0), None); 2] }
+    }
+
+    /// A row's two words of one slice.
+    fn words(&mut self, row: usize, along: u32) -> Vec<Value> {
+        let (b, operands) = (self.b, &self.design.operands);
+        let per_word = 4 / operands.elem_bytes();
+        let first = self.quad_lane() * per_word + along;
+        let places = (0..per_word).chain(QUAD * per_word..(QUAD + 1) * per_word);
+        let points: Vec<Point> = places.map(|at| self.point(row, first.clone() + at)).collect();
+        let (Some(group), Feed::Halves(half), Some(four)) =
+            (self.dealt, operands.feed, points.first_chunk())
+        else {
+            return operands.feed.words(b, self.decoder(row), &points);
+        };
+        let both = self.fetch_halves(along / group, group, half);
+        let factors = both.map(|word| b.permute(word, word, [0x1010, 0x3232][row]));
+        self.decoder(row).scaled_halves(four, half, [factors; 2]).into()
+    }
+
+    /// Where this lane works out factors for the `number`-th group's turn, and the lane that has
+    /// that group's.
+    fn deal(&self, row: usize, number: u32, group: u32) -> (Point, Value) {
+        let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
+        (own, self.b.or(self.b.and(self.lane, !(QUAD - 1)), number % QUAD))
+    }
+
+    /// The factors of the `number`-th group, from the lane that has them.
+    fn fetch(&mut self, row: usize, number: u32, group: u32) -> Factors {
+        if let Some((_, factors)) = self.fetched[row].filter(|&(last, _)| last == number) {
+            return factors;
+        }
+        let (b, operands, (own, owner)) =
+            (self.b, &self.design.operands, self.deal(row, number, group));
+        let shuffled = |value| b.shuffle(Shuffle::Index, value, owner);
+        let (scale, offset) = operands.feed.factors(b, self.decoder(row), &own);
+        self.fetched[row].insert((number, (shuffled(scale), offset.map(shuffled)))).1
+    }
+
+    fn fetch_halves(&mut self, number: u32, group: u32, half: Half) -> HalfFactors {
+        if let Some((_, factors)) = self.fetched_halves.filter(|&(last, _)| last == number) {
+            return factors;
+        }
+        let (b, [(upper, owner), (lower, _)]) =
+            (self.b, [0, 1].map(|row| self.deal(row, number, group)));
+        let upper = self.decoder(0).half_factors(&upper, half);
+        let both = upper.zip(self.decoder(1).half_factors(&lower, half), |upper, lower| {
+            b.shuffle(Shuffle::Index, b.alu(Alu::PackHalves(half), &[upper, lower]), owner)
+        });
+        self.fetched_halves.insert((number, both)).1
+    }
+
+    fn quad_lane(&self) -> Index {
+        Index::below(self.b.rem(self.lane, QUAD), QUAD)
+    }
+
+    fn point(&self, row: usize, along: Index) -> Point {
+        self.points[row].with(self.design.problem.kernel.summed, self.k.clone() + along)
+    }
+
+    fn decoder(&mut self, row: usize) -> &mut Decoder<'a> {
+        let last = self.decoders.len() - 1;
+        &mut self.decoders[row.min(last)]
+    }
+}

@@ -1,0 +1,226 @@
+//! Which product instruction serves a problem, and how each operand gets to it.
+//!
+//! Only the left operand can come from registers, so that is the one that may have a format. A
+//! right one that the unit cannot read as it is goes through the workspace first.
+
+use gemmc_bundle::Numerics;
+use gemmc_dsl::model::Precision;
+use gemmc_element::Elem;
+use gemmc_ir::Half;
+
+use super::packed::GRAIN;
+use super::tiling::WarpgroupTiling;
+use crate::arch::{Atom, AtomKind};
+use crate::decode::Code;
+use crate::index::gcd;
+use crate::lower::problem::{Problem, product};
+use crate::lower::scratch::Scratch;
+use crate::lower::source::Source;
+use crate::tile::feed::Feed;
+use crate::tile::operand::tma::OFFSETS;
+use crate::tile::prepass::cast::cast_operand;
+use crate::tile::prepass::quantized::{Arrangement, GroupSums, quantize_arranged};
+use crate::tile::scheduler::routing::Routing;
+
+/// The language's limit on the depth of a sum in the fp8 unit. It also keeps integer sums exact.
+pub const DRAIN_DEPTH: u32 = 128;
+#[derive(Clone)]
+pub struct OperandB {
+    /// Dense, in the unit's type.
+    pub codes: Source,
+    /// If it was quantized: each group's scale, and then its [`GroupSums`] if a left operand has an offset.
+    pub factors: Vec<Source>,
+    /// `None` for the whole row.
+    pub group: Option<u32>,
+}
+
+#[derive(Clone)]
+pub struct WarpgroupOperands {
+    /// The distinct operands on each side.
+    pub lefts: Vec<Source>,
+    pub rights: Vec<OperandB>,
+    /// For each `dot`, its position in both.
+    pub dots: Vec<[usize; 2]>,
+    pub atom: Atom,
+    pub elems: [Elem; 2],
+    pub feed: Feed,
+    /// The depth after which the unit's sums are scaled and added to the true ones.
+    pub drain: Option<u32>,
+    /// The depth whose offsets the unit multiplies at once by their groups' sums. Without it, they
+    /// are added in with each drain.
+    pub offsets_depth: Option<u32>,
+    /// With the launches that convert right operands.
+    pub scratch: Scratch,
+    pub routing: Option<Routing>,
+}
+
+impl WarpgroupOperands {
+    pub fn new(problem: &Problem, shape: &WarpgroupTiling) -> Option<WarpgroupOperands> {
+        let routed = shape.routed.then_some(shape.columns);
+        let mut sides = [Vec::new(), Vec::new()];
+        let mut position = |side: usize, source: &Source| {
+            let known = sides[side].iter().position(|known| known == source);
+            known.unwrap_or_else(|| {
+                sides[side].push(source.clone());
+                sides[side].len() - 1
+            })
+        };
+        let dots = problem.dots.iter().map(|[a, b]| [position(0, a), position(1, b)]).collect();
+        let [lefts, rights] = sides;
+        let (elems, feed, drain) = match problem.common_precision()? {
+            Precision::Single => return None,
+            Precision::Half(elem) => ([elem; 2], Feed::Halves(Half::of(elem)?), None),
+            // The tensor cores truncate to `tf32` by themselves.
+            Precision::Cast(Elem::TF32) => ([Elem::TF32; 2], Feed::Rounded(Elem::F32), None),
+            Precision::Cast(elem) => ([elem; 2], Feed::Rounded(elem), None),
+            Precision::Codes => code_unit(&lefts, &rights)?,
+        };
+        let is_like = |atom: &&Atom| {
+            atom.elem == elems[0]
+                || atom.elem.bits() == 8
+                    && elems[0].bits() == 8
+                    && atom.elem.is_float() == elems[0].is_float()
+        };
+        let atom = *problem.arch.atoms_of(AtomKind::Wgmma).find(is_like)?;
+        let may_quantize = drain.is_some() && routed.is_none();
+        // Weights are never dequantized into memory, which would take the format's point away.
+        let suits = |right: &Source| {
+            let is_activation = right.dense_elem().is_some() && right.ids.is_none();
+            is_activation && (may_quantize || right.quantization().is_none())
+        };
+        if lefts.iter().any(|left| left.quantization().is_some()) || !rights.iter().all(suits) {
+            return None;
+        }
+        let (mut scratch, stated) = (Scratch::new(problem), problem.transposed());
+        let routing = routed.map(|width| Routing::new(&stated, &mut scratch, width));
+        let is_grouped = |depth: &u32| {
+            lefts.iter().all(|left| left.analysis.has_offset() && left.analysis.group == *depth)
+        };
+        let offsets_depth =
+            drain.filter(|depth| *depth <= GRAIN && is_grouped(depth)).map(|depth| OFFSETS * depth);
+        let pays = |&depth: &u32| {
+            !shape.is_narrow() && shape.depth.is_none_or(|step| step.is_multiple_of(depth))
+        };
+        let offsets_depth = offsets_depth.filter(pays);
+        let arrangement = Arrangement {
+            halves: feed == Feed::HalfCodes,
+            sums: match lefts.iter().any(|left| left.analysis.has_offset()) {
+                true if offsets_depth.is_some() => GroupSums::Split,
+                true => GroupSums::LikeScales,
+                false => GroupSums::Unwanted,
+            },
+            factors_along: &problem.columns,
+        };
+        let mut convert = |source: &Source| match source.quantization() {
+            Some(_) => {
+                let made = quantize_arranged(&stated, &mut scratch, source, arrangement)?;
+                let factors = [made.scales].into_iter().chain(made.sums).collect();
+                Some(OperandB { codes: made.codes, factors, group: made.group })
+            }
+            None => {
+                let codes = readable(&stated, &mut scratch, source, elems[1], routing.as_ref());
+                Some(OperandB { codes, factors: Vec::new(), group: None })
+            }
+        };
+        let rights = rights.iter().map(&mut convert).collect::<Option<_>>()?;
+        Some(WarpgroupOperands {
+            lefts,
+            rights,
+            dots,
+            atom,
+            elems,
+            feed,
+            drain,
+            offsets_depth,
+            scratch,
+            routing,
+        })
+    }
+
+    /// Whether the left operands may be fetched before the previous launch has ended.
+    pub fn lefts_are_ready(&self) -> bool {
+        self.lefts.iter().all(Source::is_ready)
+    }
+
+    pub fn rights_are_ready(&self) -> bool {
+        self.rights.iter().all(|right| right.codes.is_ready())
+    }
+
+    /// What a stage must hold a multiple of, for the sake of scales and offsets.
+    pub fn least_depth(&self) -> u32 {
+        self.offsets_depth.or(self.drain).unwrap_or(0)
+    }
+
+    pub fn elem_bytes(&self) -> u32 {
+        self.elems[0].bytes()
+    }
+
+    pub fn numerics(&self) -> Numerics {
+        let bits = self.atom.sum_bits();
+        // The offsets' two parts leave out a term of that size.
+        let truncated_sum_bits =
+            self.offsets_depth.map_or(bits, |_| Some(bits.unwrap_or(22).min(22)));
+        Numerics { truncated_sum_bits, drain_depth: self.drain, ..self.feed.numerics(&self.lefts) }
+    }
+}
+
+/// A dense first operand of `stated`, or a copy that the unit can read as `elem`.
+fn readable(
+    stated: &Problem,
+    scratch: &mut Scratch,
+    source: &Source,
+    elem: Elem,
+    routing: Option<&Routing>,
+) -> Source {
+    let runs_along_k = source.dims.last() == Some(&stated.kernel.summed);
+    if routing.is_none() && source.holds(elem) && (runs_along_k || elem.bits() == 16) {
+        return source.clone();
+    }
+    let mut copy = cast_operand(stated, scratch, source, elem, routing);
+    if let (Some(_), Some(strides)) = (routing, &mut copy.strides) {
+        // Positions in the sorted order stand in for all of the rows' dimensions.
+        let at = strides.len() - 2;
+        let (pitch, rows) = (strides[at].clone(), &stated.rows);
+        strides.splice(at..=at, (1..=rows.len()).map(|next| &pitch * product(&rows[next..])));
+        copy.dims.splice(at..=at, rows.iter().copied());
+    }
+    copy
+}
+
+/// How to multiply exact codes: in eight bits where the unit has a product for them, else in `f16`.
+fn code_unit(lefts: &[Source], rights: &[Source]) -> Option<([Elem; 2], Feed, Option<u32>)> {
+    let right_codes = |right: &Source| match right.quantization() {
+        Some((elem, group)) => Some((elem, group.unwrap_or(0))),
+        None => right.dense_elem().filter(|elem| elem.bits() == 8).map(|elem| (elem, 0)),
+    };
+    let rights = rights.iter().map(right_codes).collect::<Option<Vec<_>>>()?;
+    let groups = lefts.iter().map(|left| left.analysis.group).chain(rights.iter().map(|r| r.1));
+    let drain = groups.map(u64::from).fold(DRAIN_DEPTH.into(), gcd) as u32;
+    let has_offset = lefts.iter().any(|left| left.analysis.has_offset());
+    if drain < 16 || has_offset && rights.iter().any(|&(_, group)| group != drain) {
+        return None;
+    }
+    let in_bytes = byte_codes(&lefts[0]).filter(|&(left, feed)| {
+        let pairs =
+            |&(right, _): &(Elem, u32)| right == rights[0].0 && right.is_float() == left.is_float();
+        let agree = lefts.iter().all(|other| byte_codes(other) == Some((left, feed)));
+        agree && drain >= if left.is_float() { DRAIN_DEPTH } else { 32 } && rights.iter().all(pairs)
+    });
+    let fits_halves = lefts.iter().all(|left| left.analysis.has_exact_codes(Half::F16));
+    match in_bytes {
+        Some((left, feed)) => Some(([left, rights[0].0], feed, Some(drain))),
+        None => fits_halves.then_some(([Elem::F16; 2], Feed::HalfCodes, Some(drain))),
+    }
+}
+
+/// The 8-bit type that holds a left operand's codes exactly.
+fn byte_codes(source: &Source) -> Option<(Elem, Feed)> {
+    let analysis = &source.analysis;
+    match (source.dense_elem(), analysis.code) {
+        (Some(elem), _) => (elem.bits() == 8).then_some((elem, Feed::Raw(4))),
+        (_, Code::Float(elem @ (Elem::E4M3 | Elem::E5M2))) if !analysis.has_sign() => {
+            Some((elem, Feed::Raw(4)))
+        }
+        _ => analysis.byte_codes().filter(|b| b.shift == 0).map(|_| (Elem::Int(8), Feed::Bytes)),
+    }
+}

@@ -1,0 +1,258 @@
+//! Deals tiles to workers, which are persistent blocks or clusters.
+//!
+//! Tiles that would leave a last wave part empty come first, and are shared: their steps along K
+//! are laid end to end, and each worker takes an equal run. The other tiles are dealt whole.
+
+use gemmc_bundle::{Check, Formula};
+use gemmc_ir::{HopperOp, Special, Value};
+
+use super::routing::Routing;
+use super::work::{TileGrid, WorkTile};
+use crate::lower::launch::Launch;
+use crate::lower::problem::{Problem, processors};
+use crate::tile::prepass::rows::CACHED_BYTES;
+use crate::tile::thread::issue;
+
+/// The last to finish a tile adds up its pieces alone, so more than these gain nothing.
+const MAX_PIECES: u32 = 8;
+/// A wave covers this many rows before it moves on along the columns, so that what it reads at
+/// once is roughly square and stays in L2.
+const BAND_ROWS: u32 = 2048;
+/// Nanoseconds that a worker loses by handing over in the middle of a run.
+const RUNS_DELAY: u32 = 4000;
+/// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
+const PLACING: u32 = 3000;
+
+#[derive(Clone)]
+pub struct Persistent {
+    pub grid: TileGrid,
+    /// Idle blocks make up one for each processor, or two of the next launch would share one.
+    fills_device: bool,
+    pub tiles: Formula,
+    pub steps: Formula,
+    pub shared_tiles: Formula,
+    /// What a shared tile counts as: its steps, or more if runs are to start with tiles.
+    span: Formula,
+    /// The length of a worker's run.
+    pub quota: Formula,
+    pub workers: Formula,
+    /// Nanoseconds of the busiest worker's steps, with what sharing costs it.
+    pub load: Formula,
+    /// Tiles of the busiest worker.
+    pub waves: Formula,
+}
+
+/// How tiles may be shared.
+#[derive(Clone, Copy)]
+pub enum StreamK {
+    Never,
+    /// In this many pieces at most, while there are workers to spare.
+    Pieces(u32),
+    /// Where it pays.
+    Weighed,
+}
+
+/// Nanoseconds that decide whether sharing pays.
+#[derive(Clone, Copy)]
+pub struct StreamKCosts {
+    /// Of one k-tile, and what that takes longer when its operands miss L2.
+    pub step: u32,
+    pub miss: u32,
+    /// To hand over one partial tile.
+    pub fix_up: u32,
+}
+
+impl Persistent {
+    /// A `flat` grid that takes a single wave is walked row by row.
+    pub fn new(
+        problem: &Problem,
+        (mut grid, depth): (TileGrid, u32),
+        (sharing, times): (StreamK, StreamKCosts),
+        [flat, fills_device]: [bool; 2],
+    ) -> Persistent {
+        let (counts, tiles, cluster) = (grid.counts.clone(), grid.tiles(), grid.cluster);
+        // Processors come in groups of an even number, which larger clusters cannot fill.
+        let usable = if cluster > 2 { processors() - processors() / 11 } else { processors() };
+        let (steps, available) = (problem.k().ceil_div(depth), (usable / cluster).max(1));
+        let waves = tiles.ceil_div(&available);
+        let whole = &waves * &steps * times.step;
+        let (limit, handover) = match sharing {
+            StreamK::Never => (1, 0),
+            StreamK::Pieces(limit) => (limit, 0),
+            StreamK::Weighed => (MAX_PIECES, times.fix_up / 2),
+        };
+        // Equal pieces keep workers in step along K, so they share what they read.
+        let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
+        let piece = steps.ceil_div(&pieces);
+        let in_pieces = &waves * &piece * times.step + (pieces + 2) * handover;
+        // With a full wave beside the leftover tiles, no tile falls into many pieces.
+        let leftover = tiles.min(&tiles % &available + &available);
+        let shared_steps = (&leftover * &steps).ceil_div(&available);
+        // Runs are out of step, so they share only what stays in L2: one side at least.
+        let bytes = |side: usize| problem.dots[0][side].bytes();
+        let read_again = |side: usize| bytes(side) * counts[1 - side].at_least(2);
+        let misses = (read_again(0) + read_again(1)).at_least(CACHED_BYTES);
+
+        let run = (&tiles * &steps).ceil_div(&available);
+        let in_runs = run * times.step
+            + misses * &shared_steps * times.miss
+            + (&available / &tiles + 2) * handover
+            + RUNS_DELAY;
+        let weighed = matches!(sharing, StreamK::Weighed);
+        let runs = (&tiles * MAX_PIECES).at_least(&available)
+            & bytes(0).min(bytes(1)).at_most(CACHED_BYTES)
+            & (&in_runs + 1).at_most(whole.min(&in_pieces))
+            & (&steps * &available).at_most(1 << 30)
+            & u32::from(weighed);
+        let cut = (&in_pieces + 1).at_most(&whole);
+        let shared_tiles = runs.select(&leftover, cut * &tiles);
+        let quota = runs.select(shared_steps, &piece);
+        let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
+        let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
+        let load = whole.min(in_pieces).min(runs.select(in_runs, &whole));
+        let height = (BAND_ROWS / (grid.tile[0] * cluster)).max(1);
+        // One wave reads everything at once, so the tiles that share the wider operand go together.
+        grid.group =
+            Some(if flat { tiles.at_most(&available).select(1, height) } else { height.into() });
+        Persistent {
+            grid,
+            fills_device,
+            tiles,
+            steps,
+            shared_tiles,
+            span,
+            quota,
+            workers,
+            load,
+            waves,
+        }
+    }
+
+    pub fn blocks(&self) -> Formula {
+        if self.fills_device { processors() } else { &self.workers * self.grid.cluster }
+    }
+
+    /// The tiles of one batch that read each panel of a side.
+    pub fn readers(&self, side: usize) -> &Formula {
+        &self.grid.counts[1 - side]
+    }
+
+    /// Whether all that read a panel of a side do so at about the same time.
+    pub fn reads_at_once(&self, side: usize) -> Formula {
+        let [down, across] = &self.grid.counts;
+        let height = self.grid.group.as_ref().unwrap_or(down);
+        let together = match side {
+            0 => (down.min(height) * across).at_most(&self.workers),
+            _ => down.at_most(height),
+        };
+        together & self.grid.batches.equals(1) & self.shared_tiles.equals(0)
+    }
+
+    pub fn need(&self) -> Check {
+        Check { holds: self.tiles.at_most(1 << 30), text: "there are at most 2^30 tiles".into() }
+    }
+
+    pub fn worker(&self, launch: &Launch) -> Value {
+        launch.b.div(launch.b.special(Special::BlockIndex), self.grid.cluster)
+    }
+
+    /// Where a worker's run starts and stops among the shared steps, and its first whole tile.
+    fn share(&self, launch: &Launch) -> [Value; 3] {
+        let (b, worker) = (&launch.b, self.worker(launch));
+        let [shared, span, quota] =
+            [&self.shared_tiles, &self.span, &self.quota].map(|f| launch.word(f));
+        let start = b.mul(worker, quota);
+        let stop =
+            b.select(b.eq(shared, 0), b.word(0), b.min(b.add(start, quota), b.mul(shared, span)));
+        [start, stop, b.add(shared, worker)]
+    }
+
+    /// Has a block without work stay until the next launch's have been placed.
+    pub fn keep_place(&self, launch: &Launch) {
+        if !self.fills_device {
+            return;
+        }
+        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let is_idle = b.and(b.le(stop, start), b.le(launch.word(&self.tiles), whole));
+        b.when(is_idle, || {
+            issue(b, HopperOp::Sleep, &[launch.word((&self.load / 2).min(PLACING))])
+        });
+    }
+
+    /// Runs `body` on each of this worker's segments. Every role walks the same ones.
+    pub fn for_each<'l>(&'l self, launch: &'l Launch, body: impl FnOnce(&TileSegment<'l>)) {
+        if let Some((_, routing)) = &self.grid.routing {
+            return self.for_each_routed(launch, routing, body);
+        }
+        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let [tiles, steps, span] = [&self.tiles, &self.steps, &self.span].map(|f| launch.word(f));
+        let (position, next_whole) = (b.var(start), b.var(whole));
+        let header = || {
+            let (at, whole) = (b.get(position), b.get(next_whole));
+            (b.or(b.lt(at, stop), b.lt(whole, tiles)), (at, whole))
+        };
+        b.repeat_while(header, |(at, whole)| {
+            let [tile, first, end] = [whole, b.word(0), steps].map(|value| b.var(value));
+            let take_shared = || {
+                let at = b.pinned(at);
+                let index = b.div(at, span);
+                let origin = b.mul(index, span);
+                b.set(tile, index);
+                b.set(first, b.sub(at, origin));
+                b.set(end, b.min(b.sub(stop, origin), steps));
+                b.set(position, b.add(origin, span));
+            };
+            let take_whole =
+                || b.set(next_whole, b.add(whole, b.div(launch.blocks(), self.grid.cluster)));
+            b.branch(b.lt(at, stop), take_shared, take_whole);
+            let has_next = b.or(b.lt(b.get(position), stop), b.lt(b.get(next_whole), tiles));
+            let (tile, first, end) = (b.get(tile), b.get(first), b.get(end));
+            body(&TileSegment { tile: self.grid.locate(launch, tile, None), first, end, has_next });
+        });
+    }
+
+    /// Deals the tiles of the routing's entries as if its spare ones were not there.
+    fn for_each_routed<'l>(
+        &'l self,
+        launch: &'l Launch,
+        routing: &Routing,
+        body: impl FnOnce(&TileSegment<'l>),
+    ) {
+        let b = &launch.b;
+        let in_entry = launch.word(&self.grid.counts[0] * launch.problem.batch());
+        let next = b.var(self.worker(launch));
+        b.for_range(0, launch.word(&self.grid.counts[1]), 1, |entry| {
+            let routed = routing.tile(launch, entry);
+            b.when(b.ne(routed.count, 0), || {
+                let header = || {
+                    let tile = b.get(next);
+                    (b.lt(tile, in_entry), tile)
+                };
+                b.repeat_while(header, |tile| {
+                    b.set(next, b.add(tile, b.div(launch.blocks(), self.grid.cluster)));
+                    let (first, end) = (b.word(0), launch.word(&self.steps));
+                    let tile = self.grid.locate(launch, tile, Some(routed));
+                    body(&TileSegment { tile, first, end, has_next: b.bool(true) });
+                });
+                b.set(next, b.sub(b.get(next), in_entry));
+            });
+        });
+    }
+
+    /// The first and last workers that have a piece of a shared tile.
+    pub fn sharers(&self, launch: &Launch, tile: Value) -> [Value; 2] {
+        let b = &launch.b;
+        let origin = b.mul(tile, launch.word(&self.span));
+        let last = b.add(origin, b.sub(launch.word(&self.steps), 1));
+        [origin, last].map(|step| b.div(step, launch.word(&self.quota)))
+    }
+}
+
+/// The k-tiles `first..end` of one tile.
+pub struct TileSegment<'l> {
+    pub tile: WorkTile<'l>,
+    pub first: Value,
+    pub end: Value,
+    /// Whether the worker has another.
+    pub has_next: Value,
+}
