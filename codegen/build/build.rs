@@ -5,8 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::{fs, io};
 
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     "codegen/src",
+    "codegen/arch/src",
     "codegen/ir/src",
     "dsl/src",
     "dsl/standard",

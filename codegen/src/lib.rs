@@ -1,7 +1,6 @@
 //! Turns a checked kernel into variants: [`plan`] picks and lowers them, and [`emit()`] prints one
 //! program for its target. Nothing here touches a file or a device, or knows a format by name.
 
-pub mod arch;
 mod bindings;
 pub mod decode;
 pub mod emit;
@@ -20,8 +19,8 @@ mod testing;
 mod tests;
 pub mod tile;
 
-pub use arch::{Arch, Target};
 pub use emit::emit;
 pub use error::Error;
+pub use gemmc_arch::{self as arch, Arch, Target};
 pub use plan::{FAMILY_COUNT, Options, Space, plan, plan_named, plan_picked};
 pub use signature::signature;

@@ -118,7 +118,7 @@ pub fn plan_picked(
     }
     if jobs.iter().any(|(_, job)| job.name == bindings::GENERAL) && bindings::may_run_out(&problem)
     {
-        let own = crate::lower::tiled::Tiled.own(&problem, Space::Default).into_iter();
+        let own = kernels::multistage::Multistage.own(&problem, Space::Default).into_iter();
         let general = own.filter(|job| job.name == bindings::GENERAL);
         jobs.extend(general.map(|job| (None, Candidate { name: bindings::COPIED.into(), ..job })));
     }
@@ -207,7 +207,9 @@ fn bounds_rows(when: &Graph<DimId>, node: usize, problem: &Problem) -> bool {
 
 /// Adds the optional features that a variant's programs turn out to use.
 fn with_features(mut variant: Variant, arch: &Arch) -> Result<Variant, Error> {
-    for step in variant.steps.iter().filter(|_| arch.target == Target::Spirv || arch.is_hopper) {
+    for step in
+        variant.steps.iter().filter(|_| arch.has.optional_features || arch.has.fp8_conversion)
+    {
         let function = Function::from_bytes(&step.program.ir)
             .map_err(|error| Error::Internal(error.to_string()))?;
         for feature in crate::emit::features(&function, arch) {

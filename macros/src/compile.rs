@@ -124,7 +124,7 @@ fn architectures() -> Result<Vec<&'static str>, Error> {
     ))?;
     archs.retain(|arch| only.is_empty() || only.contains(arch));
     match archs[..] {
-        [] if cfg!(feature = "sim") => Ok(vec![SIMULATED]),
+        [] if cfg!(feature = "sim") => Ok(vec![gemmc_build::Arch::SIMULATED.name]),
         [] if targets.is_empty() => Err(Error::Input(
             "no target is selected: turn on gemmc's feature `cuda-driver`, `vulkan`, `metal`, `hip` or `sim`".into(),
         )),
@@ -132,9 +132,6 @@ fn architectures() -> Result<Vec<&'static str>, Error> {
         _ => Ok(archs.iter().map(|arch| arch.name).collect()),
     }
 }
-
-/// The simulator runs any architecture's build, and gets this one's where there is no other.
-const SIMULATED: &str = "sm_80";
 
 /// Only the simulator reads a program's IR.
 const KEEPS_IR: bool = cfg!(feature = "sim");

@@ -33,7 +33,7 @@ pub trait Backend: Any + Send + Sync {
 
     /// Whether its tensor cores may miss even a sum of small integers, as RDNA3's do.
     fn has_inexact_tensor_cores(&self, arch: &str) -> bool {
-        arch.starts_with("gfx11")
+        gemmc_arch::Arch::named(arch).is_some_and(|it| it.rounding == gemmc_arch::Rounding::Rdna3)
     }
 
     /// Zeroed memory, aligned to 256 bytes. `bytes` is not 0.

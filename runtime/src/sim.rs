@@ -3,55 +3,50 @@
 
 use crate::backend::{self, Backend, Launch, Region, Value, downcast};
 use crate::{Device, DeviceInfo, Error, Limits, Result};
+use gemmc_arch::Arch;
 use gemmc_bundle::{Arg, COUNTER_BYTES, Step, Tensor};
 use gemmc_ir::Function;
 use gemmc_sim::{Argument, Fault, Rounding};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-/// What plain `sim` runs, best first.
-const ARCHS: [&str; 8] =
-    ["sm_80", "sm_75", "sm_90a", "vulkan1_2", "metal3", "gfx1100", "gfx1201", "gfx942"];
-
 /// Few, so that a small problem still takes several rounds of a persistent loop.
 const PROCESSORS: u32 = 4;
 
 pub(crate) fn open(options: &[&str]) -> Result<Device> {
-    let (mut archs, mut subgroup_size) = (ARCHS.to_vec(), 32);
+    let (mut archs, mut subgroup_size) = (Arch::ALL.to_vec(), 32);
+    archs.sort_by_key(|&arch| arch != Arch::SIMULATED);
     for &option in options {
         match option.parse::<u32>() {
             Ok(size @ (4 | 8 | 16 | 32 | 64 | 128)) => subgroup_size = size,
-            _ if ARCHS.contains(&option) => archs = vec![option],
+            _ if let Some(arch) = Arch::named(option) => archs = vec![arch],
             _ => {
                 let reason = format!(
                     "`{option}` is neither an architecture ({}) nor a subgroup size (4, 8 .. 128)",
-                    ARCHS.join(", ")
+                    Arch::ALL.map(|arch| arch.name).join(", ")
                 );
                 return Err(Error::unavailable("sim", reason));
             }
         }
     }
+    let limits = match archs[..] {
+        [arch] if arch.narrow_addresses => {
+            Limits { narrow_addresses: true, buffer_bytes: u32::MAX.into(), ..Limits::NONE }
+        }
+        _ => Limits::NONE,
+    };
     let info = DeviceInfo {
         kind: "sim",
         name: [&["sim"], options].concat().join(":"),
         driver: env!("CARGO_PKG_VERSION").into(),
-        archs: archs.into_iter().map(String::from).collect(),
+        archs: archs.iter().map(|arch| arch.name.into()).collect(),
         features: None,
-        limits: Limits::NONE,
+        limits,
         processors: PROCESSORS,
     };
-    let info = narrowed(info);
+
     let machine = Arc::new(Machine { state: Mutex::default(), subgroup_size });
     Ok(Device::from_backend(Simulator { info, machine }))
-}
-
-/// A Vulkan buffer's range and offsets are 32 bits wide.
-fn narrowed(mut info: DeviceInfo) -> DeviceInfo {
-    if info.archs == ["vulkan1_2"] {
-        info.limits.narrow_addresses = true;
-        info.limits.buffer_bytes = u32::MAX.into();
-    }
-    info
 }
 
 /// Seeds the order in which blocks and subgroups run. Each launch after this takes the next seed.
@@ -64,16 +59,6 @@ pub fn set_seed(device: &Device, seed: u64) -> Result<()> {
 pub fn set_iteration_limit(device: &Device, limit: u64) -> Result<()> {
     downcast::<Simulator>(device.backend())?.machine.state().iteration_limit = Some(limit);
     Ok(())
-}
-
-/// Vulkan's cooperative matrices are given the coarser of NVIDIA's rules.
-fn rounding(arch: &str) -> Rounding {
-    match arch {
-        "sm_90a" => Rounding::Hopper,
-        "sm_75" | "sm_80" | "vulkan1_2" => Rounding::Ampere,
-        "gfx1100" => Rounding::Rdna3,
-        _ => Rounding::Nearest,
-    }
 }
 
 fn fault(fault: Fault) -> Error {
@@ -204,7 +189,7 @@ impl Backend for Simulator {
         Ok(Box::new(Module {
             program,
             narrow_addresses: function.narrow_addresses,
-            rounding: rounding(arch),
+            rounding: Arch::named(arch).map_or(Rounding::Nearest, |arch| arch.rounding),
         }))
     }
 

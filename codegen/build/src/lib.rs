@@ -26,6 +26,7 @@ pub mod tuning;
 
 pub use cache::{COMPILER, Cache};
 pub use compiler::{Compiler, programs_of};
+pub use gemmc_codegen::Arch;
 pub use output::{DistinctNames, file_name, write_programs};
 pub use progress::{Observer, Stage};
 pub use replace::{OutputFolder, is_same_file, require_replaceable, starts_with, write_file};

@@ -28,6 +28,7 @@ pub use expand::{expand, expand_some};
 pub use fold::evaluate;
 pub use fragment::*;
 pub use function::*;
+pub use gemmc_arch::{MatrixUnit, Rounding};
 pub use hopper::*;
 pub use nest::nest_buffer;
 pub use op::*;

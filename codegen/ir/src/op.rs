@@ -1,6 +1,7 @@
 //! The operations. Each lists its arguments in order.
 
 use crate::{FragmentOp, HopperOp, Var};
+use gemmc_arch::{Arch, AtomKind, MatrixUnit};
 use gemmc_element::Elem;
 use serde::{Deserialize, Serialize};
 
@@ -135,16 +136,11 @@ pub struct Mma {
     pub b: Elem,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum MatrixUnit {
-    /// `mma.sync`, row by column.
-    Nvidia,
-    /// WMMA on gfx11, wave32.
-    Rdna3,
-    /// WMMA on gfx12, wave32.
-    Rdna4,
-    /// MFMA on gfx942, wave64.
-    Cdna3,
+impl Mma {
+    pub fn exists_on(&self, arch: &Arch) -> bool {
+        let mut atoms = arch.atoms_of(AtomKind::Mma(self.unit));
+        atoms.any(|atom| atom.shape == self.shape.map(u32::from) && atom.takes([self.a, self.b]))
+    }
 }
 
 /// A 16-bit float.

@@ -394,21 +394,6 @@ fn alu_arguments(alu: Alu, args: &[Type]) -> Checked<Types> {
     })
 }
 
-fn mma_exists(Mma { unit, shape, a, b }: Mma) -> bool {
-    use MatrixUnit::*;
-    let integers = [a, b].iter().all(|elem| matches!(elem, Elem::Int(8) | Elem::UInt(8)));
-    let fp8 = [a, b].iter().all(|elem| matches!(elem, Elem::E4M3 | Elem::E5M2));
-    let halves = a == b && matches!(a, Elem::F16 | Elem::BF16);
-    let signed = a == b && a == Elem::Int(8);
-    match (unit, shape) {
-        (Nvidia, [16, 8, 8]) => halves || (a, b) == (Elem::TF32, Elem::TF32),
-        (Nvidia, [16, 8, 16]) | (Rdna3, [16, 16, 16]) => halves || integers,
-        (Nvidia, [16, 8, 32]) => integers || fp8,
-        (Nvidia, [8, 8, 16]) => integers,
-        (Rdna4, [16, 16, 16]) => halves || integers || fp8,
-        (Cdna3, [16, 16, 16] | [32, 32, 8]) => halves,
-        (Cdna3, [16, 16, 32] | [32, 32, 16]) => signed,
-        (Cdna3, [16, 16, 4] | [32, 32, 2]) => (a, b) == (Elem::F32, Elem::F32),
-        _ => false,
-    }
+fn mma_exists(mma: Mma) -> bool {
+    gemmc_arch::Arch::ALL.iter().any(|arch| mma.exists_on(arch))
 }

@@ -18,20 +18,17 @@ use crate::backend::{self, Backend, Region, downcast};
 use crate::device::pick_card;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use context::{Context, Owned};
+use gemmc_arch::{Arch, Target};
 use gemmc_bundle::{Feature, Step};
 use queue::{Graph, Queue};
 use std::any::Any;
 use std::ffi::CStr;
-use std::ops::RangeInclusive;
+
 use std::sync::Arc;
 
 /// The driver's handle for a stream. With the feature `cuda` it is cudarc's type of that name.
 #[cfg(not(feature = "cuda"))]
 pub type CUstream = *mut std::ffi::c_void;
-
-/// Each architecture, best first, with the compute capabilities that run it.
-const ARCHS: [(&str, RangeInclusive<u32>); 3] =
-    [("sm_90a", 90..=90), ("sm_80", 80..=u32::MAX), ("sm_75", 75..=u32::MAX)];
 
 pub(crate) fn open(options: &[&str]) -> Result<Device> {
     let (mut ordinal, mut arch) = (None, None);
@@ -115,12 +112,12 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
 
     let major = get(sys::COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(sys::COMPUTE_CAPABILITY_MINOR)?;
-    let runs = ARCHS.iter().filter(|(_, cards)| cards.contains(&(10 * major + minor)));
-    let runs: Vec<_> = runs.map(|(arch, _)| arch.to_string()).collect();
+    let runs = Arch::of(Target::Ptx).filter(|arch| arch.cards.contains(&(10 * major + minor)));
+    let runs: Vec<_> = runs.map(|arch| arch.name.to_string()).collect();
     let wanted = |arch: &&String| only_arch.is_none_or(|only| only == *arch);
     let archs: Vec<_> = runs.iter().filter(wanted).cloned().collect();
     if archs.is_empty() {
-        let (asked, runs) = (only_arch.unwrap_or("sm_75"), crate::error::list(runs));
+        let (asked, runs) = (only_arch.unwrap_or(gemmc_arch::SM_75.name), crate::error::list(runs));
         let reason =
             format!("{name} (capability {major}.{minor}) cannot run `{asked}`; it runs: {runs}");
         return Err(Error::unavailable("cuda", reason));

@@ -10,13 +10,11 @@ use crate::backend::{self, Backend, Region, downcast};
 use crate::device::pick_card;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use api::{Api, Card, Handle, Owned};
+use gemmc_arch::{Arch, Target};
 use gemmc_bundle::{ENTRY_POINT, Step};
 use queue::{Graph, Queue};
 use std::ffi::{CString, OsStr, c_int, c_void};
 use std::sync::Arc;
-
-/// A code object runs only on the very architecture that it was built for.
-const ARCHS: [&str; 3] = ["gfx1100", "gfx1201", "gfx942"];
 
 /// Releases of ROCm. Those between the two are let try.
 const TOO_OLD: (c_int, c_int) = (5, 2);
@@ -81,8 +79,10 @@ pub fn raw_stream(stream: &Stream) -> Result<*mut c_void> {
 
 fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<DeviceInfo> {
     let (name, arch) = api.names(ordinal)?;
-    if !ARCHS.contains(&arch.as_str()) {
-        let reason = format!("{name} is a {arch}, and code is built for {}", ARCHS.join(", "));
+    // A code object runs only on the very architecture that it was built for.
+    let built = Vec::from_iter(Arch::matching(Target::Amdgpu.name()).iter().map(|it| it.name));
+    if !built.contains(&arch.as_str()) {
+        let reason = format!("{name} is a {arch}, and code is built for {}", built.join(", "));
         return Err(Error::unavailable("hip", reason));
     }
     let get = |what| {

@@ -63,7 +63,7 @@ pub fn adopt(device: Retained<ProtocolObject<dyn MTLDevice>>) -> Result<Device> 
         kind: "metal",
         name,
         driver: NSProcessInfo::processInfo().operatingSystemVersionString().to_string(),
-        archs: vec!["metal3".to_owned()],
+        archs: vec![gemmc_arch::METAL.name.into()],
         features: Some(subgroups.into_iter().chain(arithmetic).collect()),
         limits,
         processors: ESTIMATED_CORES,

@@ -437,7 +437,7 @@ impl Report {
             kind: "vulkan",
             name: text(self.core.device_name_as_c_str()),
             driver: driver.join(" "),
-            archs: vec!["vulkan1_2".into()],
+            archs: vec![gemmc_arch::VULKAN.name.into()],
             features: Some(features),
             limits: launch_limits(&self.core.limits),
             processors: if reported > 0 { reported } else { estimate },

@@ -56,7 +56,7 @@ fn intrinsic(name: &str, arch: &Arch) -> Option<Intrinsic> {
         "perm" => local(Local::PermuteBytes),
         "sdot4" => local(Local::SignedDot),
         "sudot4" => local(Local::MixedDot),
-        "cvt.pk.f32.fp8" if arch.name == "gfx1201" => local(Local::WidenFp8),
+        "cvt.pk.f32.fp8" if arch.has.fp8_conversion => local(Local::WidenFp8),
         "cvt.pkrtz" => local(Local::TruncateToHalves),
         "sched.barrier" | "s.waitcnt" => local(Local::Nothing),
         "s.barrier" => collective(Collective::BlockBarrier),
@@ -68,7 +68,7 @@ fn intrinsic(name: &str, arch: &Arch) -> Option<Intrinsic> {
     }
 }
 
-/// Reads names such as `wmma.f32.16x16x16.fp8.bf8.v8f32.v2i32` and `mfma.f32.32x32x8f16`.
+/// Reads names such as `wmma.f32.16x16x16.fp8.bf8.v8f32.v2i32` and `mfma.f32.16x16x16f16`.
 fn product(name: &str, arch: &Arch) -> Option<Product> {
     let rest = name.strip_prefix("wmma.").or(name.strip_prefix("mfma."))?.split_once('.')?.1;
     let (shape, types) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != 'x')?);

@@ -13,7 +13,6 @@ type Bits = &'static str;
 type Maps = [[Bits; 2]; 3];
 
 const LANE_16: Bits = "l0 l1 l2 l3";
-const LANE_32: Bits = "l0 l1 l2 l3 l4";
 
 /// On AMD's units B mirrors A, and the column of a sum is where the row of A is.
 const fn amd(row: Bits, k: Bits, sum_row: Bits) -> Maps {
@@ -21,19 +20,14 @@ const fn amd(row: Bits, k: Bits, sum_row: Bits) -> Maps {
 }
 
 /// By architecture, shape and bits in an operand.
-const MAPS: [(&str, &str, u32, Maps); 14] = [
+const MAPS: [(&str, &str, u32, Maps); 9] = [
     ("gfx1100", "16x16x16", 16, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
     ("gfx1100", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
     ("gfx1201", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 e2", "e0 e1 e2 l4")),
     ("gfx1201", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 l4", "e0 e1 e2 l4")),
     ("gfx942", "16x16x4", 32, amd(LANE_16, "l4 l5", "e0 e1 l4 l5")),
-    ("gfx942", "16x16x8", 32, amd(LANE_16, "e0 l4 l5", "e0 e1 l4 l5")),
     ("gfx942", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 l5", "e0 e1 l4 l5")),
     ("gfx942", "16x16x32", 8, amd(LANE_16, "e0 e1 e2 l4 l5", "e0 e1 l4 l5")),
-    ("gfx942", "32x32x2", 32, amd(LANE_32, "l5", "e0 e1 l5 e2 e3")),
-    ("gfx942", "32x32x4", 32, amd(LANE_32, "e0 l5", "e0 e1 l5 e2 e3")),
-    ("gfx942", "32x32x8", 16, amd(LANE_32, "e0 e1 l5", "e0 e1 l5 e2 e3")),
-    ("gfx942", "32x32x16", 8, amd(LANE_32, "e0 e1 e2 l5", "e0 e1 l5 e2 e3")),
     // Metal promises no layout. This is the one that the shim's loads and stores use.
     ("metal3", "8x8x8", 16, [["l2 l3 l4", "e0 l0 l1"]; 3]),
     ("metal3", "8x8x8", 32, [["l2 l3 l4", "e0 l0 l1"]; 3]),

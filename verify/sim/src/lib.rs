@@ -26,7 +26,7 @@ mod program;
 mod registers;
 
 pub use fault::{Fault, FaultKind, Place};
+pub use gemmc_ir::Rounding;
 pub use launch::{Argument, Buffer, Launch, TensorMap};
-pub use matrix::Rounding;
 pub use memory::Memory;
 pub use program::Program;

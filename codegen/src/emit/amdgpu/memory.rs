@@ -120,7 +120,7 @@ impl<'c> Kernel<'_, 'c> {
         fence(Ordering::Release);
         // On gfx942 a block's waves share a cache, so LLVM lets none wait here for its stores. A
         // device fence after the barrier waits only for those of its own wave.
-        if global && self.arch.matrix_unit == Some(MatrixUnit::Cdna3) && self.publishes() {
+        if global && self.arch.matrix_unit() == Some(MatrixUnit::Cdna3) && self.publishes() {
             ir.call("llvm.amdgcn.s.waitcnt", ir.void(), &[ir.word(WAIT_FOR_MEMORY)]);
         }
         ir.call(intrinsic, ir.void(), &[]);

@@ -3,7 +3,7 @@
 use super::{Class, Operand, Printer, vector};
 use crate::Error;
 use gemmc_element::Elem;
-use gemmc_ir::{MatrixUnit, Mma, Shuffle, Space, Value};
+use gemmc_ir::{Mma, Shuffle, Space, Value};
 
 impl Printer<'_> {
     pub(super) fn shuffle(&mut self, how: Shuffle, value: Operand, lane: Operand, result: Operand) {
@@ -34,7 +34,7 @@ impl Printer<'_> {
         args: &[Operand],
         sums: &[Operand],
     ) -> Result<(), Error> {
-        if mma.unit != MatrixUnit::Nvidia {
+        if !mma.exists_on(self.arch) {
             return Err(self.unsupported(mma));
         }
         self.require_version(65);

@@ -176,7 +176,7 @@ fn matrix_instructions_assemble() {
         (&SM_80, [16, 8, 16], Elem::BF16),
         (&SM_80, [16, 8, 8], Elem::TF32),
         (&SM_80, [16, 8, 32], Elem::UInt(8)),
-        (&SM_90A, [16, 8, 32], Elem::E4M3),
+        (&crate::arch::SM_89, [16, 8, 32], Elem::E4M3),
     ];
     for (arch, shape, elem) in cases {
         let b = builder();

@@ -111,7 +111,7 @@ fn lower(arch: &Arch, threads: u32) -> Function {
         base_align: bytes,
         caching,
     };
-    if arch.is_hopper {
+    if arch.has.dependent_launch {
         b.effect(Op::ReleaseNext, &[]);
     }
     let seen = b.var(b.word(0));
@@ -128,7 +128,7 @@ fn lower(arch: &Arch, threads: u32) -> Function {
         let words: Vec<_> = words.collect();
         b.set(seen, words.into_iter().fold(b.get(seen), |seen, word| b.xor(seen, word)));
     });
-    if arch.is_hopper {
+    if arch.has.dependent_launch {
         b.effect(Op::WaitForPrevious, &[]);
     }
     // A store that depends on every word keeps the loads from being dropped.
@@ -151,7 +151,7 @@ fn compile(arch: &'static Arch, threads: u32) -> Result<bundle::Kernel> {
             buffer(Tensor::Result),
             Arg::U32(vectors.clone()),
         ];
-        let (program, overlaps) = (program.clone(), arch.is_hopper);
+        let (program, overlaps) = (program.clone(), arch.has.dependent_launch);
         let step = Step {
             program,
             blocks,

@@ -56,7 +56,7 @@ fn every_width_moves_through_every_space(target: Target) {
             results.extend(b.load(shared, at(b.xor(thread, 65))));
             results
                 .extend(b.load(access(Space::Constant, table + 16, bytes), at(b.and(thread, 3))));
-            if arch.has_device_fence {
+            if arch.has.device_fence {
                 b.effect(Op::DeviceFence, &[]);
                 let coherent = Access { caching: Caching::Coherent, ..access(INPUT, 0, bytes) };
                 results.extend(b.load(coherent, b.widen(at(thread))));

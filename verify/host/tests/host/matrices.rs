@@ -8,20 +8,12 @@ use gemmc_ir::{
     Special, Type, Value,
 };
 
-fn instructions(unit: MatrixUnit) -> Vec<Mma> {
-    let mut all = vec![(16, F16, F16), (16, BF16, BF16)];
-    let bytes = [(16, Int(8), Int(8)), (16, UInt(8), Int(8)), (16, Int(8), UInt(8))];
-    all.extend_from_slice(match unit {
-        MatrixUnit::Cdna3 => &[(32, Int(8), Int(8)), (4, F32, F32)],
-        _ => &bytes,
-    });
-    if unit == MatrixUnit::Rdna4 {
-        all.extend([(16, E4M3, E4M3), (16, E4M3, E5M2), (16, E5M2, E4M3), (16, E5M2, E5M2)]);
-    }
-    let shapes = |k: u8| [[16, 16, k], [32, 32, k / 2]].into_iter();
-    let forms = if unit == MatrixUnit::Cdna3 { 2 } else { 1 };
-    let mmas = |(k, a, b)| shapes(k).take(forms).map(move |shape| Mma { unit, shape, a, b });
-    all.into_iter().flat_map(mmas).collect()
+fn instructions(arch: &gemmc_codegen::Arch) -> Vec<Mma> {
+    let (unit, elems) =
+        (arch.matrix_unit().unwrap(), [F16, BF16, F32, Int(8), UInt(8), E4M3, E5M2]);
+    let pairs = elems.into_iter().flat_map(|a| elems.map(|b| (a, b)));
+    let all = pairs.flat_map(|(a, b)| [4, 16, 32].map(|k| Mma { unit, shape: [16, 16, k], a, b }));
+    all.filter(|mma| mma.exists_on(arch)).collect()
 }
 
 /// A word of small whole numbers, whose products and sums are exact.
@@ -55,10 +47,10 @@ fn multiply(b: &Builder, mma: Mma, lanes: u32, distinct: u32, input: &mut Vec<u3
 #[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
 fn amd_instructions_place_every_element() {
     for (arch, device) in hosts(gemmc_codegen::Target::Amdgpu) {
-        let (unit, lanes) = (arch.matrix_unit.unwrap(), arch.subgroup_size.unwrap());
+        let (unit, lanes) = (arch.matrix_unit().unwrap(), arch.subgroup_size.unwrap());
         let (b, mut input) = (builder(arch, lanes), Vec::new());
         let distinct = if unit == MatrixUnit::Rdna3 { 16 } else { lanes };
-        let products = instructions(unit).into_iter();
+        let products = instructions(arch).into_iter();
         let sums: Vec<_> =
             products.flat_map(|mma| multiply(&b, mma, lanes, distinct, &mut input)).collect();
         assert_agrees(&device, arch, finish(b, &sums), 1, &input);
@@ -70,7 +62,7 @@ fn amd_instructions_place_every_element() {
 fn gfx11_operands_that_are_not_repeated_are_reported() {
     let device = host_device(&GFX1100);
     let (b, mut input) = (builder(&GFX1100, 32), Vec::new());
-    let sums = multiply(&b, instructions(MatrixUnit::Rdna3)[0], 32, 32, &mut input);
+    let sums = multiply(&b, instructions(&GFX1100)[0], 32, 32, &mut input);
     let (function, outputs) = finish(b, &sums);
     let error = run(&device, &package(&function, &GFX1100, 1), &input, outputs).unwrap_err();
     assert!(error.to_string().contains("lane 16 does not repeat lane 0"), "{error}");

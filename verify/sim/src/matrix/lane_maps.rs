@@ -58,6 +58,6 @@ fn sum_place(unit: MatrixUnit, columns: usize, reg: usize, lane: usize) -> (usiz
         MatrixUnit::Nvidia => (lane / 4 + 8 * (reg / 2), 2 * (lane % 4) + reg % 2),
         MatrixUnit::Rdna3 => (2 * reg + lane / 16, lane % 16),
         MatrixUnit::Rdna4 => (8 * (lane / 16) + reg, lane % 16),
-        MatrixUnit::Cdna3 => (8 * (reg / 4) + 4 * (lane / columns) + reg % 4, lane % columns),
+        MatrixUnit::Cdna3 => (4 * (lane / columns) + reg, lane % columns),
     }
 }

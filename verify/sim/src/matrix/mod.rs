@@ -3,8 +3,8 @@
 mod lane_maps;
 mod rounding;
 
+use gemmc_ir::Rounding;
 pub use lane_maps::LaneMaps;
-pub use rounding::Rounding;
 
 use crate::arithmetic::narrow::{widen, widen_e4m3};
 use gemmc_element::Elem;
@@ -128,7 +128,7 @@ impl Multiplier {
             self.factors[side].set(&self.values[side], elems[side]);
         }
         let (sums, used) = (bytemuck::cast_slice_mut(&mut self.sums), &self.used);
-        self.rounding.add(&self.factors, elems[0], [&used[0], &used[1]], sums);
+        rounding::add(self.rounding, &self.factors, elems[0], [&used[0], &used[1]], sums);
         if !is_finite {
             self.add_rounded(sides, true, |product| !product.is_finite());
         }

@@ -5,21 +5,7 @@
 
 use super::BLOCK;
 use gemmc_element::Elem;
-
-/// The way in which a device's tensor cores add float products to an accumulator.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Rounding {
-    /// As `f32` arithmetic does.
-    #[default]
-    Nearest,
-    /// From Turing to Ada: 16 bytes of K at a time are cut off 24 bits below the greatest term.
-    Ampere,
-    /// From Hopper on: 32 bytes at a time, 25 bits below it.
-    Hopper,
-    /// Two products at a time. A term whose sign is not the accumulator's comes out one unit too
-    /// large, so even small integers give inexact sums.
-    Rdna3,
-}
+use gemmc_ir::Rounding;
 
 type Lanes<T> = [T; BLOCK];
 
@@ -160,38 +146,36 @@ impl Step<'_> {
     }
 }
 
-impl Rounding {
-    /// Adds the products of the finite factors to `sums`, which go row by row. Only the rows and
-    /// blocks of columns that are `used` have any but zeros.
-    pub(super) fn add(
-        self,
-        factors: &[Factors; 2],
-        elem: Elem,
-        used: [&[bool]; 2],
-        sums: &mut [f32],
-    ) {
-        let run = vectorized!(fn(step: Step, used: [&[bool]; 2], sums: &mut [f32]) {
-            for (row, sums) in sums.chunks_exact_mut(step.sides[1]).enumerate() {
-                for (block, sums) in sums.as_chunks_mut().0.iter_mut().enumerate() {
-                    match step.words[1] {
-                        _ if !(used[0][row] && used[1][block]) => {}
-                        1 => step.add_pair([row, block * BLOCK], sums),
-                        _ => step.add_truncated([row, block * BLOCK], sums),
-                    }
+/// Adds the products of the finite factors to `sums`, which go row by row. Only the rows and
+/// blocks of columns that are `used` have any but zeros.
+pub(super) fn add(
+    rounding: Rounding,
+    factors: &[Factors; 2],
+    elem: Elem,
+    used: [&[bool]; 2],
+    sums: &mut [f32],
+) {
+    let run = vectorized!(fn(step: Step, used: [&[bool]; 2], sums: &mut [f32]) {
+        for (row, sums) in sums.chunks_exact_mut(step.sides[1]).enumerate() {
+            for (block, sums) in sums.as_chunks_mut().0.iter_mut().enumerate() {
+                match step.words[1] {
+                    _ if !(used[0][row] && used[1][block]) => {}
+                    1 => step.add_pair([row, block * BLOCK], sums),
+                    _ => step.add_truncated([row, block * BLOCK], sums),
                 }
             }
-        });
-        let (sides, planes) = ([used[0].len(), used[1].len() * BLOCK], 32 / elem.bits() as usize);
-        let all = factors[0].exponents.len() / sides[0] / planes;
-        let (together, bits) = match self {
-            Rounding::Rdna3 => (1, [0, 0]),
-            _ if elem.bits() == 8 => (if self == Rounding::Hopper { 8 } else { 4 }, [13, 13]),
-            Rounding::Hopper => (8, [25, 23]),
-            _ => (4, [24, 23]),
-        };
-        for first_word in (0..all).step_by(together) {
-            let words = [all, together.min(all - first_word)];
-            run(Step { factors, sides, planes, words, first_word, bits }, used, sums);
         }
+    });
+    let (sides, planes) = ([used[0].len(), used[1].len() * BLOCK], 32 / elem.bits() as usize);
+    let all = factors[0].exponents.len() / sides[0] / planes;
+    let (together, bits) = match rounding {
+        Rounding::Rdna3 => (1, [0, 0]),
+        _ if elem.bits() == 8 => (if rounding == Rounding::Hopper { 8 } else { 4 }, [13, 13]),
+        Rounding::Hopper => (8, [25, 23]),
+        _ => (4, [24, 23]),
+    };
+    for first_word in (0..all).step_by(together) {
+        let words = [all, together.min(all - first_word)];
+        run(Step { factors, sides, planes, words, first_word, bits }, used, sums);
     }
 }

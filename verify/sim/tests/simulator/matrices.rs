@@ -44,12 +44,11 @@ fn layouts() -> Vec<(Mma, [Map; 3])> {
     let whole: Map = |lane, i| (lane % 16, i);
     let eights: Map = |lane, i| (lane % 16, lane / 16 * 8 + i);
     let fours: Map = |lane, i| (lane % 16, lane / 16 * 4 + i % 4 + i / 4 * 8);
-    let wide: Map = |lane, i| (lane % 32, lane / 32 * 4 + i);
     let rdna4: Map = |lane, i| (lane / 16 * 8 + i, lane % 16);
     let cdna: Map = |lane, i| (lane / 16 * 4 + i, lane % 16);
     vec![
         (mma(Nvidia, [16, 8, 16], Elem::F16), [a16, b16, sums]),
-        (mma(Nvidia, [16, 8, 8], Elem::BF16), [a16, b16, sums]),
+        (mma(Nvidia, [16, 8, 8], Elem::F16), [a16, b16, sums]),
         (mma(Nvidia, [16, 8, 8], Elem::TF32), [a32, b32, sums]),
         (mma(Nvidia, [16, 8, 32], Elem::Int(8)), [a8, b8, sums]),
         (mma(Nvidia, [8, 8, 16], Elem::Int(8)), [a8, b8, sums]),
@@ -61,10 +60,6 @@ fn layouts() -> Vec<(Mma, [Map; 3])> {
         (mma(Rdna4, [16, 16, 16], Elem::E4M3), [eights, eights, rdna4]),
         (mma(Cdna3, [16, 16, 16], Elem::BF16), [fours, fours, cdna]),
         (mma(Cdna3, [16, 16, 32], Elem::Int(8)), [eights, eights, cdna]),
-        (
-            mma(Cdna3, [32, 32, 8], Elem::F16),
-            [wide, wide, |lane, i| (i / 4 * 8 + lane / 32 * 4 + i % 4, lane % 32)],
-        ),
     ]
 }
 

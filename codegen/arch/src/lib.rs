@@ -1,0 +1,157 @@
+//! Architectures, each as one record of its limits, capabilities, MMA atoms and rates.
+
+mod atom;
+mod records;
+
+pub use atom::{Atom, AtomKind, MatrixUnit, Rounding};
+pub use records::*;
+
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    Ptx,
+    Amdgpu,
+    Spirv,
+    Msl,
+}
+
+impl Target {
+    pub const ALL: [Target; 4] = [Target::Ptx, Target::Amdgpu, Target::Spirv, Target::Msl];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Target::Ptx => "ptx",
+            Target::Amdgpu => "amdgpu",
+            Target::Spirv => "spirv",
+            Target::Msl => "msl",
+        }
+    }
+
+    /// The file extension of its programs.
+    pub fn extension(self) -> &'static str {
+        match self {
+            Target::Ptx => "ptx",
+            Target::Amdgpu => "hsaco",
+            Target::Spirv => "spv",
+            Target::Msl => "metal",
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Arch {
+    pub name: &'static str,
+    pub target: Target,
+    /// For PTX: the compute capabilities, times ten, that run its code.
+    pub cards: RangeInclusive<u32>,
+    /// `None` where the device decides.
+    pub subgroup_size: Option<u32>,
+    pub max_threads: u32,
+    /// The threads of a block on the least device. A launch that has no alternative keeps to it.
+    pub guaranteed_threads: u32,
+    /// The buffers that a launch may bind on the least device, where devices differ in that.
+    pub guaranteed_buffers: Option<usize>,
+    /// The most that one block may use. On Vulkan a device may offer less.
+    pub max_shared_bytes: u32,
+    /// What a block may use on the least device.
+    pub guaranteed_shared_bytes: u32,
+    /// Offsets into a buffer are 32 bits.
+    pub narrow_addresses: bool,
+    pub has: Capabilities,
+    /// Fastest first.
+    pub atoms: &'static [Atom],
+    /// Of its tensor cores. Where devices differ, it is the coarsest that all are held to.
+    pub rounding: Rounding,
+    pub tuning: Tuning,
+    /// What a typical device does in a nanosecond, for the cost model.
+    pub rates: Rates,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capabilities {
+    /// `cp.async`.
+    pub async_copy: bool,
+    /// Bulk copies and TMA, with the `mbarrier`s that count their bytes.
+    pub bulk_copy: bool,
+    /// Clusters of blocks, and copies that are multicast to them.
+    pub clusters: bool,
+    /// `setmaxnreg`.
+    pub register_trading: bool,
+    /// Programmatic dependent launch (PDL): a launch may start before the previous one has ended.
+    pub dependent_launch: bool,
+    /// One block can hand results to another within a launch.
+    pub device_fence: bool,
+    /// Conversions to pairs of `bf16`, and their `fma`.
+    pub bf16: bool,
+    /// Their sums and products too.
+    pub bf16_add: bool,
+    pub fp8_conversion: bool,
+    /// A permutation of bytes whose selector is a register.
+    pub byte_permute: bool,
+    pub funnel_shift: bool,
+    pub exact_division: bool,
+    /// A dot product of four bytes that is faster than `fma`.
+    pub dot4: bool,
+    /// Devices differ in what they have, so some variants ask for nothing optional.
+    pub optional_features: bool,
+}
+
+/// What suits an architecture's compiler and memory, where its capabilities do not decide.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tuning {
+    /// The shared memory that all the blocks of an SM have together.
+    pub sm_shared_bytes: u32,
+    /// The least and the most stages of a pipelined loop along K.
+    pub stages: [u32; 2],
+    /// A k-tile may hold many groups of codes without spilling registers.
+    pub deep_groups: bool,
+    /// Tiles of 128 by 128 pay.
+    pub large_tiles: bool,
+    /// The bytes along K of such a tile of `fma`s, where that has been measured.
+    pub large_fma_bytes: Option<u32>,
+    /// A GEMV gains by staging records in shared memory. Otherwise a whole warp lies along K.
+    pub stages_records: bool,
+    /// Lanes share the runs that a GEMV quantizes, which shortens a launch that overlaps no other.
+    pub quantizes_in_teams: bool,
+    /// A permutation takes one constant operand, and the assembler copies any other for each use.
+    pub copies_constants: bool,
+    /// Every load is checked against its bounds.
+    pub checks_bounds: bool,
+}
+
+/// What NVIDIA's driver keeps of a processor's shared memory for each block.
+pub const DRIVER_SHARED_BYTES: u32 = 1024;
+
+impl Arch {
+    pub fn atoms_of(&self, kind: AtomKind) -> impl Iterator<Item = &Atom> {
+        self.atoms.iter().filter(move |atom| atom.kind == kind)
+    }
+
+    pub fn has_atom(&self, kind: AtomKind) -> bool {
+        self.atoms_of(kind).next().is_some()
+    }
+
+    /// The tensor core whose lane layouts are known, if any.
+    pub fn matrix_unit(&self) -> Option<MatrixUnit> {
+        self.atoms.iter().find_map(|atom| match atom.kind {
+            AtomKind::Mma(unit) => Some(unit),
+            _ => None,
+        })
+    }
+
+    /// The shared memory that each of `resident` blocks on one processor may use.
+    pub fn shared_bytes_among(&self, resident: u32) -> u32 {
+        (self.max_shared_bytes + DRIVER_SHARED_BYTES) / resident - DRIVER_SHARED_BYTES
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Rates {
+    /// Bytes read from memory, by the whole device.
+    pub memory_bytes: u32,
+    /// Instructions of one lane, by one processor.
+    pub lane_instructions: u32,
+    /// 16-bit multiply-adds on the matrix unit, by one processor.
+    pub matrix_fmas: u32,
+}

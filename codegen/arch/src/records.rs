@@ -1,0 +1,252 @@
+//! Every architecture. To add one, write its record and put it in [`Arch::ALL`].
+
+use crate::{Arch, Atom, AtomKind, Capabilities, MatrixUnit, Rates, Rounding, Target, Tuning};
+use gemmc_element::Elem::{self, BF16, E4M3, F16, F32, TF32};
+
+impl Arch {
+    pub const ALL: [&'static Arch; 9] =
+        [&SM_75, &SM_80, &SM_89, &SM_90A, &GFX1100, &GFX1201, &GFX942, &VULKAN, &METAL];
+
+    /// The one that the simulator runs, given the choice.
+    pub const SIMULATED: &'static Arch = &SM_80;
+
+    pub fn named(name: &str) -> Option<&'static Arch> {
+        Arch::ALL.into_iter().find(|arch| arch.name == name)
+    }
+
+    /// A target's architectures, newest first.
+    pub fn of(target: Target) -> impl Iterator<Item = &'static Arch> {
+        Arch::ALL.into_iter().rev().filter(move |arch| arch.target == target)
+    }
+
+    /// The architectures that `name` stands for: itself, or all of a target's.
+    pub fn matching(name: &str) -> Vec<&'static Arch> {
+        let matches = |arch: &&Arch| arch.name == name || arch.target.name() == name;
+        Arch::ALL.into_iter().filter(matches).collect()
+    }
+}
+
+const I8: Elem = Elem::Int(8);
+
+const fn mma_sync(elem: Elem, shape: [u32; 3]) -> Atom {
+    Atom::new(AtomKind::Mma(MatrixUnit::Nvidia), elem, shape, 32)
+}
+
+const fn wgmma(elem: Elem, k: u32) -> Atom {
+    Atom::new(AtomKind::Wgmma, elem, [64, 8, k], 128)
+}
+
+const fn wmma(unit: MatrixUnit, elem: Elem) -> Atom {
+    Atom::new(AtomKind::Mma(unit), elem, [16; 3], 32)
+}
+
+const fn mfma(elem: Elem, k: u32) -> Atom {
+    Atom::new(AtomKind::Mma(MatrixUnit::Cdna3), elem, [16, 16, k], 64)
+}
+
+const fn cooperative(elem: Elem, shape: [u32; 3], lanes: u32) -> Atom {
+    Atom::new(AtomKind::Cooperative, elem, shape, lanes)
+}
+
+pub const SM_75: Arch = Arch {
+    name: "sm_75",
+    target: Target::Ptx,
+    cards: 75..=u32::MAX,
+    subgroup_size: Some(32),
+    max_threads: 1024,
+    guaranteed_threads: 1024,
+    guaranteed_buffers: None,
+    max_shared_bytes: 64 * 1024,
+    guaranteed_shared_bytes: 32 * 1024,
+    narrow_addresses: false,
+    has: Capabilities {
+        async_copy: false,
+        bulk_copy: false,
+        clusters: false,
+        register_trading: false,
+        dependent_launch: false,
+        device_fence: true,
+        bf16: false,
+        bf16_add: false,
+        fp8_conversion: false,
+        byte_permute: true,
+        funnel_shift: true,
+        exact_division: true,
+        dot4: true,
+        optional_features: false,
+    },
+    atoms: &[mma_sync(I8, [8, 8, 16]), mma_sync(F16, [16, 8, 8])],
+    rounding: Rounding::Ampere,
+    tuning: Tuning {
+        sm_shared_bytes: 96 * 1024,
+        stages: [1, 2],
+        deep_groups: false,
+        large_tiles: true,
+        large_fma_bytes: Some(32),
+        stages_records: true,
+        quantizes_in_teams: false,
+        copies_constants: true,
+        checks_bounds: false,
+    },
+    rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
+};
+
+/// It also serves later cards, some of which have only 99 KB of shared memory.
+pub const SM_80: Arch = Arch {
+    name: "sm_80",
+    cards: 80..=u32::MAX,
+    max_shared_bytes: 99 * 1024,
+    has: Capabilities { async_copy: true, bf16: true, ..SM_75.has },
+    atoms: MMA_SYNC.split_at(1).1,
+    tuning: Tuning { sm_shared_bytes: 99 * 1024, stages: [3, 4], ..SM_75.tuning },
+    rates: Rates { memory_bytes: 1500, lane_instructions: 180, matrix_fmas: 1300 },
+    ..SM_75
+};
+
+pub const SM_89: Arch = Arch {
+    name: "sm_89",
+    cards: 89..=u32::MAX,
+    has: Capabilities { fp8_conversion: true, ..SM_80.has },
+    atoms: MMA_SYNC,
+    rates: Rates { memory_bytes: 950, lane_instructions: 320, matrix_fmas: 640 },
+    ..SM_80
+};
+
+const MMA_SYNC: &[Atom] = &[
+    mma_sync(E4M3, [16, 8, 32]),
+    mma_sync(I8, [16, 8, 32]),
+    mma_sync(I8, [16, 8, 16]),
+    mma_sync(F16, [16, 8, 16]),
+    mma_sync(BF16, [16, 8, 16]),
+    mma_sync(TF32, [16, 8, 8]),
+];
+
+pub const SM_90A: Arch = Arch {
+    name: "sm_90a",
+    cards: 90..=90,
+    max_shared_bytes: 227 * 1024,
+    has: Capabilities {
+        bulk_copy: true,
+        clusters: true,
+        register_trading: true,
+        dependent_launch: true,
+        bf16_add: true,
+        fp8_conversion: true,
+        ..SM_80.has
+    },
+    // Its `mma.sync` of fp8 is left out: that widens to `f16` in every warp, and staging does so once.
+    atoms: &[
+        wgmma(E4M3, 32),
+        wgmma(I8, 32),
+        wgmma(F16, 16),
+        wgmma(BF16, 16),
+        wgmma(TF32, 8),
+        MMA_SYNC[1],
+        MMA_SYNC[2],
+        MMA_SYNC[3],
+        MMA_SYNC[4],
+        MMA_SYNC[5],
+    ],
+    rounding: Rounding::Hopper,
+    tuning: Tuning { sm_shared_bytes: 227 * 1024, ..SM_80.tuning },
+    rates: Rates { memory_bytes: 3200, lane_instructions: 225, matrix_fmas: 2200 },
+    ..SM_80
+};
+
+pub const GFX1100: Arch = Arch {
+    name: "gfx1100",
+    target: Target::Amdgpu,
+    atoms: &[
+        wmma(MatrixUnit::Rdna3, I8),
+        wmma(MatrixUnit::Rdna3, F16),
+        wmma(MatrixUnit::Rdna3, BF16),
+    ],
+    rounding: Rounding::Rdna3,
+    tuning: Tuning {
+        stages: [2, 2],
+        deep_groups: true,
+        large_fma_bytes: None,
+        copies_constants: false,
+        ..SM_75.tuning
+    },
+    rates: Rates { memory_bytes: 900, lane_instructions: 300, matrix_fmas: 1200 },
+    ..SM_75
+};
+
+pub const GFX1201: Arch = Arch {
+    name: "gfx1201",
+    has: Capabilities { fp8_conversion: true, ..GFX1100.has },
+    atoms: &[
+        wmma(MatrixUnit::Rdna4, E4M3),
+        wmma(MatrixUnit::Rdna4, I8),
+        wmma(MatrixUnit::Rdna4, F16),
+        wmma(MatrixUnit::Rdna4, BF16),
+    ],
+    rounding: Rounding::Nearest,
+    rates: Rates { memory_bytes: 620, lane_instructions: 350, matrix_fmas: 2800 },
+    ..GFX1100
+};
+
+/// Its fp8 is another kind, with a different bias and NaN.
+pub const GFX942: Arch = Arch {
+    name: "gfx942",
+    subgroup_size: Some(64),
+    atoms: &[mfma(I8, 32), mfma(F16, 16), mfma(BF16, 16), mfma(F32, 4)],
+    rounding: Rounding::Nearest,
+    rates: Rates { memory_bytes: 4500, lane_instructions: 130, matrix_fmas: 1500 },
+    ..GFX1100
+};
+
+pub const VULKAN: Arch = Arch {
+    name: "vulkan1_2",
+    target: Target::Spirv,
+    subgroup_size: None,
+    guaranteed_threads: 128,
+    guaranteed_buffers: Some(4),
+    max_shared_bytes: 48 * 1024,
+    guaranteed_shared_bytes: 16 * 1024,
+    narrow_addresses: true,
+    has: Capabilities {
+        device_fence: false,
+        byte_permute: false,
+        funnel_shift: false,
+        exact_division: false,
+        optional_features: true,
+        ..SM_75.has
+    },
+    // The cooperative matrices are those of NVIDIA and AMD, of Intel, and of lavapipe.
+    atoms: &[
+        cooperative(F16, [16; 3], 32),
+        cooperative(F16, [8, 16, 16], 16),
+        cooperative(F16, [8; 3], 8),
+        Atom::new(AtomKind::Probed, F16, [16, 8, 16], 32),
+        Atom::new(AtomKind::Workgroup, F16, [32, 32, 32], 256),
+    ],
+    tuning: Tuning {
+        large_fma_bytes: None,
+        quantizes_in_teams: true,
+        copies_constants: false,
+        checks_bounds: true,
+        ..SM_75.tuning
+    },
+    rates: Rates { memory_bytes: 1500, lane_instructions: 200, matrix_fmas: 1300 },
+    ..SM_75
+};
+
+pub const METAL: Arch = Arch {
+    name: "metal3",
+    target: Target::Msl,
+    max_shared_bytes: 32 * 1024,
+    has: Capabilities { device_fence: false, byte_permute: false, dot4: false, ..SM_75.has },
+    atoms: &[cooperative(F16, [8; 3], 32), cooperative(F32, [8; 3], 32)],
+    rounding: Rounding::Nearest,
+    tuning: Tuning {
+        large_tiles: false,
+        large_fma_bytes: None,
+        stages_records: false,
+        copies_constants: false,
+        ..SM_75.tuning
+    },
+    rates: Rates { memory_bytes: 300, lane_instructions: 170, matrix_fmas: 170 },
+    ..SM_75
+};
