@@ -35,7 +35,7 @@ fn builds_in_other_folders_and_on_other_cores_give_the_same_bytes() {
 fn all_four_targets_are_built_by_default_and_emitted_on_request() {
     let [folder, other] = [SMALL; 2].map(Folder::with);
     folder.gemmc(&format!("{BUILD} --emit")).succeeds();
-    assert_eq!(archs(&folder).len(), 8);
+    assert_eq!(archs(&folder).len(), gemmc_codegen::Arch::ALL.len());
     let files = files_under(folder.path("k.programs"));
     for extension in ["ptx", "hsaco", "spv", "metal", "ir"] {
         assert!(files.iter().any(|file| file.extension().unwrap() == extension), "{files:?}");
@@ -50,9 +50,11 @@ fn without_llvm_the_other_targets_are_built() {
     let without =
         |args: &str| Outcome::of(folder.prepare(args).env("GEMMC_LLVM", folder.path("no")));
     without(BUILD).succeeds().says("the amdgpu target is left out").says("set GEMMC_LLVM");
-    assert_eq!(archs(&folder), ["sm_75", "sm_80", "sm_90a", "vulkan1_2", "metal3"]);
+    let others = gemmc_codegen::Arch::ALL.map(|arch| arch.name).into_iter();
+    let others: Vec<&str> = others.filter(|name| !name.starts_with("gfx")).collect();
+    assert_eq!(archs(&folder), others);
     without(&format!("{BUILD} --target amdgpu")).refuses("needs LLVM 22");
-    assert_eq!(archs(&folder).len(), 5);
+    assert_eq!(archs(&folder), others);
 }
 
 #[test]

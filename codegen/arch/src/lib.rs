@@ -120,7 +120,7 @@ pub struct Tuning {
     pub checks_bounds: bool,
 }
 
-/// What NVIDIA's driver keeps of a processor's shared memory for each block.
+/// What NVIDIA's driver keeps of an SM's shared memory for each block.
 pub const DRIVER_SHARED_BYTES: u32 = 1024;
 
 impl Arch {
@@ -140,9 +140,9 @@ impl Arch {
         })
     }
 
-    /// The shared memory that each of `resident` blocks on one processor may use.
-    pub fn shared_bytes_among(&self, resident: u32) -> u32 {
-        (self.max_shared_bytes + DRIVER_SHARED_BYTES) / resident - DRIVER_SHARED_BYTES
+    /// The shared memory that each of `blocks_per_sm` blocks on one SM may use.
+    pub fn shared_bytes_among(&self, blocks_per_sm: u32) -> u32 {
+        (self.max_shared_bytes + DRIVER_SHARED_BYTES) / blocks_per_sm - DRIVER_SHARED_BYTES
     }
 }
 
@@ -150,8 +150,8 @@ impl Arch {
 pub struct Rates {
     /// Bytes read from memory, by the whole device.
     pub memory_bytes: u32,
-    /// Instructions of one lane, by one processor.
+    /// Instructions of one lane, by one SM.
     pub lane_instructions: u32,
-    /// 16-bit multiply-adds on the matrix unit, by one processor.
+    /// 16-bit multiply-adds on the tensor core, by one SM.
     pub matrix_fmas: u32,
 }

@@ -345,7 +345,7 @@ impl Builder {
 
     /// `value`, pinned to the current block: what is computed from it stays there. That spares
     /// the registers which hoisted work would hold across a loop.
-    pub fn pinned(&self, value: Value) -> Value {
+    pub fn no_hoist(&self, value: Value) -> Value {
         if self.constant_of(value).is_some() {
             return value;
         }

@@ -72,7 +72,7 @@ pub struct Function {
     pub subgroup_size: Option<u32>,
     /// Blocks in a cluster; 1 for none.
     pub cluster: u32,
-    /// Blocks that must fit on one processor at once, which bounds a thread's registers.
+    /// Blocks that must fit on one SM at once, which bounds a thread's registers.
     pub resident_blocks: u32,
     /// Size of the shared array, whose start is aligned to 1024 bytes.
     pub shared_bytes: u32,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub enum HopperOp {
     /// `(barrier, arrivals per phase)`.
     BarrierInit,
-    /// Makes this thread's `BarrierInit`s visible to copy engines and the cluster.
+    /// Makes this thread's `BarrierInit`s visible to TMA and the cluster.
     FenceBarrierInit,
     /// `(barrier)`: arrives, releasing this thread's earlier accesses.
     BarrierArrive,

@@ -113,7 +113,7 @@ pub enum Caching {
     Normal,
     /// Nothing writes it while this launch or its predecessor runs, and it is read about once.
     Streamed,
-    /// Another block of this launch writes or reads it, so it must bypass a processor's own cache.
+    /// Another block of this launch writes or reads it, so it must bypass an SM's own cache.
     Coherent,
     /// Like `Normal`, but it is read only once, so caches may drop it first.
     Once,

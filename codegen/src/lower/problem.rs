@@ -43,7 +43,7 @@ pub fn distinct(checks: impl IntoIterator<Item = Check>) -> Vec<Check> {
     })
 }
 
-pub fn processors() -> Formula {
+pub fn sm_count() -> Formula {
     Input::Processors.into()
 }
 

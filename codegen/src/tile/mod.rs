@@ -16,4 +16,6 @@ pub mod prepass;
 pub mod quantize;
 pub mod scheduler;
 pub mod shared;
+#[cfg(test)]
+mod tests;
 pub mod thread;

@@ -32,6 +32,6 @@ impl Prefetched {
 
     /// What is decoded from this one stays in the current block.
     pub fn tape_here(&self, b: &Builder) -> Tape {
-        Tape::replaying(self.0.iter().map(|&word| b.pinned(word)).collect())
+        Tape::replaying(self.0.iter().map(|&word| b.no_hoist(word)).collect())
     }
 }

@@ -63,7 +63,7 @@ impl Quantizer {
         Quantizer { elem, scale, reciprocal, usable }
     }
 
-    /// The one that another lane of the subgroup made.
+    /// The one that another lane of the warp made.
     pub fn of_lane(&self, b: &Builder, lane: Value) -> Quantizer {
         let fetch = |value| b.shuffle(Shuffle::Index, value, lane);
         let (scale, reciprocal) = (fetch(self.scale), fetch(self.reciprocal));

@@ -9,7 +9,7 @@ use crate::index::{Index, gcd};
 #[derive(Clone, Debug)]
 pub struct SharedLayout {
     /// A line holds all the rows at `pack` depths. Otherwise it holds one row.
-    pub across: bool,
+    pub mn_major: bool,
     pub pack: u32,
     /// Of one element.
     pub bytes: u32,
@@ -64,19 +64,19 @@ impl SharedAddress {
 
 impl SharedLayout {
     pub fn new(
-        across: bool,
+        mn_major: bool,
         pack: u32,
         bytes: u32,
         [rows, depth]: [u32; 2],
         padding: Option<u32>,
     ) -> SharedLayout {
-        let (lines, length) = if across { (depth / pack, rows * pack) } else { (rows, depth) };
+        let (lines, length) = if mn_major { (depth / pack, rows * pack) } else { (rows, depth) };
         let length = length * bytes;
         let swizzled =
             padding.is_none() && (matches!(length, 32 | 64) || length.is_multiple_of(BANKS_BYTES));
         let pitch =
             if swizzled { length } else { length.next_multiple_of(32) + padding.unwrap_or(16) };
-        SharedLayout { across, pack, bytes, pitch, swizzled, lines }
+        SharedLayout { mn_major, pack, bytes, pitch, swizzled, lines }
     }
 
     pub fn size(&self) -> u32 {
@@ -85,7 +85,7 @@ impl SharedLayout {
 
     /// The element at `row` and `k`, in a copy that starts at `base`.
     pub fn place(&self, b: &Builder, base: Value, row: &Index, k: &Index) -> SharedAddress {
-        let (line, byte) = match self.across {
+        let (line, byte) = match self.mn_major {
             true => (k.div_rem(b, self.pack).0, row.clone() * (self.pack * self.bytes)),
             false => (row.clone(), k.clone() * self.bytes),
         };

@@ -1,4 +1,4 @@
-//! Compiles the optimised module of a code object for this machine's processor instead.
+//! Compiles the optimised module of a code object for this machine's SM instead.
 
 use super::ir::Ir;
 use super::llvm::Opcode::ZExt;

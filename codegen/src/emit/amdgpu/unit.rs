@@ -46,7 +46,7 @@ fn machine([triple, cpu, features]: [&CStr; 3], effort: Effort) -> Result<Machin
 }
 
 impl Unit {
-    /// An empty module for a triple, a processor and its features.
+    /// An empty module for a triple, an SM and its features.
     pub fn new(names: [&CStr; 3], effort: Effort) -> Result<Unit, Error> {
         let machine = machine(names, effort)?;
         // SAFETY: dropping the unit disposes of these.

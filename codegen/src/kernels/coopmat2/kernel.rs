@@ -28,7 +28,7 @@ pub struct Shape {
     pub method: Method,
 }
 
-/// The second operand is the matrix unit's A, which is the side that the driver decodes well.
+/// The second operand is the tensor core's A, which is the side that the driver decodes well.
 pub fn multiply(
     problem: &Problem,
     shape: Shape,
@@ -79,7 +79,7 @@ pub fn multiply(
     let whole = launch.word(&count / in_pass * in_pass);
     b.for_range(0, whole, in_pass, |first| (0..in_pass).for_each(|i| stretch(b.add(first, i))));
     if in_pass > 1 {
-        b.when(b.lt(whole, launch.word(count)), || stretch(b.pinned(whole)));
+        b.when(b.lt(whole, launch.word(count)), || stretch(b.no_hoist(whole)));
     }
     needs.push(finish_workgroup(&work, sum));
     launch.clone().finish(grid.tiles())

@@ -11,7 +11,7 @@ use gemmc_element::Elem;
 use gemmc_ir::Half;
 
 use crate::arch::AtomKind;
-use crate::lower::problem::{Problem, dim, processors};
+use crate::lower::problem::{Problem, dim, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::plan::{Candidate, Family, Space};
@@ -131,7 +131,7 @@ fn cost(problem: &Problem, shape: Shape, blocks: &Formula) -> Formula {
         };
     let block = problem.k() * (m * n) / rates.matrix_fmas
         + problem.k() * instructions / rates.lane_instructions;
-    (blocks.ceil_div(processors()) * block).max(problem.memory_time()) + 4000
+    (blocks.ceil_div(sm_count()) * block).max(problem.memory_time()) + 4000
 }
 
 fn numerics(problem: &Problem) -> Numerics {

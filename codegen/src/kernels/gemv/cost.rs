@@ -3,7 +3,7 @@
 use gemmc_bundle::Formula;
 
 use super::kernel::Block;
-use crate::lower::problem::{dim, processors};
+use crate::lower::problem::{dim, sm_count};
 use crate::tile::mma::simt::shape::{SimtPlan, Tier, quantizes_in_teams};
 
 const LAUNCH: u32 = 2000;
@@ -14,7 +14,7 @@ const LATE_FETCH: u32 = 1800;
 const STEP_LATENCY: u32 = 400;
 const WAVE: u32 = 500;
 
-/// Blocks run in waves, and each step waits for memory and then for its processor's instructions.
+/// Blocks run in waves, and each step waits for memory and then for its SM's instructions.
 /// That overlaps with the transfer of the weights, but not wholly.
 pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let (problem, shape, rates) = (plan.problem, plan.shape, &plan.problem.arch.rates);
@@ -26,7 +26,7 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     // Further tiles of tokens find the weights in a cache.
     let memory = bytes * (problem.m().ceil_div(shape.tokens) + 3) / (4 * rates.memory_bytes);
 
-    let share = block.grid.tiles().ceil_div(processors());
+    let share = block.grid.tiles().ceil_div(sm_count());
     let waves = share.ceil_div(resident_blocks(plan, block));
     let step = &waves * STEP_LATENCY + share * step_instructions(plan) / rates.lane_instructions;
     let steps = problem.k().ceil_div(shape.step_depth()) * step + waves * WAVE;

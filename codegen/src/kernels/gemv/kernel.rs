@@ -116,7 +116,7 @@ impl<'p> Block<'p> {
         sums.fill(step);
         let taken: Vec<Prefetched> = streams.iter().map(Stream::land).collect();
         let next = b.add(step, 1);
-        b.when(b.lt(next, steps), || fetch(streams, sums, b.pinned(next)));
+        b.when(b.lt(next, steps), || fetch(streams, sums, b.no_hoist(next)));
         sums.advance(step, steps);
         barrier_if_staged();
         let chunk = b.add(b.mul(step, shape.lanes), place.lane);
@@ -129,6 +129,6 @@ impl<'p> Block<'p> {
 
 fn fetch(streams: &mut [Stream], sums: &dyn SimtAccumulators, step: Value) {
     for (dot, stream) in streams.iter_mut().enumerate() {
-        stream.fetch(step, |chunk| sums.rehearse(dot, chunk));
+        stream.fetch(step, |chunk| sums.lower_on_trial(dot, chunk));
     }
 }

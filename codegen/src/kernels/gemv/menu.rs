@@ -19,7 +19,7 @@ const BASELINE_THREADS: u32 = 128;
 /// What most devices allow a block.
 const COMMON_SHARED_BYTES: u32 = 32 * 1024;
 
-/// What lets two blocks share a processor on any queue of NVIDIA's Vulkan driver.
+/// What lets two blocks share an SM on any queue of NVIDIA's Vulkan driver.
 const PAIRED_SHARED_BYTES: u32 = 24 * 1024;
 
 /// The most `f32`s of the first operand that a thread reads in a step. Compilers load them early,
@@ -147,7 +147,7 @@ impl Oriented<'_> {
         shapes.filter(|shape| self.fits(shape, PAIRED_SHARED_BYTES)).collect()
     }
 
-    /// What lets a few blocks share a processor.
+    /// What lets a few blocks share an SM.
     pub fn shared_limit(&self) -> u32 {
         self.problem.arch.guaranteed_shared_bytes
     }

@@ -69,7 +69,7 @@ impl<'p> Oriented<'p> {
         let limits = [self.shared_limit(), problem.arch.max_shared_bytes];
         let block = limits.into_iter().find_map(|limit| Block::new(&plan, limit))?;
         let tile = [shape.tokens, shape.block_rows(), shape.step_depth()];
-        // One token is always faster without the matrix unit.
+        // One token is always faster without the tensor core.
         let fewest_tokens: u32 = if shape.tier == Tier::Matrix { 2 } else { 0 };
         let geometry = Geometry {
             stages: shape.staged.into(),

@@ -3,17 +3,17 @@
 use gemmc_bundle::Formula;
 
 use super::plan::Plan;
-use crate::lower::problem::{dim, processors};
+use crate::lower::problem::{dim, sm_count};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::shape::SkinnyTiling;
 use crate::tile::scheduler::routing::experts;
 
 /// Reading and multiplying overlap, and a launch adds a fixed wait.
-pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, layout: &Plan) -> Formula {
+pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Formula {
     let groups =
-        if it.is_grouped { likely_groups(it, shape) } else { layout.ranges.token_groups.clone() };
-    let reading = reading(it, layout, &groups);
-    let multiplying = multiplying(it, shape, layout, &groups);
+        if it.is_grouped { likely_groups(it, shape) } else { plan.ranges.token_groups.clone() };
+    let reading = reading(it, plan, &groups);
+    let multiplying = multiplying(it, shape, plan, &groups);
     let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
     let waiting =
         grouping + if it.can_fetch_early() { 1200 } else { 3000 } + 50 * u32::from(shape.ragged);
@@ -27,7 +27,7 @@ fn likely_groups(it: &SkinnyOperands, shape: &SkinnyTiling) -> Formula {
     (&rows / shape.tokens + matrices * 3 / 8).max(chosen).min(rows)
 }
 
-fn reading(it: &SkinnyOperands, layout: &Plan, groups: &Formula) -> Formula {
+fn reading(it: &SkinnyOperands, plan: &Plan, groups: &Formula) -> Formula {
     let (problem, first) = (&it.problem, &it.weights[0]);
     let buffers = (0..first.buffers.len()).map(|buffer| first.matrix_bytes(buffer));
     let matrix = match first.dense_elem() {
@@ -37,33 +37,33 @@ fn reading(it: &SkinnyOperands, layout: &Plan, groups: &Formula) -> Formula {
     // Groups of tokens that share their weights find about half of them in the cache.
     let halves = if it.is_grouped { groups * 2 } else { groups + 1 };
     let bytes = matrix * it.weights.len() as u32 * problem.batch() * halves / 2;
-    bytes * if layout.is_staged() { 2 } else { 3 } / (2 * problem.arch.rates.memory_bytes)
+    bytes * if plan.is_staged() { 2 } else { 3 } / (2 * problem.arch.rates.memory_bytes)
 }
 
 fn multiplying(
     it: &SkinnyOperands,
     shape: &SkinnyTiling,
-    layout: &Plan,
+    plan: &Plan,
     groups: &Formula,
 ) -> Formula {
     let problem = &it.problem;
     let (tiles, eighths) = match it.is_grouped {
-        // The blocks share all the groups' tiles about evenly, two blocks to a processor.
+        // The blocks share all the groups' tiles about evenly, two blocks to an SM.
         true => {
             let all = problem.n().ceil_div(TILE_ROWS) * problem.batch() * groups;
-            (all.ceil_div(processors() * 2), Formula::Const(15))
+            (all.ceil_div(sm_count() * 2), Formula::Const(15))
         }
-        // Two blocks on a processor take half as long again as one.
+        // Two blocks on an SM take half as long again as one.
         false => (
-            problem.n().ceil_div(&layout.ranges.parts).ceil_div(TILE_ROWS),
-            ((problem.batch() * groups * &layout.ranges.parts).ceil_div(processors()) * 6).max(8),
+            problem.n().ceil_div(&plan.ranges.parts).ceil_div(TILE_ROWS),
+            ((problem.batch() * groups * &plan.ranges.parts).ceil_div(sm_count()) * 6).max(8),
         ),
     };
     let spans = problem.k().ceil_div(shape.span);
     let turns = (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps);
-    let turn = (layout.cycles + 40) * shape.warps.next_multiple_of(4) * 32
+    let turn = (plan.cycles + 40) * shape.warps.next_multiple_of(4) * 32
         / problem.arch.rates.lane_instructions;
-    let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&layout.panel_tiles);
+    let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
     let chunk =
         if it.quantized.is_some() { 400 + 200 * shape.tokens } else { 150 + 15 * shape.tokens };
     (turns * turn + chunks * chunk) * eighths / 8

@@ -63,7 +63,7 @@ struct Job {
 
 pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
     let launch = &Launch::new(&it.problem, WARP_SIZE * (shape.warps + u32::from(plan.is_staged())));
-    let (b, mma) = (&launch.b, SkinnyMma { launch, operands: it, shape, deal: &plan.deal });
+    let (b, mma) = (&launch.b, SkinnyMma { launch, operands: it, shape, k_order: &plan.k_order });
     b.configure(|function| function.resident_blocks = shape.resident_blocks(it));
     launch.release_next();
     let (arena, zeros) =
@@ -82,7 +82,7 @@ pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
             pipeline.initialise(b, stages, 1, shape.warps);
             publish_barriers(b);
         });
-        pipeline.placed(b, launch.word(&plan.ring_start + arena), stages)
+        pipeline.placed(b, launch.word(&plan.pipeline_start + arena), stages)
     });
     let share = &Share { mma, range: plan.ranges.own(launch) };
     let (chunks, last_turn) = last_turn(launch, shape);
@@ -121,7 +121,7 @@ fn last_turn(launch: &Launch, shape: &SkinnyTiling) -> (Value, Turn) {
 impl Block<'_> {
     fn for_each_pass(&self, body: impl FnOnce(Pass)) {
         let (b, tiles, step) =
-            (self.b, self.share.tiles(), self.launch.word(&self.plan.panel_tiles));
+            (self.b, self.share.tiles(), self.launch.word(&self.plan.pass_tiles));
         b.for_range(0, tiles, step, |first| {
             body(Pass { first, end: b.min(b.add(first, step), tiles) })
         });
@@ -185,7 +185,7 @@ impl Block<'_> {
         if let Some(state) = self.pipeline.as_ref().filter(|_| it.can_fetch_early()) {
             // These reads compete with the first ones of the launch before, which then starts later.
             let count = if shape.tokens <= 2 || plan.cycles <= LIGHT_SPAN_CYCLES { 2 } else { 1 };
-            let tiles = b.max(b.min(share.tiles(), launch.word(&plan.panel_tiles)), 1);
+            let tiles = b.max(b.min(share.tiles(), launch.word(&plan.pass_tiles)), 1);
             for (stage, matrix) in plan.weights.iter().zip(self.weights) {
                 stage.prefetch(share, matrix, tiles, (state.stages, count));
             }

@@ -1,7 +1,7 @@
 //! NVIDIA's family for products of few rows, where reading the weights is the whole cost.
 //!
 //! Each block streams its own rows of the weights along all of K, so nothing is added across
-//! blocks. On Hopper it keeps to half a processor, and copies into shared memory from before the
+//! blocks. On Hopper it keeps to half an SM, and copies into shared memory from before the
 //! previous launch has ended. Elsewhere each lane loads its next words while it multiplies.
 
 mod cost;
@@ -20,7 +20,7 @@ use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
 use crate::tile::mma::skinny::k_order::Scaling;
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
-use crate::tile::mma::skinny::search::{Ranked, deals};
+use crate::tile::mma::skinny::search::{Ranked, k_orders};
 use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
 use crate::tile::scheduler::groups::grouping_need;
 use crate::tile::scheduler::routing::experts;
@@ -31,10 +31,10 @@ const MOST_WARPS: u32 = 15;
 
 pub struct MmaGemv;
 
-/// Makes candidates, ranking the deals once for all the shapes that share them.
+/// Makes candidates, ranking the orders of K once for all the shapes that share them.
 struct Planner<'p> {
     operands: Arc<SkinnyOperands<'p>>,
-    deals: HashMap<(u32, u32, u32, bool), Vec<Ranked>>,
+    k_orders: HashMap<(u32, u32, u32, bool), Vec<Ranked>>,
 }
 
 impl Family for MmaGemv {
@@ -81,7 +81,7 @@ impl Family for MmaGemv {
 
 impl<'p> Planner<'p> {
     fn new(operands: SkinnyOperands<'p>) -> Planner<'p> {
-        Planner { operands: Arc::new(operands), deals: HashMap::new() }
+        Planner { operands: Arc::new(operands), k_orders: HashMap::new() }
     }
 
     /// The variants for each of these numbers of tokens.
@@ -107,7 +107,7 @@ impl<'p> Planner<'p> {
             false => it.natural_span(),
         };
         // With the warp that copies, eight leave a thread 96 registers and seven leave it 128.
-        // Blocks of the two kinds cannot share a processor, so the format has no say in this.
+        // Blocks of the two kinds cannot share an SM, so the format has no say in this.
         let warps = match it.problem.arch.has.bulk_copy {
             true if tokens <= 2 && it.quantized.is_none() => 8,
             true => 7,
@@ -119,7 +119,7 @@ impl<'p> Planner<'p> {
             span,
             ragged: false,
             stages: SkinnyTiling::MOST_STAGES,
-            deal: 0,
+            k_order: 0,
         }
     }
 
@@ -134,7 +134,7 @@ impl<'p> Planner<'p> {
         let mut shapes = vec![
             own,
             SkinnyTiling { warps: if own.warps == 8 { 7 } else { 8 }, ..own },
-            SkinnyTiling { deal: 1, ..own },
+            SkinnyTiling { k_order: 1, ..own },
             SkinnyTiling { span: own.span / 2, ..own },
         ];
         shapes.retain(|shape| {
@@ -147,15 +147,15 @@ impl<'p> Planner<'p> {
     fn candidate(&mut self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
         let it = self.operands.clone();
         let known =
-            self.deals.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
-        let ranked = known.or_insert_with(|| deals(&it, &shape)).get(shape.deal)?;
-        let layout = Plan::new(&it, &shape, ranked)?;
+            self.k_orders.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
+        let ranked = known.or_insert_with(|| k_orders(&it, &shape)).get(shape.k_order)?;
+        let plan = Plan::new(&it, &shape, ranked)?;
         let name = shape.name() + if it.is_grouped { "-grouped" } else { "" };
-        Some(Candidate::new(name, move || variant(&it, &shape, &layout)))
+        Some(Candidate::new(name, move || variant(&it, &shape, &plan)))
     }
 }
 
-fn variant(it: &SkinnyOperands, shape: &SkinnyTiling, layout: &Plan) -> Result<Variant, Error> {
+fn variant(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Result<Variant, Error> {
     let problem = &it.problem;
     let is_not_empty = problem.is_not_zero(problem.kernel.summed);
     let depth = [is_not_empty, problem.depth_is_multiple_of(shape.grain(it))];
@@ -163,27 +163,27 @@ fn variant(it: &SkinnyOperands, shape: &SkinnyTiling, layout: &Plan) -> Result<V
     let matrices = if it.is_grouped { dim(experts(problem)) } else { Formula::Const(1) };
     let (tile, scratch) = ([shape.tokens, TILE_ROWS, shape.span], Scratch::new(problem));
     let geometry = Geometry {
-        stages: if layout.is_staged() { shape.stages } else { 0 },
+        stages: if plan.is_staged() { shape.stages } else { 0 },
         unit: "matrix".into(),
         ..problem.geometry("streaming", tile, shape.warps)
     };
-    let staged = layout.weights.iter().flat_map(|stage| stage.needs.clone());
+    let staged = plan.weights.iter().flat_map(|stage| stage.needs.clone());
     Ok(Variant {
         when: problem.m().at_most(matrices * 4 * MOST_TOKENS),
         needs: distinct([&depth[..], &it.needs, &grouping].concat().into_iter().chain(staged)),
-        numerics: numerics(it, layout),
+        numerics: numerics(it, plan),
         ..scratch.variant(
-            kernel::lower(it, shape, layout),
+            kernel::lower(it, shape, plan),
             geometry,
-            cost::nanoseconds(it, shape, layout),
+            cost::nanoseconds(it, shape, plan),
         )
     })
 }
 
-fn numerics(it: &SkinnyOperands, layout: &Plan) -> Numerics {
-    let (deal, analysis) = (&layout.deal, &it.weights[0].analysis);
-    let steps = deal.segments.iter().map(|segment| segment.steps.len() as u32);
-    let (rounded, depth) = match deal.scaling {
+fn numerics(it: &SkinnyOperands, plan: &Plan) -> Numerics {
+    let (k_order, analysis) = (&plan.k_order, &it.weights[0].analysis);
+    let steps = k_order.segments.iter().map(|segment| segment.steps.len() as u32);
+    let (rounded, depth) = match k_order.scaling {
         Scaling::Weights => (analysis.half_numerics(it.half), 8 * steps.sum::<u32>()),
         sums => (analysis.code_numerics(it.half), 16 / sums.groups() * steps.max().unwrap_or(1)),
     };

@@ -1,11 +1,11 @@
 //! How a variant shares out rows among blocks, and shared memory within one. The sizes depend on
-//! the launch, so that whatever few tokens or few rows leave over goes to the ring.
+//! the launch, so that whatever few tokens or few rows leave over goes to the pipeline.
 
 use gemmc_bundle::Formula;
 
 use crate::arch::DRIVER_SHARED_BYTES;
 use crate::decode::Matrix;
-use crate::lower::problem::processors;
+use crate::lower::problem::sm_count;
 use crate::tile::banks::BANKS_BYTES;
 use crate::tile::mma::skinny::activations::Row;
 use crate::tile::mma::skinny::k_order::KOrder;
@@ -17,12 +17,12 @@ use crate::tile::pipeline::BARRIER_BYTES;
 use crate::tile::scheduler::groups::GROUPING_BYTES;
 use crate::tile::scheduler::ranges::RowRanges;
 
-/// About what a processor reads while one launch hands over to the next. SkinnyAccumulators give way to it.
-const RING_BYTES: u32 = 54 * 1024;
-const MOST_PANEL_TILES: u32 = 16;
+/// About what an SM reads while one launch hands over to the next. Accumulators give way to it.
+const PIPELINE_BYTES: u32 = 54 * 1024;
+const MOST_PASS_TILES: u32 = 16;
 
 pub struct Plan {
-    pub deal: KOrder,
+    pub k_order: KOrder,
     /// An estimate for one warp's product of one span.
     pub cycles: u32,
     /// One for each `dot`.
@@ -32,20 +32,20 @@ pub struct Plan {
     /// One warp's activations. The slabs come first.
     pub slab_bytes: Formula,
     /// Tiles whose sums are kept at once.
-    pub panel_tiles: Formula,
-    pub ring_start: Formula,
+    pub pass_tiles: Formula,
+    pub pipeline_start: Formula,
     pub stages: Formula,
     pub ranges: RowRanges,
 }
 
 impl Plan {
     pub fn new(it: &SkinnyOperands, shape: &SkinnyTiling, ranked: &Ranked) -> Option<Plan> {
-        let (problem, deal) = (&it.problem, ranked.deal.clone());
+        let (problem, k_order) = (&it.problem, ranked.k_order.clone());
         let stage = |source| WeightStage::new(it, source, shape, ranked.pitch_residue);
         let weights: Vec<WeightStage> = it.weights.iter().map(stage).collect::<Option<_>>()?;
         let stage = &weights[0];
         let row = Row::new(it, shape);
-        let sums_bytes = 32 * 4 * deal.sums_per_lane(shape);
+        let sums_bytes = 32 * 4 * k_order.sums_per_lane(shape);
         let tile_bytes = sums_bytes * shape.token_tiles() * shape.warps * it.weights.len() as u32;
         let codebooks: u32 = it.weights.iter().map(Matrix::codebook_bytes).sum();
         let tables = codebooks + GROUPING_BYTES * u32::from(it.is_grouped);
@@ -53,10 +53,10 @@ impl Plan {
             .next_multiple_of(BANKS_BYTES)
             + row.pitch;
         // On Hopper the other block is the next launch's, whose copies start while this one runs.
-        let resident = shape.resident_blocks(it);
+        let blocks_per_sm = shape.resident_blocks(it);
         // A launch that prepares the activations comes between the two, and needs a place as well.
         let between = if problem.reserved.is_some() { DRIVER_SHARED_BYTES } else { 0 };
-        let own_bytes = problem.arch.shared_bytes_among(resident) - between;
+        let own_bytes = problem.arch.shared_bytes_among(blocks_per_sm) - between;
         let limit = (own_bytes / BANKS_BYTES * BANKS_BYTES).checked_sub(fixed)?;
         let slabs = (shape.tokens * row.pitch).next_multiple_of(BANKS_BYTES) * shape.warps;
         let for_sums = limit.checked_sub(slabs + 2 * stage.bytes)?;
@@ -65,7 +65,7 @@ impl Plan {
         }
 
         let leaves_room = stage.bytes > 0 && !it.is_grouped;
-        let blocks = processors() * if leaves_room { 1 } else { resident };
+        let blocks = sm_count() * if leaves_room { 1 } else { blocks_per_sm };
         let ranges = RowRanges::new(
             problem,
             it.line_rows,
@@ -76,22 +76,22 @@ impl Plan {
         let lines = problem.n().ceil_div(it.line_rows).ceil_div(&ranges.parts);
         let tiles = lines.ceil_div(TILE_ROWS / it.line_rows).max(1);
         let slab_bytes = (problem.m().min(shape.tokens) * row.pitch).round_up(BANKS_BYTES);
-        let least_ring = stage.bytes * (RING_BYTES / stage.bytes.max(1)).max(2);
-        let spare = Formula::from(limit - least_ring.min(limit)) - &slab_bytes * shape.warps;
-        let most_tiles = (spare / tile_bytes).min(MOST_PANEL_TILES).max(1);
-        let panel_tiles = tiles.ceil_div(tiles.ceil_div(most_tiles));
-        let ring_start = &slab_bytes * shape.warps + &panel_tiles * tile_bytes;
-        let stages = ((Formula::from(limit) - &ring_start) / stage.bytes).min(shape.stages);
-        let most_used = slabs + MOST_PANEL_TILES * tile_bytes + shape.stages * stage.bytes;
+        let least_pipeline = stage.bytes * (PIPELINE_BYTES / stage.bytes.max(1)).max(2);
+        let spare = Formula::from(limit - least_pipeline.min(limit)) - &slab_bytes * shape.warps;
+        let most_tiles = (spare / tile_bytes).min(MOST_PASS_TILES).max(1);
+        let pass_tiles = tiles.ceil_div(tiles.ceil_div(most_tiles));
+        let pipeline_start = &slab_bytes * shape.warps + &pass_tiles * tile_bytes;
+        let stages = ((Formula::from(limit) - &pipeline_start) / stage.bytes).min(shape.stages);
+        let most_used = slabs + MOST_PASS_TILES * tile_bytes + shape.stages * stage.bytes;
         let arena_bytes = limit.min(most_used);
         Some(Plan {
-            deal,
+            k_order,
             cycles: ranked.cycles,
             weights,
             arena_bytes,
             slab_bytes,
-            panel_tiles,
-            ring_start,
+            pass_tiles,
+            pipeline_start,
             stages,
             ranges,
         })
@@ -101,10 +101,10 @@ impl Plan {
         self.weights[0].bytes > 0
     }
 
-    /// Were a processor left empty, the next launch would put two blocks on it, and so would each
+    /// Were an SM left empty, the next launch would put two blocks on it, and so would each
     /// one after that.
     pub fn blocks(&self) -> Formula {
         let sharers = self.ranges.sharers.clone();
-        if self.is_staged() { sharers.max(sharers.min(1) * processors()) } else { sharers }
+        if self.is_staged() { sharers.max(sharers.min(1) * sm_count()) } else { sharers }
     }
 }

@@ -1,11 +1,11 @@
-//! Estimates a variant's time from what one step asks of a processor.
+//! Estimates a variant's time from what one step asks of an SM.
 
 use gemmc_bundle::Formula;
 use gemmc_element::Elem;
 
 use super::plan::Plan;
 use crate::arch::AtomKind;
-use crate::lower::problem::{all_hold, dim, processors};
+use crate::lower::problem::{all_hold, dim, sm_count};
 use crate::tile::epilogue::evaluate::epilogue_instructions;
 
 /// Nanoseconds to start a launch, and for a load from memory to arrive.
@@ -15,32 +15,32 @@ const LATENCY: u32 = 600;
 /// How many times as long a step takes when it is staged element by element.
 const LOOSE_PENALTY: u32 = 6;
 
-/// Nanoseconds that one step keeps a processor busy.
+/// Nanoseconds that one step keeps an SM busy.
 fn step_time(plan: &Plan) -> u32 {
-    let (rates, instruction) = (&plan.problem.arch.rates, &plan.tiling.method.instruction);
+    let (rates, atom) = (&plan.problem.arch.rates, &plan.tiling.method.atom);
     let ([m, n, k], dots) = (plan.tile, plan.operands.dots.len() as u32);
     let products = m * n * k * dots;
-    let (matrix, lanes) = match instruction.kind {
-        AtomKind::Simt => (0, products / instruction.packing() * 5 / 4),
-        _ if instruction.elem == Elem::F32 => (products * 4 / rates.matrix_fmas.max(600), 0),
-        _ => (products / 2 * instruction.elem.bytes() / rates.matrix_fmas, 0),
+    let (matrix, lanes) = match atom.kind {
+        AtomKind::Simt => (0, products / atom.packing() * 5 / 4),
+        _ if atom.elem == Elem::F32 => (products * 4 / rates.matrix_fmas.max(600), 0),
+        _ => (products / 2 * atom.elem.bytes() / rates.matrix_fmas, 0),
     };
     let scaling = plan.tiling.method.group.map_or(0, |group| 6 * products / group);
-    let staging = plan.planes.iter().map(|plane| {
-        let elements = plane.size[0] * plane.size[1] / plane.group.unwrap_or(1);
-        let readers = plan.tiling.warps[1 - plane.operand.side];
-        let converting = match plane.operand.source.dense_elem() {
-            _ if plane.is_copied => 0,
-            _ if plane.group.is_some() => 16,
+    let staging = plan.shared_tiles.iter().map(|shared_tile| {
+        let elements = shared_tile.size[0] * shared_tile.size[1] / shared_tile.group.unwrap_or(1);
+        let readers = plan.tiling.warps[1 - shared_tile.operand.side];
+        let converting = match shared_tile.operand.source.dense_elem() {
+            _ if shared_tile.is_copied => 0,
+            _ if shared_tile.group.is_some() => 16,
             Some(_) => 1,
             None => 6,
         };
-        elements * converting + elements * plane.layout.bytes * (1 + readers) / 3
+        elements * converting + elements * shared_tile.layout.bytes * (1 + readers) / 3
     });
     let unstaged = if plan.stages == 0 { 8 * products } else { 0 };
     let lanes = (lanes + scaling + staging.sum::<u32>() + unstaged) / rates.lane_instructions;
     // Measured on Vulkan, where every load is checked against its bounds.
-    if instruction.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
+    if atom.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
         matrix / 2 + 2 * lanes
     } else {
         matrix + lanes
@@ -59,19 +59,20 @@ pub fn estimate(plan: &Plan, launches: u32) -> Formula {
         tiles = problem.batch() * down * problem.n().ceil_div(plan.tile[1]);
         memory = memory * chosen / experts;
     }
-    let blocks = (tiles * &parts).ceil_div(processors());
+    let blocks = (tiles * &parts).ceil_div(sm_count());
     let steps = problem.k().ceil_div(plan.tile[2]).ceil_div(&parts);
-    let all_copied = plan.planes.iter().all(|plane| plane.is_copied);
+    let all_copied = plan.shared_tiles.iter().all(|shared_tile| shared_tile.is_copied);
     let ahead = if all_copied { plan.stages.max(2) - 1 } else { 1 };
-    let (rounds, busy) = (blocks.ceil_div(plan.resident()), step_time(plan));
+    let (rounds, busy) = (blocks.ceil_div(plan.blocks_per_sm()), step_time(plan));
     let step = (&blocks * busy).max(&rounds * (LATENCY / ahead + busy / 2));
     let penalty = match plan.is_general {
         true => all_hold(&plan.patch_needs()).equals(0) * (LOOSE_PENALTY - 1) + 1,
         false => Formula::Const(1),
     };
-    let sums = plan.tile[0] * plan.tile[1] * plan.operands.dots.len() as u32;
+    let accumulators = plan.tile[0] * plan.tile[1] * plan.operands.dots.len() as u32;
     let finishing = 9 + epilogue_instructions(problem.kernel);
-    let ends = blocks * (finishing * sums / rates.lane_instructions) + rounds * (2 * LATENCY);
+    let ends =
+        blocks * (finishing * accumulators / rates.lane_instructions) + rounds * (2 * LATENCY);
     let partials = problem.batch() * problem.m() * problem.n() * &parts * 4 / rates.memory_bytes;
     let meeting = parts.at_least(2) * (partials + LAUNCH);
     (steps * step * penalty).max(memory * 5 / 4) + ends + meeting + launches * LAUNCH

@@ -22,9 +22,9 @@ use crate::tile::thread::sync_block;
 
 pub fn lower(plan: &Plan) -> Step {
     let launch = Launch::new(plan.problem, plan.tiling.threads());
-    let (b, atom) = (&launch.b, &plan.tiling.method.instruction);
+    let (b, atom) = (&launch.b, &plan.tiling.method.atom);
     b.configure(|function| {
-        function.resident_blocks = plan.resident().min(2);
+        function.resident_blocks = plan.blocks_per_sm().min(2);
         if atom.kind == AtomKind::Cooperative {
             function.subgroup_size = Some(atom.lanes);
         }
@@ -35,9 +35,14 @@ pub fn lower(plan: &Plan) -> Step {
     let (work, part) = SplitK::own(plan.split.as_ref(), &plan.grid, &launch);
     let has_rows = if plan.grid.routing.is_some() { b.ne(work.count(0), 0) } else { b.bool(true) };
     b.when(has_rows, || {
-        let mma = BlockMma::new(b, &plan.tiling, &plan.operands, &plan.planes);
+        let mma = BlockMma::new(b, &plan.tiling, &plan.operands, &plan.shared_tiles);
         Mainloop::new(plan, &work, &mma, part).run();
-        finish_staged(&work, &mma, plan.window, plan.split.as_ref().map(|split| (split, part)));
+        finish_staged(
+            &work,
+            &mma,
+            plan.epilogue_tile,
+            plan.split.as_ref().map(|split| (split, part)),
+        );
     });
     launch.finish(plan.grid.tiles() * plan.parts())
 }
@@ -83,13 +88,13 @@ impl<'l> Mainloop<'l> {
     /// Where each shared tile has a stage.
     fn bases(&self, stage: LockstepStage) -> Vec<Value> {
         let (b, mut start) = (self.b, 0);
-        let base = |plane: &SharedTile| {
-            let number = if plane.is_copied { stage.copied } else { stage.stored };
-            let base = b.add(b.mul(number, plane.layout.size()), start);
-            start += plane.layout.size() * self.plan.slots(plane);
+        let base = |shared_tile: &SharedTile| {
+            let number = if shared_tile.is_copied { stage.copied } else { stage.stored };
+            let base = b.add(b.mul(number, shared_tile.layout.size()), start);
+            start += shared_tile.layout.size() * self.plan.slots(shared_tile);
             base
         };
-        self.plan.planes.iter().map(base).collect()
+        self.plan.shared_tiles.iter().map(base).collect()
     }
 
     /// One for each shared tile.
@@ -107,8 +112,10 @@ impl<'l> Mainloop<'l> {
         if plan.stages_codebooks {
             sync_block(self.b);
         }
-        let planes = plan.planes.iter();
-        planes.map(|plane| Stager::new(work, plane, &tables[plane.index], self.end)).collect()
+        let shared_tiles = plan.shared_tiles.iter();
+        shared_tiles
+            .map(|shared_tile| Stager::new(work, shared_tile, &tables[shared_tile.index], self.end))
+            .collect()
     }
 
     /// `cp.async` runs `stages - 1` k-tiles ahead, loads into registers one, and loads from shared
@@ -118,7 +125,10 @@ impl<'l> Mainloop<'l> {
         // What is known of the first k-tile must not fold loads that later ones make.
         let (copies, first) = (self.copies(), b.get(b.var(self.steps[0])));
         let which = |is_copied: bool| {
-            copies.iter().enumerate().filter(move |(i, _)| plan.planes[*i].is_copied == is_copied)
+            copies
+                .iter()
+                .enumerate()
+                .filter(move |(i, _)| plan.shared_tiles[*i].is_copied == is_copied)
         };
         let pipeline = Lockstep { stages: plan.stages, has_copies: which(true).count() > 0 };
         let copy = |step: Value, stage: LockstepStage, share: [u32; 2]| {
@@ -191,11 +201,11 @@ impl<'l> Mainloop<'l> {
         let (b, plan, stride) = (self.b, self.plan, self.plan.tiling.method.stride());
         let bases = self.bases(Lockstep::stage(b, 0));
         b.for_range(self.steps[0], self.steps[1], 1, |step| {
-            for (plane, &base) in plan.planes.iter().zip(&bases) {
+            for (shared_tile, &base) in plan.shared_tiles.iter().zip(&bases) {
                 stage_loosely(
                     self.work,
-                    plane,
-                    &plan.operands.all[plane.index],
+                    shared_tile,
+                    &plan.operands.all[shared_tile.index],
                     [step, self.end, base],
                 );
             }

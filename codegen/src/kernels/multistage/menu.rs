@@ -15,7 +15,7 @@ const LARGE: [u32; 2] = [128, 128];
 const MEDIUM: [u32; 2] = [64, 64];
 const SMALL: [u32; 2] = [16, 64];
 
-/// The shared memory that leaves room for a second block on a processor.
+/// The shared memory that leaves room for a second block on an SM.
 fn room(arch: &Arch) -> u32 {
     if arch.has.async_copy { arch.max_shared_bytes.min(112 * 1024) } else { 32 * 1024 }
 }
@@ -41,7 +41,7 @@ fn method_for(problem: &Problem, unit: Option<Unit>) -> Option<BlockFeed> {
     let unit = unit.or(problem.arch.has.optional_features.then_some(Unit::Fma));
     let is_emulated = |found: Unit| !problem.arch.has.dot4 && found == Unit::Dot4;
     BlockFeed::all(problem).into_iter().find(|method| {
-        let found = method.instruction.unit();
+        let found = method.atom.unit();
         unit.map_or(!is_emulated(found), |unit| unit == found)
     })
 }
@@ -52,7 +52,7 @@ fn request(problem: &Problem, method: &BlockFeed, mut tile: [u32; 2]) -> Request
         let side = usize::from(tile[1] >= tile[0]);
         tile[side] = (tile[side] / 2).max(16);
     }
-    let is_baseline = problem.arch.has.optional_features && method.instruction.unit() == Unit::Fma;
+    let is_baseline = problem.arch.has.optional_features && method.atom.unit() == Unit::Fma;
     Request {
         method: method.clone(),
         tile,
@@ -67,9 +67,9 @@ fn request(problem: &Problem, method: &BlockFeed, mut tile: [u32; 2]) -> Request
 }
 
 /// What sets a method's variants apart where a device may lack it.
-fn label(instruction: &MmaAtom) -> String {
-    let [m, n, k] = instruction.shape;
-    match instruction.kind {
+fn label(atom: &MmaAtom) -> String {
+    let [m, n, k] = atom.shape;
+    match atom.kind {
         AtomKind::Simt => "dot4".into(),
         _ => format!("m{m}n{n}k{k}"),
     }
@@ -84,23 +84,23 @@ fn narrow_on_format(problem: &Problem, [wide, narrow]: [u32; 2]) -> Option<[u32;
 
 /// For products that fill the device. The choices for NVIDIA's cards were measured.
 fn large(problem: &Problem, method: &BlockFeed) -> Vec<(&'static str, Request)> {
-    let (arch, instruction) = (problem.arch, &method.instruction);
+    let (arch, atom) = (problem.arch, &method.atom);
     let sized = |tile, line_bytes: u32, warps| Request {
-        depth: Some(line_bytes / instruction.elem.bytes()),
+        depth: Some(line_bytes / atom.elem.bytes()),
         warps: Some(warps),
         ..request(problem, method, tile)
     };
     let mut sources = problem.dots.iter().flatten();
-    let is_plain = sources.all(|source| source.holds(instruction.elem));
+    let is_plain = sources.all(|source| source.holds(atom.elem));
     // `wgmma` has its own family for the largest products, and without `cp.async` registers run out.
     let has_room = arch.has.async_copy && !arch.has_atom(AtomKind::Wgmma);
-    match (instruction.kind, arch.tuning.large_fma_bytes) {
+    match (atom.kind, arch.tuning.large_fma_bytes) {
         _ if !arch.tuning.large_tiles => Vec::new(),
         (AtomKind::Cooperative, _) => {
             let tile = narrow_on_format(problem, [256, 64]).filter(|_| problem.dots.len() == 1);
             vec![("large", Request { stages: Some(1), ..sized(tile.unwrap_or(LARGE), 128, 8) })]
         }
-        (_, Some(bytes)) if instruction.unit() == Unit::Fma => {
+        (_, Some(bytes)) if atom.unit() == Unit::Fma => {
             vec![("large", sized(LARGE, bytes, if is_plain { 4 } else { 8 }))]
         }
         (AtomKind::Mma(MatrixUnit::Nvidia), _) if method.group.is_none() => {
@@ -114,7 +114,7 @@ fn large(problem: &Problem, method: &BlockFeed) -> Vec<(&'static str, Request)> 
                 .chain(tile.map(|tile| ("huge", sized(tile, 64, 8))))
                 .collect()
         }
-        (AtomKind::Mma(MatrixUnit::Nvidia), _) if !instruction.elem.is_float() => {
+        (AtomKind::Mma(MatrixUnit::Nvidia), _) if !atom.elem.is_float() => {
             Vec::from_iter(has_room.then(|| ("large", sized([128, 64], 64, 4))))
         }
         _ => vec![("large", request(problem, method, LARGE))],
@@ -132,12 +132,10 @@ pub fn own(problem: &Problem, space: Space) -> Vec<(String, Request)> {
         ("tiled.small".into(), sized(&base, SMALL)),
     ];
     let optional = BlockFeed::all(problem).into_iter().filter(|method| {
-        problem.arch.has.optional_features
-            && invariant.is_none()
-            && method.instruction.unit() != Unit::Fma
+        problem.arch.has.optional_features && invariant.is_none() && method.atom.unit() != Unit::Fma
     });
     let optional: Vec<BlockFeed> = optional.collect();
-    let prefix = |method: &BlockFeed| format!("tiled.{}", label(&method.instruction));
+    let prefix = |method: &BlockFeed| format!("tiled.{}", label(&method.atom));
     for (rank, method) in optional.iter().enumerate() {
         let medium = Request { is_general: rank == 0, ..sized(method, MEDIUM) };
         variants.push((format!("{}.medium", prefix(method)), medium));
@@ -198,7 +196,7 @@ pub fn scheduled(problem: &Problem, knobs: &Knobs, few_rows: bool) -> Result<Req
             "change `unit`, cast the operands, or put the rule `on` another target",
         )
     })?;
-    let tile = match method.instruction.unit() {
+    let tile = match method.atom.unit() {
         _ if few_rows => SMALL,
         Unit::Matrix if problem.arch.tuning.large_tiles => LARGE,
         _ => MEDIUM,

@@ -1,4 +1,4 @@
-//! The portable family. A block stages tiles of both operands in shared memory, and its subgroups
+//! The portable family. A block stages tiles of both operands in shared memory, and its warps
 //! multiply them with whichever instruction suits the kernel. It runs any kernel on any target.
 
 mod cost;
@@ -72,7 +72,7 @@ fn lower(declared: &Problem, mut request: Request) -> Result<Variant, Error> {
         needs.push(Check { holds, text: "all batches have under 2^31 rows".into() });
         needs.extend(split.in_launch.then(|| SplitK::has_counters(&plan.grid.tiles())));
     }
-    let unit = match plan.tiling.method.instruction.unit() {
+    let unit = match plan.tiling.method.atom.unit() {
         Unit::Fma => "fma",
         Unit::Dot4 => "dot4",
         Unit::Matrix => "matrix",

@@ -6,7 +6,7 @@ use gemmc_ir::MatrixUnit;
 use crate::Error;
 use crate::arch::AtomKind;
 use crate::decode::Matrix;
-use crate::lower::problem::{Problem, distinct, processors};
+use crate::lower::problem::{Problem, distinct, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::tile::atom::MmaAtom;
 use crate::tile::epilogue::staged::EpilogueTile;
@@ -70,8 +70,8 @@ pub struct Plan<'p> {
     pub tile: [u32; 3],
     pub stages: u32,
     /// The elements of each operand in order, then the factors of those that have any.
-    pub planes: Vec<SharedTile>,
-    pub window: EpilogueTile,
+    pub shared_tiles: Vec<SharedTile>,
+    pub epilogue_tile: EpilogueTile,
     pub stages_codebooks: bool,
     pub is_general: bool,
     /// It needs K to be whole steps, which spares words their masks.
@@ -88,8 +88,8 @@ impl<'p> Plan<'p> {
         request: &Request,
         scratch: &mut Scratch,
     ) -> Result<Plan<'p>, Error> {
-        let (instruction, warps, repeats) = arrange(problem, request)?;
-        let method = BlockFeed { instruction, ..request.method.clone() };
+        let (atom, warps, repeats) = arrange(problem, request)?;
+        let method = BlockFeed { atom, ..request.method.clone() };
         let operands = BlockOperands::prepare(problem, &method, scratch);
         let tiling = BlockTiling { method, warps, repeats, dots: problem.dots.len() as u32 };
         let [m, n] = tiling.tile();
@@ -102,8 +102,8 @@ impl<'p> Plan<'p> {
             grid: TileGrid { group: Some(RASTER_GROUP.into()), ..grid },
             tile: [m, n, 0],
             stages: 0,
-            planes: Vec::new(),
-            window: EpilogueTile::default(),
+            shared_tiles: Vec::new(),
+            epilogue_tile: EpilogueTile::default(),
             stages_codebooks: false,
             is_general: request.is_general,
             takes_whole_steps: false,
@@ -113,7 +113,7 @@ impl<'p> Plan<'p> {
         };
         plan.choose_staging(request)?;
         let room = plan.staged_bytes().max(request.room / 2);
-        plan.window = EpilogueTile::fit(&plan.tiling, room);
+        plan.epilogue_tile = EpilogueTile::fit(&plan.tiling, room);
         let codebooks = plan.operands.all.iter().map(|o| Matrix::codebook_bytes(&o.source)).sum();
         plan.stages_codebooks =
             (1..=request.room.saturating_sub(plan.shared_bytes())).contains(&codebooks);
@@ -129,14 +129,14 @@ impl<'p> Plan<'p> {
     }
 
     fn choose_staging(&mut self, request: &Request) -> Result<(), Error> {
-        let instruction = &self.tiling.method.instruction;
+        let atom = &self.tiling.method.atom;
         if request.stages.is_some_and(|stages| stages > MOST_STAGES) {
             return Err(Error::unrealisable(
                 format!("there are at most {MOST_STAGES} stages"),
                 "lower `stages`",
             ));
         }
-        let line_bytes = if instruction.kind == AtomKind::Simt { 64 } else { 128 };
+        let line_bytes = if atom.kind == AtomKind::Simt { 64 } else { 128 };
         let tuning = &self.problem.arch.tuning;
         let usual = self
             .tiling
@@ -144,8 +144,8 @@ impl<'p> Plan<'p> {
             .group
             .filter(|_| !tuning.deep_groups)
             .map_or(u32::MAX, |group| 2 * group.max(32));
-        let least = self.tiling.method.stride().max(4).max(16 / instruction.elem.bytes());
-        let depth = request.depth.unwrap_or(usual.min(line_bytes / instruction.elem.bytes()));
+        let least = self.tiling.method.stride().max(4).max(16 / atom.elem.bytes());
+        let depth = request.depth.unwrap_or(usual.min(line_bytes / atom.elem.bytes()));
         let depth = depth.min(MOST_DEPTH).next_multiple_of(least);
         let mut depth = match self.problem.kernel.schedule.batch_invariant {
             true => depth.next_power_of_two().min(INVARIANT_GRANULE),
@@ -181,7 +181,7 @@ impl<'p> Plan<'p> {
         let fit = Fit {
             has_whole_steps: self.takes_whole_steps,
             problem: self.problem,
-            instruction: &self.tiling.method.instruction,
+            atom: &self.tiling.method.atom,
             tile: self.tile,
             threads: self.tiling.threads(),
             may_copy: self.problem.arch.has.async_copy && stages > 1,
@@ -192,24 +192,24 @@ impl<'p> Plan<'p> {
         let scaled = operands().filter(|(_, operand)| operand.factors() > 0);
         let factors =
             scaled.map(|(index, operand)| fit.factors(index, operand, self.tiling.method.stride()));
-        self.planes = elements.chain(factors).collect();
-        let copies = self.planes.iter().any(|plane| plane.is_copied);
+        self.shared_tiles = elements.chain(factors).collect();
+        let copies = self.shared_tiles.iter().any(|shared_tile| shared_tile.is_copied);
         self.stages = if copies { stages } else { stages.min(2) };
     }
 
     fn fits_registers(&self) -> bool {
-        let instruction = &self.tiling.method.instruction;
-        let fetched: u32 = self.planes.iter().map(|plane| plane.fetched_words()).sum();
-        let products = match instruction.kind {
-            AtomKind::Simt => self.tiling.sums(),
+        let atom = &self.tiling.method.atom;
+        let fetched: u32 =
+            self.shared_tiles.iter().map(|shared_tile| shared_tile.fetched_words()).sum();
+        let products = match atom.kind {
+            AtomKind::Simt => self.tiling.accumulators(),
             _ => {
                 4 * self.tiling.repeats[0]
                     * self.tiling.repeats[1]
                     * self.operands.dots.len() as u32
             }
         };
-        fetched <= MOST_FETCHED_WORDS
-            && products * (self.tile[2] / instruction.shape[2]) <= MOST_UNROLLED
+        fetched <= MOST_FETCHED_WORDS && products * (self.tile[2] / atom.shape[2]) <= MOST_UNROLLED
     }
 
     fn choose_split(&mut self, request: &Request, scratch: &mut Scratch) {
@@ -220,7 +220,7 @@ impl<'p> Plan<'p> {
             Some(count) => (count.into(), !is_invariant),
             None => {
                 let tiles = self.grid.tiles().max(1);
-                let to_fill = (processors() * self.resident()).min(COUNTERS) / tiles;
+                let to_fill = (sm_count() * self.blocks_per_sm()).min(COUNTERS) / tiles;
                 let most = (self.problem.k() / (LEAST_STEPS * self.tile[2])).min(MOST_PARTS);
                 (to_fill.min(most).max(1), self.tile[0] * self.tile[1] <= LARGEST_MEETING)
             }
@@ -228,10 +228,10 @@ impl<'p> Plan<'p> {
         self.split = Some(SplitK::new(self.problem, scratch, count, in_launch));
     }
 
-    /// Blocks that should fit on a processor, going by their sums and their shared memory.
-    pub fn resident(&self) -> u32 {
-        let registers = if self.tiling.sums() > 32 { 256 } else { 128 };
-        // NVIDIA's Vulkan driver gives a whole processor no more than one block may have.
+    /// Blocks that should fit on an SM, going by their sums and their shared memory.
+    pub fn blocks_per_sm(&self) -> u32 {
+        let registers = if self.tiling.accumulators() > 32 { 256 } else { 128 };
+        // NVIDIA's Vulkan driver gives a whole SM no more than one block may have.
         let arch = self.problem.arch;
         let memory = if arch.has.optional_features {
             arch.max_shared_bytes
@@ -242,23 +242,30 @@ impl<'p> Plan<'p> {
         (65536 / (registers * self.tiling.threads())).min(by_memory).clamp(1, 4)
     }
 
-    pub fn slots(&self, plane: &SharedTile) -> u32 {
-        if plane.is_copied { self.stages } else { self.stages.min(2) }
+    pub fn slots(&self, shared_tile: &SharedTile) -> u32 {
+        if shared_tile.is_copied { self.stages } else { self.stages.min(2) }
     }
 
     fn staged_bytes(&self) -> u32 {
-        self.planes.iter().map(|plane| plane.layout.size() * self.slots(plane)).sum()
+        self.shared_tiles
+            .iter()
+            .map(|shared_tile| shared_tile.layout.size() * self.slots(shared_tile))
+            .sum()
     }
 
     /// Codebooks aside.
     pub fn shared_bytes(&self) -> u32 {
-        self.staged_bytes().max(self.window.bytes() * self.operands.dots.len() as u32)
+        self.staged_bytes().max(self.epilogue_tile.bytes() * self.operands.dots.len() as u32)
     }
 
     /// What the pipelined loop rests on.
     pub fn patch_needs(&self) -> Vec<Check> {
         let whole = self.takes_whole_steps.then(|| self.problem.depth_is_multiple_of(self.tile[2]));
-        distinct(whole.into_iter().chain(self.planes.iter().flat_map(|plane| plane.needs.clone())))
+        distinct(
+            whole
+                .into_iter()
+                .chain(self.shared_tiles.iter().flat_map(|shared_tile| shared_tile.needs.clone())),
+        )
     }
 
     pub fn parts(&self) -> Formula {
@@ -266,30 +273,31 @@ impl<'p> Plan<'p> {
     }
 }
 
-/// The subgroups that a tile gets unasked: four, or more if their sums would be too many.
-fn derived_warps(request: &Request, sums: u64) -> u32 {
-    let instruction = &request.method.instruction;
-    let per_lane = match (instruction.kind, request.method.group) {
+/// The warps that a tile gets unasked: four, or more if their sums would be too many.
+fn derived_warps(request: &Request, accumulators: u64) -> u32 {
+    let atom = &request.method.atom;
+    let per_lane = match (atom.kind, request.method.group) {
         // Each lane holds a whole row of every operand.
         (AtomKind::Mma(MatrixUnit::Rdna3), Some(_)) => 32,
         _ => 64,
     };
-    let per_warp = u64::from(instruction.lanes) * per_lane;
-    let fewest = (128 / instruction.lanes).min((sums / 128).max(1) as u32);
-    (sums.div_ceil(per_warp) as u32).max(fewest).next_power_of_two()
+    let per_warp = u64::from(atom.lanes) * per_lane;
+    let fewest = (128 / atom.lanes).min((accumulators / 128).max(1) as u32);
+    (accumulators.div_ceil(per_warp) as u32).max(fewest).next_power_of_two()
 }
 
-/// Shares a tile out among subgroups and lanes, with the least padding and then the fewest loads.
+/// Shares a tile out among warps and lanes, with the least padding and then the fewest loads.
 fn arrange(problem: &Problem, request: &Request) -> Result<(MmaAtom, [u32; 2], [u32; 2]), Error> {
-    let (dots, lanes) = (problem.dots.len() as u64, u64::from(request.method.instruction.lanes));
+    let (dots, lanes) = (problem.dots.len() as u64, u64::from(request.method.atom.lanes));
     let area = |[m, n]: [u32; 2]| (u64::from(m) * u64::from(n)).saturating_mul(dots);
-    let sums = area(request.tile);
-    if sums > MOST_BLOCK_SUMS {
-        let message =
-            format!("a tile has {sums} sums, and a block's registers hold {MOST_BLOCK_SUMS}");
+    let accumulators = area(request.tile);
+    if accumulators > MOST_BLOCK_SUMS {
+        let message = format!(
+            "a tile has {accumulators} sums, and a block's registers hold {MOST_BLOCK_SUMS}"
+        );
         return Err(Error::unrealisable(message, "lower `tile`"));
     }
-    let count = request.warps.unwrap_or_else(|| derived_warps(request, sums));
+    let count = request.warps.unwrap_or_else(|| derived_warps(request, accumulators));
     let (threads, limit) = (u64::from(count) * lanes, problem.arch.max_threads);
     if threads > limit.into() {
         let message =
@@ -298,20 +306,19 @@ fn arrange(problem: &Problem, request: &Request) -> Result<(MmaAtom, [u32; 2], [
     }
     let grids =
         (1..=count).filter(|down| count.is_multiple_of(*down)).map(|down| [down, count / down]);
-    let instructions = request.method.instruction.arrangements();
+    let atoms = request.method.atom.arrangements();
     let choices = grids.flat_map(|warps| {
-        instructions.iter().map(move |instruction| {
-            let repeats = [0, 1]
-                .map(|side| request.tile[side].div_ceil(warps[side] * instruction.shape[side]));
-            let share = [0, 1].map(|side| repeats[side] * instruction.shape[side]);
-            let loads =
-                if instruction.kind == AtomKind::Simt { repeats[0] + repeats[1] } else { 0 };
-            ((area(share), loads, share[0] + share[1]), (instruction, warps, repeats))
+        atoms.iter().map(move |atom| {
+            let repeats =
+                [0, 1].map(|side| request.tile[side].div_ceil(warps[side] * atom.shape[side]));
+            let share = [0, 1].map(|side| repeats[side] * atom.shape[side]);
+            let loads = if atom.kind == AtomKind::Simt { repeats[0] + repeats[1] } else { 0 };
+            ((area(share), loads, share[0] + share[1]), (atom, warps, repeats))
         })
     });
     let best = choices.min_by_key(|(merit, _)| *merit);
     match best.filter(|((share, ..), _)| share / lanes <= MOST_SUMS) {
-        Some((_, (instruction, warps, repeats))) => Ok((*instruction, warps, repeats)),
+        Some((_, (atom, warps, repeats))) => Ok((*atom, warps, repeats)),
         None => Err(Error::unrealisable(
             format!("a thread would have more than the {MOST_SUMS} sums that its registers hold"),
             "raise `warps` or lower `tile`",

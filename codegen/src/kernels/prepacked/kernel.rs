@@ -19,7 +19,7 @@ use crate::tile::thread::{WARP_SIZE, warp_index};
 
 #[derive(Clone, Copy)]
 pub struct Shape {
-    /// Subgroups down and along a block's tile, and records down and along a subgroup's share.
+    /// Warps down and along a block's tile, and records down and along a warp's share.
     pub warps: [u32; 2],
     pub records: [u32; 2],
 }

@@ -1,7 +1,7 @@
 //! The family for many quantized rows on NVIDIA's Vulkan driver.
 //!
 //! One launch writes both operands' exact codes into the workspace, in the order of the matrix
-//! unit's registers. Subgroups of the next load them straight from there and scale each group's
+//! unit's registers. Warps of the next load them straight from there and scale each group's
 //! products in `f32`, with no shared memory and no barrier.
 
 mod kernel;
@@ -10,7 +10,7 @@ use gemmc_bundle::{Check, Formula, Geometry, Variant};
 use gemmc_dsl::model::Knobs;
 
 use crate::arch::AtomKind;
-use crate::lower::problem::{Problem, dim, processors};
+use crate::lower::problem::{Problem, dim, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
 use crate::tile::prepass::fragments::{RECORD_ACCUMULATORS, Records};
@@ -80,8 +80,8 @@ fn cost(problem: &Problem, shape: Shape, records: &[Records; 2], blocks: &Formul
     let ([m, n, _], rates) = (shape.tile(), &problem.arch.rates);
     let arranging = (records[0].bytes() + records[1].bytes()) / rates.memory_bytes;
     // The registers hold about this many sums.
-    let (share, resident) = (blocks.ceil_div(processors()), (24 * 1024 / (m * n)).min(4));
+    let (share, blocks_per_sm) = (blocks.ceil_div(sm_count()), (24 * 1024 / (m * n)).min(4));
     let group =
-        share.ceil_div(resident) * LATENCY + share * (m * n * CODE_GROUP / rates.matrix_fmas);
+        share.ceil_div(blocks_per_sm) * LATENCY + share * (m * n * CODE_GROUP / rates.matrix_fmas);
     (problem.k() / CODE_GROUP * group + problem.memory_time() + arranging + LAUNCHES) * 3 / 5
 }

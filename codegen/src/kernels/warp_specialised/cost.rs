@@ -5,58 +5,58 @@ use gemmc_ir::Half;
 
 use super::plan::Plan;
 use crate::decode::{Packing, Unpacking, instructions_per_weight};
-use crate::lower::problem::{dim, processors};
+use crate::lower::problem::{dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::{LOAD_INSTRUCTIONS, epilogue_instructions};
 use crate::tile::feed::Feed;
-use crate::tile::mma::warpgroup::tiling::SLAB;
-use crate::tile::operand::tma::SLICE_BYTES;
+use crate::tile::mma::warpgroup::tiling::WGMMA_M;
+use crate::tile::operand::tma::MMA_K_BYTES;
 use crate::tile::scheduler::persistent::Persistent;
 
 /// For each column of one product instruction.
 const COLUMN: f32 = 0.32;
-/// For one instruction in each subgroup of a warpgroup, where the unit works beside them.
+/// For one instruction in each warp of a warpgroup, where the tensor core works beside them.
 const INSTRUCTION: f32 = 1.3;
-/// Bytes a nanosecond that a processor gets from L2, and that its shared memory moves.
+/// Bytes a nanosecond that an SM gets from L2, and that its shared memory moves.
 const FETCH_RATE: f32 = 74.0;
 const SHARED_RATE: f32 = 200.0;
 const PREFETCHED_SHARED_RATE: f32 = 235.0;
-/// From the end of the launch before to the first product, and what strips add to that.
+/// From the end of the launch before to the first product, and what packed tiles add to that.
 const START: u32 = 1900;
-const STRIPS_START: u32 = 1600;
-/// What is gained at least by fetching the left panels, or the right ones, before that end.
+const PACKED_START: u32 = 1600;
+/// What is gained at least by fetching the tiles of A, or the tiles of B, before that end.
 const HEAD_START: [u32; 2] = [600, 200];
 
 #[derive(Clone, Copy)]
 pub struct Times {
     pub step: u32,
-    /// To hand over one piece of a tile.
-    pub handover: u32,
+    /// To hand over one partial tile of a tile.
+    pub fix_up: u32,
     /// To finish and store a tile.
     store: u32,
 }
 
 impl Times {
-    pub fn of(design: &Plan) -> Times {
-        let elements = design.layout.shape.rows() * design.layout.shape.columns;
-        let per_thousand = if design.output.is_staged() { 20 } else { 110 };
-        let spared = design
+    pub fn of(plan: &Plan) -> Times {
+        let elements = plan.layout.shape.rows() * plan.layout.shape.columns;
+        let per_thousand = if plan.output.is_staged() { 20 } else { 110 };
+        let spared = plan
             .output
             .inputs
             .as_ref()
             .map_or(0, |inputs| inputs.count() * (LOAD_INSTRUCTIONS - 2));
         let per_thousand =
-            per_thousand + 5 * (epilogue_instructions(design.layout.problem.kernel) - spared);
+            per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
-            step: step(design) as u32,
-            handover: 550 + design.layout.operands.dots.len() as u32 * elements / 11,
+            step: step(plan) as u32,
+            fix_up: 550 + plan.layout.operands.dots.len() as u32 * elements / 11,
             store: 200 + elements * per_thousand / 1000,
         }
     }
 
-    pub fn total(&self, design: &Plan, work: &Persistent) -> Formula {
-        let (problem, shape) = (&design.layout.problem, &design.layout.shape);
-        let mut busy = match shape.alternating {
+    pub fn total(&self, plan: &Plan, work: &Persistent) -> Formula {
+        let (problem, shape) = (&plan.layout.problem, &plan.layout.shape);
+        let mut busy = match shape.ping_pong {
             true => {
                 // One warpgroup has no other to hide its waits behind.
                 let alone = self.store * 7 / 3;
@@ -64,12 +64,12 @@ impl Times {
             }
             false => &work.load + &work.waves * self.store,
         };
-        if let Some(routing) = &design.layout.operands.routing {
+        if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.
             let filled =
                 (problem.n() / shape.columns + dim(routing.experts) * 3 / 4).min(problem.n());
             let waves = (problem.m().ceil_div(shape.rows()) * problem.batch() * filled)
-                .ceil_div(processors());
+                .ceil_div(sm_count());
             busy = waves * (&work.steps * self.step + 2 * self.store);
         }
         let read = |source: &Source| match source.ids {
@@ -80,65 +80,69 @@ impl Times {
             None => source.bytes(),
         };
         let rate = problem.arch.rates.memory_bytes * 15 / 16;
-        let rights = design.layout.operands.rights.iter().map(|right| right.codes.bytes());
-        let rights = rights.fold(Formula::Const(0), |sum, bytes| sum + bytes);
+        let b_operands =
+            plan.layout.operands.b_operands.iter().map(|operand_b| operand_b.codes.bytes());
+        let b_operands = b_operands.fold(Formula::Const(0), |sum, bytes| sum + bytes);
         let memory =
-            design.layout.operands.lefts.iter().map(read).fold(rights.clone(), |a, b| a + b) / rate;
-        let launches_before = design.layout.operands.scratch.before.len() as u32;
-        let before = (rights * 2 / rate + START) * launches_before;
-        let waits_for_strips = design.strip_ring.is_some() && shape.resident == 1;
-        let start = START + if waits_for_strips { STRIPS_START } else { 0 };
-        let start = start - design.early_side().map_or(0, |side| HEAD_START[side]);
+            plan.layout.operands.a_operands.iter().map(read).fold(b_operands.clone(), |a, b| a + b)
+                / rate;
+        let launches_before = plan.layout.operands.scratch.before.len() as u32;
+        let before = (b_operands * 2 / rate + START) * launches_before;
+        let waits_for_packed = plan.packed_pipeline.is_some() && shape.blocks_per_sm == 1;
+        let start = START + if waits_for_packed { PACKED_START } else { 0 };
+        let start = start - plan.early_side().map_or(0, |side| HEAD_START[side]);
         busy.max(&memory) + busy.min(memory) / 32 + before + start
     }
 }
 
-/// The slowest of the unit, with the decoding that it does not hide, L2, and shared memory.
-fn step(design: &Plan) -> f32 {
-    let (shape, operands) = (&design.layout.shape, &design.layout.operands);
-    let slice_depth = SLICE_BYTES / operands.elem_bytes();
-    let products =
-        operands.dots.len() as u32 * shape.rows() / SLAB * design.layout.depth / slice_depth;
+/// The slowest of the tensor core, with the decoding that it does not hide, L2, and shared memory.
+fn step(plan: &Plan) -> f32 {
+    let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
+    let mma_k = MMA_K_BYTES / operands.elem_bytes();
+    let products = operands.dots.len() as u32 * shape.rows() / WGMMA_M * plan.layout.depth / mma_k;
     let unpacking = match operands.feed {
         Feed::Halves(half) => Unpacking::Values(half),
         Feed::Rounded(_) => Unpacking::Values(Half::F16),
         Feed::HalfCodes => Unpacking::Codes(Packing::Halves(Half::F16)),
         _ => Unpacking::Codes(Packing::Bytes),
     };
-    let per_weight = design.layout.strips().map(|strips| match (&strips.source, operands.feed) {
-        (source, _) if source.dense_elem().is_some() => 1.0,
-        (_, Feed::Raw(_)) => 0.5,
-        (source, _) => instructions_per_weight(&design.layout.problem, source, unpacking) + 0.3,
+    let per_weight = plan.layout.packed_operands().map(|packed_operands| {
+        match (&packed_operands.source, operands.feed) {
+            (source, _) if source.dense_elem().is_some() => 1.0,
+            (_, Feed::Raw(_)) => 0.5,
+            (source, _) => instructions_per_weight(&plan.layout.problem, source, unpacking) + 0.3,
+        }
     });
-    let decoding = per_weight.fold(0.0, f32::max) * slice_depth as f32 / 2.0;
-    let factors = design.layout.factors.iter().map(Vec::len).max().unwrap_or(0) as u32;
+    let decoding = per_weight.fold(0.0, f32::max) * mma_k as f32 / 2.0;
+    let factors = plan.layout.factors.iter().map(Vec::len).max().unwrap_or(0) as u32;
     let factors = if operands.offsets_depth.is_some() { 1 } else { factors };
-    let draining =
-        operands.drain.map_or(0, |depth| (1 + factors) * shape.columns / 2 * slice_depth / depth);
+    let promoting =
+        operands.promotion.map_or(0, |depth| (1 + factors) * shape.columns / 2 * mma_k / depth);
     // Scales of columns come with loads, and with a wait for every few products.
-    let draining = if factors > 0 { draining + 16 } else { draining / 2 };
+    let promoting = if factors > 0 { promoting + 16 } else { promoting / 2 };
     let beside =
-        (decoding + draining as f32) * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
+        (decoding + promoting as f32) * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
     let unit = shape.columns as f32 * COLUMN;
     let multiplying = products as f32 * (unit * unit + beside * beside).sqrt();
 
-    let stages = design.layout.depth / design.layout.panel_depth;
-    let scales = design.layout.factors.iter().flatten().map(|(tile, _)| tile.bytes());
-    let copied: u32 = design.layout.panels().map(|(tile, ..)| tile.bytes()).chain(scales).sum();
-    let written = copied * stages + design.strip_ring.map_or(0, |ring| ring.stage_bytes);
-    let right_bytes: u32 =
-        design.layout.rights.iter().map(|(panel, _)| panel.bytes() * stages).sum();
-    // Neighbouring blocks ask for the same right panels together, which is almost a cluster.
-    let is_asked_together = design.layout.has_wide_lefts() && shape.cluster == 1;
-    let own = if is_asked_together { right_bytes * 5 / 8 } else { right_bytes / shape.cluster };
-    let fetched = written - right_bytes + own;
-    let left_lines = match design.strip_ring {
+    let stages = plan.layout.depth / plan.layout.stage_k;
+    let scales = plan.layout.factors.iter().flatten().map(|(tile, _)| tile.bytes());
+    let copied: u32 = plan.layout.tma_tiles().map(|(tile, ..)| tile.bytes()).chain(scales).sum();
+    let written = copied * stages + plan.packed_pipeline.map_or(0, |pipeline| pipeline.stage_bytes);
+    let operand_b_bytes: u32 =
+        plan.layout.b_operands.iter().map(|(tma_tile, _)| tma_tile.bytes() * stages).sum();
+    // Neighbouring blocks ask for the same tiles of B together, which is almost a cluster.
+    let is_asked_together = plan.layout.has_wide_a_operands() && shape.cluster == 1;
+    let own =
+        if is_asked_together { operand_b_bytes * 5 / 8 } else { operand_b_bytes / shape.cluster };
+    let fetched = written - operand_b_bytes + own;
+    let operand_a_lines = match plan.packed_pipeline {
         Some(_) => 0,
-        None if design.layout.has_wide_lefts() => 2 * SLAB,
-        None => SLAB,
+        None if plan.layout.has_wide_a_operands() => 2 * WGMMA_M,
+        None => WGMMA_M,
     };
-    let read = products * (shape.columns + left_lines) * SLICE_BYTES;
+    let read = products * (shape.columns + operand_a_lines) * MMA_K_BYTES;
     let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
-    let shared_rate = if design.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
+    let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
     alone * multiplying.max(fetched as f32 / FETCH_RATE).max((written + read) as f32 / shared_rate)
 }

@@ -10,7 +10,7 @@ use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
 use crate::tile::mma::warpgroup::multiply::{Decoded, Round, WarpgroupMma};
-use crate::tile::mma::warpgroup::packed::{COPIERS, GRAIN, PackedOperand, PackedPosition};
+use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, PackedOperand, PackedPosition};
 use crate::tile::mma::warpgroup::promote::Promotion;
 use crate::tile::mma::warpgroup::stages::{StageLayout, WIDE_LINE_DEPTH};
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
@@ -39,7 +39,7 @@ struct Block<'a> {
 pub fn build(launch: &Launch, plan: &Plan, scheduler: &Persistent, fix_up: Option<&FixUp>) {
     let (b, layout, shape) = (&launch.b, &plan.layout, &plan.layout.shape);
     b.configure(|function| {
-        (function.cluster, function.resident_blocks) = (shape.cluster, shape.resident);
+        (function.cluster, function.resident_blocks) = (shape.cluster, shape.blocks_per_sm);
         function.shared_bytes = plan.shared_bytes;
     });
     launch.release_next();
@@ -73,12 +73,12 @@ impl<'a> Block<'a> {
         let &Block { launch, b, plan, layout, .. } = self;
         b.when(b.eq(thread_index(b), 0), || {
             let result = plan.output.staging().map(|staging| &staging.view);
-            for view in layout.panels().map(|(panel, ..)| &panel.view).chain(result) {
+            for view in layout.tma_tiles().map(|(tma_tile, ..)| &tma_tile.view).chain(result) {
                 issue(b, HopperOp::PrefetchMap { map: view.bind(launch) }, &[]);
             }
-            let producers = [1 + u32::from(plan.early_side().is_some()), layout.strip_arrivals()];
+            let producers = [1 + u32::from(plan.early_side().is_some()), layout.packed_arrivals()];
             for (pipeline, producers) in
-                [&plan.panel_ring].into_iter().chain(&plan.strip_ring).zip(producers)
+                [&plan.tile_pipeline].into_iter().chain(&plan.packed_pipeline).zip(producers)
             {
                 pipeline.initialise(
                     b,
@@ -95,7 +95,7 @@ impl<'a> Block<'a> {
             matrix.stage_codebooks();
             matrix
         };
-        let matrices = layout.operands.lefts.iter().map(stage).collect();
+        let matrices = layout.operands.a_operands.iter().map(stage).collect();
         if layout.shape.cluster > 1 {
             issue(b, HopperOp::ClusterArrive, &[]);
             issue(b, HopperOp::ClusterWait, &[]);
@@ -108,9 +108,9 @@ impl<'a> Block<'a> {
     /// One thread loads the TMA tiles of [`Plan::early_side`], or else all the rest.
     fn produce(&self, is_early: bool) {
         let &Block { launch, b, plan, layout, scheduler, .. } = self;
-        let (state, shape) = (plan.panel_ring.state(b), &layout.shape);
+        let (state, shape) = (plan.tile_pipeline.state(b), &layout.shape);
         let sides = [0, 1].map(|side| (plan.early_side() == Some(side)) == is_early);
-        let is_large = plan.panel_ring.stage_bytes >= LARGE_STAGE_BYTES;
+        let is_large = plan.tile_pipeline.stage_bytes >= LARGE_STAGE_BYTES;
         let opens_slowly = is_large && !layout.decodes() && !shape.is_narrow() && !shape.routed;
         let is_opening = opens_slowly.then(|| b.var(b.bool(true)));
         // Weights that nothing reads again leave L2 first, beside activations that can stay.
@@ -124,9 +124,9 @@ impl<'a> Block<'a> {
         };
         b.when(b.bool(shape.routed), || launch.wait_for_previous());
         scheduler.for_each(launch, |segment| {
-            let (work, per_step) = (&segment.tile, layout.depth / layout.panel_depth);
+            let (work, per_step) = (&segment.tile, layout.depth / layout.stage_k);
             let (first, stages) =
-                (b.mul(segment.first, per_step), layout.problem.k().ceil_div(layout.panel_depth));
+                (b.mul(segment.first, per_step), layout.problem.k().ceil_div(layout.stage_k));
             let end = b.min(b.mul(segment.end, per_step), launch.word(stages));
             // The tiles that read the same operand take turns to prefetch it.
             let prefetched = (0..2).filter(|&side| sides[side] && plan.waits_on_latency());
@@ -141,14 +141,14 @@ impl<'a> Block<'a> {
                     let pauses = b.eq(stage, b.add(first, OPENING_STAGES));
                     b.when(b.and(b.get(is_opening), pauses), || state.wait_for_first(b.word(0)));
                 }
-                let (acquired, k) = (state.acquire(), b.mul(stage, layout.panel_depth));
+                let (acquired, k) = (state.acquire(), b.mul(stage, layout.stage_k));
                 layout.load((work, k), acquired, (sides, !is_early), streamed);
                 for &(side, turn) in &turns {
                     let ahead = b.add(stage, PREFETCH_STAGES);
                     b.when(b.and(b.eq(ahead, b.get(turn)), b.lt(ahead, end)), || {
-                        let corner = [work.origin[side].value(b), b.mul(ahead, layout.panel_depth)];
-                        for (panel, ..) in layout.panels().filter(|&(.., own)| own == side) {
-                            panel.prefetch(launch, corner, &work.batch);
+                        let corner = [work.origin[side].value(b), b.mul(ahead, layout.stage_k)];
+                        for (tma_tile, ..) in layout.tma_tiles().filter(|&(.., own)| own == side) {
+                            tma_tile.prefetch(launch, corner, &work.batch);
                         }
                         b.set(turn, b.add(ahead, launch.word(scheduler.readers(side))));
                     });
@@ -168,23 +168,25 @@ impl<'a> Block<'a> {
     /// Three warps load the packed tiles.
     fn produce_packed(&self) {
         let &Block { launch, b, layout, .. } = self;
-        let Some(state) = self.plan.strip_ring.map(|pipeline| pipeline.state(b)) else { return };
-        let copier = b.sub(thread_index(b), layout.shape.threads() - COPIERS);
-        b.when(b.bool(!layout.operands.lefts_are_ready()), || launch.wait_for_previous());
-        let copies_chunks = b.bool(layout.strips().any(PackedOperand::copies_chunks));
+        let Some(state) = self.plan.packed_pipeline.map(|pipeline| pipeline.state(b)) else {
+            return;
+        };
+        let producer = b.sub(thread_index(b), layout.shape.threads() - PRODUCERS);
+        b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
+        let copies_chunks = b.bool(layout.packed_operands().any(PackedOperand::copies_chunks));
         self.scheduler.for_each(launch, |segment| {
             let (batch, row) = (&segment.tile.batch, segment.tile.inner_row());
             let origins = |it: &PackedOperand| {
                 it.origins(launch, &Matrix::bind(launch, &it.source, batch), batch)
             };
-            let origins: Vec<_> = layout.strips().map(origins).collect();
+            let origins: Vec<_> = layout.packed_operands().map(origins).collect();
             b.for_range(segment.first, segment.end, 1, |step| {
                 let (stage, k) = (state.acquire(), Index::of(step) * layout.depth);
                 // A warp's idle lanes would otherwise fall a whole turn of the pipeline behind.
                 sync_warp(b);
-                for (strips, origins) in layout.strips().zip(&origins) {
+                for (packed_operands, origins) in layout.packed_operands().zip(&origins) {
                     let at = PackedPosition { corner: [&row, &k], stage, origins };
-                    strips.load(launch, &at, copier, layout.shape.is_narrow());
+                    packed_operands.load(launch, &at, producer, layout.shape.is_narrow());
                 }
                 b.when(copies_chunks, || stage.commit_copies(b));
             });
@@ -195,20 +197,21 @@ impl<'a> Block<'a> {
     fn consume(&self, matrices: &[Matrix]) {
         let &Block { launch, b, plan, layout, scheduler, fix_up } = self;
         let mma = WarpgroupMma::new(launch, layout, matrices);
-        let (tiles, packed) = (plan.panel_ring.state(b), plan.strip_ring.map(|it| it.state(b)));
+        let (tiles, packed) =
+            (plan.tile_pipeline.state(b), plan.packed_pipeline.map(|it| it.state(b)));
         let consumer = Consumer { b, layout, mma: &mma, tiles: &tiles, packed: packed.as_ref() };
         let stores = plan.output.start(launch);
         launch.wait_for_previous();
         let finish = |segment: &TileSegment, started: &dyn Fn()| {
             let held = stores.begin(&segment.tile);
             consumer.multiply(segment, |step| stores.after_step(step), started);
-            let sums = mma.sums.concat().concat();
-            let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &sums));
-            stores.finish((scheduler, segment), &tiles, (&mma.sums, &held), join);
+            let accumulators = mma.accumulators.concat().concat();
+            let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &accumulators));
+            stores.finish((scheduler, segment), &tiles, (&mma.accumulators, &held), join);
         };
         let (group, turn) = (b.div(warp_index(b), 4), b.var(b.word(0)));
         scheduler.for_each(launch, |segment| {
-            if !layout.shape.alternating {
+            if !layout.shape.ping_pong {
                 return finish(segment, &|| ());
             }
             // In ping-pong, a warpgroup lets the other start once its own last MMA has.
@@ -239,7 +242,7 @@ struct Consumer<'a> {
 }
 
 impl<'a> Consumer<'a> {
-    /// Leaves a segment's sums in the accumulators. `after_step` runs beside the MMAs of each whole
+    /// Leaves a segment's accumulators in the accumulators. `after_step` runs beside the MMAs of each whole
     /// k-tile, and `started` once the last MMA has started.
     fn multiply(&self, segment: &TileSegment, after_step: impl Fn(Value), started: &dyn Fn()) {
         let (&Consumer { b, layout, mma, .. }, work) = (self, &segment.tile);
@@ -248,25 +251,25 @@ impl<'a> Consumer<'a> {
         let end = if layout.decodes() { b.min(segment.end, whole_steps) } else { segment.end };
         b.for_range(segment.first, end, 1, |step| {
             let later = b.ne(step, segment.first);
-            match layout.has_wide_lefts() {
+            match layout.has_wide_a_operands() {
                 true => self.wide_step(later),
                 false => self.whole_step(&decoded, work, step, later),
             }
             after_step(step);
         });
         started();
-        if layout.operands.drain.is_none() {
+        if layout.operands.promotion.is_none() {
             mma.wait(0);
             self.release(1, b.lt(segment.first, end));
         }
         if layout.decodes() {
-            b.when(b.lt(end, segment.end), || self.short_step(&decoded, work, b.pinned(end)));
+            b.when(b.lt(end, segment.end), || self.short_step(&decoded, work, b.no_hoist(end)));
         }
     }
 
     /// One lane releases a stage for all, so the others must be done with any tile of `f32`.
     fn release(&self, age: u32, condition: Value) {
-        self.b.when(self.b.bool(self.layout.has_wide_lefts()), || sync_warp(self.b));
+        self.b.when(self.b.bool(self.layout.has_wide_a_operands()), || sync_warp(self.b));
         self.tiles.release(age, condition);
     }
 
@@ -280,27 +283,28 @@ impl<'a> Consumer<'a> {
         later: Value,
     ) {
         let &Consumer { b, layout, mma, tiles, packed } = self;
-        let (k, depth) = (Index::of(step) * layout.depth, layout.round_depth);
+        let (k, depth) = (Index::of(step) * layout.depth, layout.round_k);
         let mut rows = mma.rows(decoded, work, (&k, None), packed.map(PipelineState::wait));
-        let (mut held, mut drain, mut early) = (None, Promotion::new(b, layout, tiles), b.mark());
+        let (mut held, mut promotion, mut early) =
+            (None, Promotion::new(b, layout, tiles), b.mark());
         for along in (0..layout.depth).step_by(depth as usize) {
-            let within = along % layout.panel_depth;
-            let ends_stage = within + depth == layout.panel_depth;
+            let within = along % layout.stage_k;
+            let ends_stage = within + depth == layout.stage_k;
             let round = Round { along, depth, within: b.word(within), ends_stage };
             // Loads run a round ahead, but not into registers that an MMA may still be reading.
             let (start, fragments) = (b.mark(), mma.decode_all(&round, &mut rows));
             let words = fragments.iter().flatten().flat_map(|fragment| fragment.words.concat());
-            if layout.operands.drain.is_none() {
+            if layout.operands.promotion.is_none() {
                 b.hoist_loads(start, early, &words.collect::<Vec<_>>());
             }
             packed.iter().for_each(|it| it.release(1, b.bool(along + depth == layout.depth)));
             let stage = held.filter(|_| within > 0).unwrap_or_else(|| tiles.wait());
             (held, early) = (Some(stage), b.mark());
-            if layout.operands.drain.is_some() {
+            if layout.operands.promotion.is_some() {
                 if within == 0 {
-                    mma.offsets_round(&mut rows, (along, None), stage, &mut drain);
+                    mma.offsets_round(&mut rows, (along, None), stage, &mut promotion);
                 }
-                mma.drained_round(&round, &fragments, stage, &mut drain);
+                mma.promoted_round(&round, &fragments, stage, &mut promotion);
                 continue;
             }
             mma.round(&round, &fragments, stage);
@@ -309,7 +313,7 @@ impl<'a> Consumer<'a> {
                 tiles.release(2, if along > 0 { b.bool(true) } else { later });
             }
         }
-        drain.finish();
+        promotion.finish();
     }
 
     /// An MMA from registers holds its warpgroup up until it starts. So each line of `f32` is loaded
@@ -323,13 +327,13 @@ impl<'a> Consumer<'a> {
             b.hoist_loads(start, early, &[]);
             early = b.mark();
             mma.fence();
-            mma.start_slice(within, &fragments, stage, 0);
+            mma.start_k_step(within, &fragments, stage, 0);
             if along == 0 {
                 mma.commit();
                 mma.wait(1);
                 self.release(2, later);
             }
-            mma.start_slice(within, &fragments, stage, 1);
+            mma.start_k_step(within, &fragments, stage, 1);
             mma.commit();
             b.when(b.bool(along > 0), || mma.wait(1));
         }
@@ -338,30 +342,32 @@ impl<'a> Consumer<'a> {
     /// The k-tile that K ends in. What lies past K may not be a number, so it is not multiplied.
     fn short_step(&self, decoded: &[Option<Decoded<'a>>], work: &WorkTile, step: Value) {
         let &Consumer { b, layout, mma, tiles, packed } = self;
-        let (k, promotion) = (Index::of(step) * layout.depth, layout.operands.drain);
-        let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), GRAIN);
-        let (per_stage, codes) = (layout.panel_depth / GRAIN, packed.map(PipelineState::wait));
+        let (k, promoted_k) = (Index::of(step) * layout.depth, layout.operands.promotion);
+        let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), K_ALIGN);
+        let (per_stage, codes) = (layout.stage_k / K_ALIGN, packed.map(PipelineState::wait));
         // The rows from the `number`-th run of so many grains on.
         let rows = |number: Value, grains: u32| {
-            let skipped = Index::below(number, layout.depth / GRAIN / grains) * (grains * GRAIN);
+            let skipped =
+                Index::below(number, layout.depth / K_ALIGN / grains) * (grains * K_ALIGN);
             mma.rows(decoded, work, (&k, Some(skipped)), codes)
         };
         b.for_range(0, grains, per_stage, |first| {
-            let (stage, mut drain) = (tiles.wait(), Promotion::new(b, layout, tiles));
-            let last = b.sub(b.div(b.mul(b.sub(grains, first), GRAIN), promotion.unwrap_or(1)), 1);
+            let (stage, mut promotion) = (tiles.wait(), Promotion::new(b, layout, tiles));
+            let last =
+                b.sub(b.div(b.mul(b.sub(grains, first), K_ALIGN), promoted_k.unwrap_or(1)), 1);
             let mut of_stage = rows(b.div(first, per_stage), per_stage);
-            mma.offsets_round(&mut of_stage, (0, Some(last)), stage, &mut drain);
-            drain.finish();
+            mma.offsets_round(&mut of_stage, (0, Some(last)), stage, &mut promotion);
+            promotion.finish();
             b.for_range(first, b.min(b.add(first, per_stage), grains), 1, |grain| {
                 let (mut rows, depth) =
-                    (rows(grain, 1), promotion.map_or(GRAIN, |it| it.min(GRAIN)));
-                for along in (0..GRAIN).step_by(depth as usize) {
-                    let within = b.add(b.mul(b.sub(grain, first), GRAIN), along);
+                    (rows(grain, 1), promoted_k.map_or(K_ALIGN, |it| it.min(K_ALIGN)));
+                for along in (0..K_ALIGN).step_by(depth as usize) {
+                    let within = b.add(b.mul(b.sub(grain, first), K_ALIGN), along);
                     let round = Round { along, depth, within, ends_stage: false };
                     let fragments = mma.decode_all(&round, &mut rows);
-                    if promotion.is_some() {
-                        mma.drained_round(&round, &fragments, stage, &mut drain);
-                        drain.finish();
+                    if promoted_k.is_some() {
+                        mma.promoted_round(&round, &fragments, stage, &mut promotion);
+                        promotion.finish();
                     } else {
                         mma.round(&round, &fragments, stage);
                         mma.wait(0);

@@ -1,4 +1,4 @@
-//! Hopper's warp-specialised family. Persistent blocks walk the tiles; producers fill rings in
+//! Hopper's warp-specialised family. Persistent blocks walk the tiles; producers fill pipelines in
 //! shared memory, and warpgroups multiply from them with `wgmma`.
 
 mod cost;
@@ -14,7 +14,7 @@ use crate::lower::problem::Problem;
 use crate::plan::{Candidate, Family, Space};
 use crate::tile::mma::warpgroup::packed::PackedOperand;
 use crate::tile::mma::warpgroup::stages::StageLayout;
-use crate::tile::mma::warpgroup::tiling::{SLAB, WarpgroupTiling};
+use crate::tile::mma::warpgroup::tiling::{WGMMA_M, WarpgroupTiling};
 use crate::tile::scheduler::persistent::{Persistent, StreamK, StreamKCosts};
 use crate::tile::scheduler::stream_k::FixUp;
 use crate::tile::scheduler::work::TileGrid;
@@ -28,9 +28,9 @@ impl Family for WarpSpecialised {
         if !problem.arch.has_atom(AtomKind::Wgmma) {
             return Vec::new();
         }
-        let designs = menu(space).into_iter().filter_map(|shapes| best(problem, shapes));
+        let plans = menu(space).into_iter().filter_map(|shapes| best(problem, shapes));
         let mut candidates: Vec<Candidate> = Vec::new();
-        for found in designs.filter(is_of_use).map(candidate) {
+        for found in plans.filter(is_of_use).map(candidate) {
             if candidates.iter().all(|known| known.name != found.name) {
                 candidates.push(found);
             }
@@ -54,22 +54,22 @@ impl Family for WarpSpecialised {
         let sides = [(false, m, n), (true, n, m)].into_iter();
         let splits = sides.flat_map(|side| [2, 3, 1, 4].map(|groups| (side, groups)));
         let shapes = splits.filter_map(|((swapped, rows, columns), groups)| {
-            let divides = rows.is_multiple_of(groups * SLAB) && columns.is_multiple_of(8);
+            let divides = rows.is_multiple_of(groups * WGMMA_M) && columns.is_multiple_of(8);
             let is_asked = knobs.warps.is_none_or(|warps| warps == 4 * groups);
             (divides && is_asked && rows.max(columns) <= 256).then(|| WarpgroupTiling {
                 depth: knobs.tile.map(|_| depth),
                 stages: knobs.stages,
                 cluster,
                 pieces: knobs.split_k,
-                ..WarpgroupTiling::new(swapped, groups, rows / groups / SLAB, columns)
+                ..WarpgroupTiling::new(swapped, groups, rows / groups / WGMMA_M, columns)
             })
         });
         best(problem, shapes).map(candidate)
     }
 }
 
-fn candidate(design: Plan) -> Candidate {
-    let shape = design.layout.shape;
+fn candidate(plan: Plan) -> Candidate {
+    let shape = plan.layout.shape;
     let [rows, columns] = [shape.rows(), shape.columns];
     let [m, n] = if shape.swapped { [columns, rows] } else { [rows, columns] };
     let options = [
@@ -78,91 +78,92 @@ fn candidate(design: Plan) -> Candidate {
         shape.stages.map(|stages| format!("s{stages}")),
         (shape.cluster > 1).then(|| format!("c{}", shape.cluster)),
         shape.pieces.map(|pieces| format!("k{pieces}")),
-        shape.alternating.then(|| "turns".into()),
+        shape.ping_pong.then(|| "turns".into()),
         shape.routed.then(|| "routed".into()),
-        (shape.resident > 1).then(|| "half".into()),
+        (shape.blocks_per_sm > 1).then(|| "half".into()),
     ];
     let options: String = options.into_iter().flatten().map(|x: String| format!("-{x}")).collect();
-    let name = format!("wgmma-{m}x{n}x{}{options}", design.layout.depth);
-    Candidate::new(name, move || Ok(lower(&design)))
+    let name = format!("wgmma-{m}x{n}x{}{options}", plan.layout.depth);
+    Candidate::new(name, move || Ok(lower(&plan)))
 }
 
-fn lower(design: &Plan) -> Variant {
-    let StageLayout { problem, shape, operands, depth, .. } = &design.layout;
-    let sharing = match shape.pieces {
-        _ if shape.alternating || shape.routed => StreamK::Never,
+fn lower(plan: &Plan) -> Variant {
+    let StageLayout { problem, shape, operands, depth, .. } = &plan.layout;
+    let stream_k = match shape.pieces {
+        _ if shape.ping_pong || shape.routed => StreamK::Never,
         Some(1) => StreamK::Never,
         Some(pieces) => StreamK::Pieces(pieces),
         None => StreamK::Weighed,
     };
-    let (tile, times) = ([shape.rows(), shape.columns], Times::of(design));
+    let (tile, times) = ([shape.rows(), shape.columns], Times::of(plan));
     let routing = operands.routing.clone().map(|routing| (1, routing));
     let grid = TileGrid::clustered(problem, tile, shape.cluster, routing);
     // Fetching codes again costs little, but dense tiles make a k-tile a third longer.
-    let miss = if design.layout.decodes() { 0 } else { times.step / 3 };
-    let costs = StreamKCosts { step: times.step, miss, fix_up: times.handover };
-    let habits = [design.waits_on_latency(), shape.resident > 1];
-    let scheduler = Persistent::new(problem, (grid, *depth), (sharing, costs), habits);
+    let miss = if plan.layout.decodes() { 0 } else { times.step / 3 };
+    let costs = StreamKCosts { step: times.step, miss, fix_up: times.fix_up };
+    let habits = [plan.waits_on_latency(), shape.blocks_per_sm > 1];
+    let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, costs), habits);
     let mut scratch = operands.scratch.clone();
-    let sums = [4 * shape.groups, operands.dots.len() as u32 * shape.slabs * shape.columns / 2];
-    let fix_up =
-        (!matches!(sharing, StreamK::Never)).then(|| FixUp::new(&scheduler, sums, &mut scratch));
+    let accumulators =
+        [4 * shape.groups, operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2];
+    let fix_up = (!matches!(stream_k, StreamK::Never))
+        .then(|| FixUp::new(&scheduler, accumulators, &mut scratch));
 
     let launch = Launch::new(problem, shape.threads());
-    kernel::build(&launch, design, &scheduler, fix_up.as_ref());
+    kernel::build(&launch, plan, &scheduler, fix_up.as_ref());
     let mut needs =
-        [design.layout.needs(), design.output.needs(&launch), vec![scheduler.need()]].concat();
+        [plan.layout.needs(), plan.output.needs(&launch), vec![scheduler.need()]].concat();
     needs.extend(fix_up.iter().map(FixUp::need));
     let stated = if shape.swapped { problem.transposed() } else { problem.clone() };
     let [m, n] = if shape.swapped { [tile[1], tile[0]] } else { tile };
     let geometry = Geometry {
         split_k: shape.pieces.unwrap_or(1),
-        stages: design.panel_ring.stages,
+        stages: plan.tile_pipeline.stages,
         unit: "matrix".into(),
         ..stated.geometry("specialised", [m, n, *depth], 4 * shape.groups)
     };
-    let (main, cost) = (launch.finish(scheduler.blocks()), times.total(design, &scheduler));
+    let (main, cost) = (launch.finish(scheduler.blocks()), times.total(plan, &scheduler));
     Variant { needs, numerics: operands.numerics(), ..scratch.variant(main, geometry, cost) }
 }
 
 /// The first shape that the problem allows, preferring one that converts no operand beforehand.
-/// That is still better than fetching one twice as wide as the unit takes, tile after tile.
+/// That is still better than fetching one twice as wide as the tensor core takes, tile after tile.
 fn best<'p>(
     problem: &Problem<'p>,
     shapes: impl IntoIterator<Item = WarpgroupTiling>,
 ) -> Option<Plan<'p>> {
-    let designs = shapes.into_iter().filter_map(|shape| Plan::new(problem, shape));
-    designs.min_by_key(|design| {
-        let is_wide = |strips: &&PackedOperand| {
-            strips
+    let plans = shapes.into_iter().filter_map(|shape| Plan::new(problem, shape));
+    plans.min_by_key(|plan| {
+        let is_wide = |packed_operands: &&PackedOperand| {
+            packed_operands
                 .source
                 .dense_elem()
-                .is_some_and(|elem| elem.bytes() > design.layout.operands.elem_bytes())
+                .is_some_and(|elem| elem.bytes() > plan.layout.operands.elem_bytes())
         };
-        let wide = design.layout.strips().filter(is_wide).count()
-            + usize::from(design.layout.has_wide_lefts());
-        design.layout.operands.scratch.before.len() + 2 * wide
+        let wide = plan.layout.packed_operands().filter(is_wide).count()
+            + usize::from(plan.layout.has_wide_a_operands());
+        plan.layout.operands.scratch.before.len() + 2 * wide
     })
 }
 
 /// Leaves out tiles that are mostly empty at any size, and numbers of warpgroups that do not pay:
 /// one alone cannot hide decoding, and a third helps with nothing else. The flattest tile is only
 /// for rows that take twice the bytes of its columns.
-fn is_of_use(design: &Plan) -> bool {
-    let StageLayout { problem, shape, operands, .. } = &design.layout;
-    let decodes = operands.lefts.iter().any(|left| left.dense_elem().is_none());
+fn is_of_use(plan: &Plan) -> bool {
+    let StageLayout { problem, shape, operands, .. } = &plan.layout;
+    let decodes = operands.a_operands.iter().any(|operand_a| operand_a.dense_elem().is_none());
     let is_matrix =
         !problem.rows.is_empty() && (!problem.columns.is_empty() || shape.columns <= 16);
     let is_flat = shape.columns >= 4 * shape.rows();
     is_matrix
-        && (!is_flat || design.layout.has_wide_lefts())
+        && (!is_flat || plan.layout.has_wide_a_operands())
         && (shape.routed || shape.groups != if decodes { 1 } else { 3 })
 }
 
 /// Each entry gives one variant: the best of its shapes.
 fn menu(space: Space) -> Vec<Vec<WarpgroupTiling>> {
-    let plain = |groups, slabs, columns| WarpgroupTiling::new(false, groups, slabs, columns);
-    let swapped = |groups, slabs, columns| WarpgroupTiling::new(true, groups, slabs, columns);
+    let plain = |groups, mma_rows, columns| WarpgroupTiling::new(false, groups, mma_rows, columns);
+    let swapped = |groups, mma_rows, columns| WarpgroupTiling::new(true, groups, mma_rows, columns);
     let paired = |shape: WarpgroupTiling| WarpgroupTiling { cluster: 2, ..shape };
     let routed = |columns| WarpgroupTiling { routed: true, ..swapped(2, 1, columns) };
     let mut menu = vec![
@@ -170,9 +171,9 @@ fn menu(space: Space) -> Vec<Vec<WarpgroupTiling>> {
             .map(paired)
             .into(),
         vec![plain(2, 1, 128), swapped(2, 1, 128)],
-        // For short sums, where storing would otherwise hold up the unit.
-        vec![WarpgroupTiling { alternating: true, ..paired(plain(2, 2, 128)) }],
-        // For sizes that the tiles above would divide badly among the processors.
+        // For short accumulators, where storing would otherwise hold up the tensor core.
+        vec![WarpgroupTiling { ping_pong: true, ..paired(plain(2, 2, 128)) }],
+        // For sizes that the tiles above would divide badly among the SMs.
         vec![swapped(2, 1, 256)],
         vec![swapped(2, 1, 176)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
@@ -180,7 +181,7 @@ fn menu(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
         vec![swapped(2, 1, 64)],
         vec![swapped(2, 1, 32)],
-        vec![WarpgroupTiling { resident: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
+        vec![WarpgroupTiling { blocks_per_sm: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
         vec![swapped(3, 1, 16)],
         vec![WarpgroupTiling { groups: 3, ..routed(16) }, routed(16)],
         vec![WarpgroupTiling { groups: 3, ..routed(144) }, routed(144), routed(64)],

@@ -5,22 +5,22 @@ use crate::decode::Matrix;
 use crate::lower::problem::Problem;
 use crate::tile::epilogue::warpgroup::store::TileStore;
 use crate::tile::mma::warpgroup::operands::WarpgroupOperands;
-use crate::tile::mma::warpgroup::packed::{GRAIN, lines_of};
+use crate::tile::mma::warpgroup::packed::{K_ALIGN, lines_of};
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::WarpgroupTiling;
-use crate::tile::operand::tma::{LINE_BYTES, SLICE_BYTES};
+use crate::tile::operand::tma::{LINE_BYTES, MMA_K_BYTES};
 use crate::tile::pipeline::{BARRIER_BYTES, Pipeline};
 use crate::tile::scheduler::routing::Routing;
 
 const MAX_STAGES: u32 = 8;
-/// With fewer stages of strips than these, a block loses more than it gains by leaving room.
+/// With fewer stages of packed tiles than these, a block loses more than it gains by leaving room.
 const SHARED_PROCESSOR_STAGES: u32 = 4;
 
 #[derive(Clone)]
 pub struct Plan<'p> {
     pub layout: StageLayout<'p>,
-    pub panel_ring: Pipeline,
-    pub strip_ring: Option<Pipeline>,
+    pub tile_pipeline: Pipeline,
+    pub packed_pipeline: Option<Pipeline>,
     pub output: TileStore,
     pub shared_bytes: u32,
     /// Of a producer and of a consumer, where they trade.
@@ -38,11 +38,11 @@ impl<'p> Plan<'p> {
             Some(depth) => vec![depth],
             None => preferred_depths(&problem, &operands, &shape),
         };
-        // Leaving room is not worth shorter steps, nor of use unless the next launch can fetch.
-        let can_fetch = operands.lefts_are_ready() && operands.scratch.before.is_empty();
-        let tries = if shape.resident > 1 { can_fetch.into() } else { depths.len() };
+        // Leaving room is not worth shorter k-tiles, nor of use unless the next launch can fetch.
+        let can_fetch = operands.a_operands_are_ready() && operands.scratch.before.is_empty();
+        let tries = if shape.blocks_per_sm > 1 { can_fetch.into() } else { depths.len() };
         let depths = depths.into_iter().filter(|depth| depth.is_multiple_of(least));
-        // PackedOperand take less room than wide panels, since two stages of them will do.
+        // Packed tiles take less room than wide TMA tiles, since two stages of them will do.
         let mut tries = depths.take(tries).flat_map(|depth| [(depth, true), (depth, false)]);
         tries.find_map(|tried| Plan::fit(StageLayout::new(&problem, &operands, shape, tried)?))
     }
@@ -50,38 +50,44 @@ impl<'p> Plan<'p> {
     /// Divides shared memory between the pipelines and the epilogue, and then the registers.
     fn fit(layout: StageLayout<'p>) -> Option<Plan<'p>> {
         let StageLayout { problem, shape, operands, stage_bytes, .. } = &layout;
-        let (decodes, is_wide) = (layout.decodes(), layout.has_wide_lefts());
+        let (decodes, is_wide) = (layout.decodes(), layout.has_wide_a_operands());
         let mut output = TileStore::new(problem, shape);
-        let codebooks: u32 = operands.lefts.iter().map(Matrix::codebook_bytes).sum();
-        let room = problem.arch.shared_bytes_among(shape.resident) - 2 * MAX_STAGES * BARRIER_BYTES;
+        let codebooks: u32 = operands.a_operands.iter().map(Matrix::codebook_bytes).sum();
+        let room =
+            problem.arch.shared_bytes_among(shape.blocks_per_sm) - 2 * MAX_STAGES * BARRIER_BYTES;
         let room = room.checked_sub(codebooks)?;
-        let per_step = layout.depth / layout.panel_depth;
+        let per_step = layout.depth / layout.stage_k;
         let stages =
             stage_counts(room.checked_sub(output.bytes())?, *stage_bytes, per_step, shape.stages)?;
-        let ring_bytes = [0, 1].map(|ring| stages[ring] * stage_bytes[ring]);
-        output.place(ring_bytes[0], room - ring_bytes[0] - ring_bytes[1]);
-        let starts = [0, ring_bytes[0] + output.bytes()];
-        let barriers = starts[1] + ring_bytes[1];
-        let [panel_ring, strip_ring] = [0, 1].map(|ring| Pipeline {
-            data: starts[ring],
-            barriers: barriers + ring as u32 * MAX_STAGES * BARRIER_BYTES,
-            stages: stages[ring],
-            stage_bytes: stage_bytes[ring],
-            cluster: [shape.cluster, 1][ring],
-            is_loaded_from: [layout.has_scale_tiles(), true][ring],
+        let pipeline_bytes = [0, 1].map(|pipeline| stages[pipeline] * stage_bytes[pipeline]);
+        output.place(pipeline_bytes[0], room - pipeline_bytes[0] - pipeline_bytes[1]);
+        let starts = [0, pipeline_bytes[0] + output.bytes()];
+        let barriers = starts[1] + pipeline_bytes[1];
+        let [tile_pipeline, packed_pipeline] = [0, 1].map(|pipeline| Pipeline {
+            data: starts[pipeline],
+            barriers: barriers + pipeline as u32 * MAX_STAGES * BARRIER_BYTES,
+            stages: stages[pipeline],
+            stage_bytes: stage_bytes[pipeline],
+            cluster: [shape.cluster, 1][pipeline],
+            is_loaded_from: [layout.has_scale_tiles(), true][pipeline],
         });
         let registers = Registers::new(&layout)?;
         // Decoding and promoting have a use for every register.
-        let has_spare = !decodes && operands.drain.is_none();
-        output.share(problem, &panel_ring, if has_spare { registers.spare } else { 0 }, !is_wide);
+        let has_spare = !decodes && operands.promotion.is_none();
+        output.share(
+            problem,
+            &tile_pipeline,
+            if has_spare { registers.spare } else { 0 },
+            !is_wide,
+        );
         let is_legal = shape.columns <= 256
             && (operands.elems[0].is_float() || shape.columns.is_multiple_of(16))
-            && (shape.resident == 1 || stages[1] >= SHARED_PROCESSOR_STAGES)
-            && !(shape.alternating && (decodes || is_wide || shape.groups != 2));
+            && (shape.blocks_per_sm == 1 || stages[1] >= SHARED_PROCESSOR_STAGES)
+            && !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Plan {
             layout,
-            panel_ring,
-            strip_ring: decodes.then_some(strip_ring),
+            tile_pipeline,
+            packed_pipeline: decodes.then_some(packed_pipeline),
             output,
             shared_bytes: barriers + 2 * MAX_STAGES * BARRIER_BYTES,
             registers: registers.traded(),
@@ -91,14 +97,14 @@ impl<'p> Plan<'p> {
     /// The side whose TMA tiles have a producer of their own, which need not wait for the launch before.
     pub fn early_side(&self) -> Option<usize> {
         let operands = &self.layout.operands;
-        let ready = [operands.lefts_are_ready(), operands.rights_are_ready()];
-        ready.into_iter().position(|is_ready| is_ready).filter(|_| self.strip_ring.is_none())
+        let ready = [operands.a_operands_are_ready(), operands.b_operands_are_ready()];
+        ready.into_iter().position(|is_ready| is_ready).filter(|_| self.packed_pipeline.is_none())
     }
 
     /// Tiles of `f32` leave room for few stages. Once a cluster has relieved L2, what limits them is
     /// how long a copy takes to arrive.
     pub fn waits_on_latency(&self) -> bool {
-        self.layout.has_wide_lefts() && self.layout.shape.cluster > 2
+        self.layout.has_wide_a_operands() && self.layout.shape.cluster > 2
     }
 }
 
@@ -120,21 +126,27 @@ impl Registers {
     /// `None` unless a consumer can keep its accumulators, two rounds of a decoded A, and B's scales.
     fn new(layout: &StageLayout) -> Option<Registers> {
         let StageLayout { shape, operands, .. } = layout;
-        let sums = shape.slabs * operands.dots.len() as u32 + u32::from(operands.drain.is_some());
-        let fragments =
-            shape.slabs * operands.lefts.len() as u32 * layout.round_depth * operands.elem_bytes()
-                / SLICE_BYTES;
-        let decoding =
-            if layout.decodes() || layout.has_wide_lefts() { (8 * fragments).min(32) } else { 0 };
+        let accumulators =
+            shape.mma_rows * operands.dots.len() as u32 + u32::from(operands.promotion.is_some());
+        let fragments = shape.mma_rows
+            * operands.a_operands.len() as u32
+            * layout.round_k
+            * operands.elem_bytes()
+            / MMA_K_BYTES;
+        let decoding = if layout.decodes() || layout.has_wide_a_operands() {
+            (8 * fragments).min(32)
+        } else {
+            0
+        };
         let scales = if layout.has_scale_tiles() { shape.columns / 4 } else { 0 };
-        let data = sums * shape.columns / 2 + scales + decoding;
+        let data = accumulators * shape.columns / 2 + scales + decoding;
         // A producer that computes addresses needs more than one that only starts copies.
         let producer = match layout.decodes() && !layout.has_scale_tiles() || shape.routed {
-            true if shape.resident > 1 => 32,
+            true if shape.blocks_per_sm > 1 => 32,
             true => 40,
             false => 24,
         };
-        let share = Registers::IN_SM / shape.resident / shape.threads() / 8 * 8;
+        let share = Registers::IN_SM / shape.blocks_per_sm / shape.threads() / 8 * 8;
         let consumer = (share + share.checked_sub(producer)? / shape.groups / 8 * 8).min(240);
         Some(Registers {
             share,
@@ -150,24 +162,24 @@ impl Registers {
     }
 }
 
-/// Depths of a step to try, best first. A step holds whole units of every buffer of codes.
+/// Depths of a k-tile to try, best first. A k-tile holds whole units of every buffer of codes.
 fn preferred_depths(
     problem: &Problem,
     operands: &WarpgroupOperands,
     shape: &WarpgroupTiling,
 ) -> Vec<u32> {
     let line = LINE_BYTES / operands.elem_bytes();
-    let formats = operands.lefts.iter().filter(|left| left.dense_elem().is_none());
+    let formats = operands.a_operands.iter().filter(|operand_a| operand_a.dense_elem().is_none());
     let units = formats.flat_map(|source| {
         let dims = source.matrix_dims().map_or([0, problem.kernel.summed], |(_, dims)| dims);
         let codes = source.analysis.code_buffers().into_iter().enumerate();
         codes.filter(|(_, holds_codes)| *holds_codes).filter_map(move |(buffer, _)| {
-            let (across, lines) = lines_of(source, buffer, dims)?;
-            Some(if across { lines.rows } else { lines.unit_depth })
+            let (mn_major, lines) = lines_of(source, buffer, dims)?;
+            Some(if mn_major { lines.rows } else { lines.unit_depth })
         })
     });
-    // Where drains overlap products, each step ends in one that does not.
-    let is_long = shape.is_narrow() || operands.drain.is_some_and(|depth| depth <= GRAIN);
+    // Where promotions overlap products, each k-tile ends in one that does not.
+    let is_long = shape.is_narrow() || operands.promotion.is_some_and(|depth| depth <= K_ALIGN);
     let (unit, wishes) = match (units.max().map(|unit| (unit, is_long)), shape.is_narrow()) {
         (Some((unit, true)), _) => (unit, [256, 128, 64]),
         (Some((unit, false)), _) => (unit, [128, 64, 64]),
@@ -182,7 +194,7 @@ fn preferred_depths(
     depths
 }
 
-/// How many stages of panels and of strips fit `room`. A step takes `per_step` of the first.
+/// How many stages of TMA tiles and of packed tiles fit `room`. A k-tile takes `per_step` of the first.
 fn stage_counts(room: u32, bytes: [u32; 2], per_step: u32, asked: Option<u32>) -> Option<[u32; 2]> {
     let fits = |stages: &[u32; 2]| stages[0] * bytes[0] + stages[1] * bytes[1] <= room;
     let mut stages = [asked.unwrap_or(3), if bytes[1] > 0 { 2 } else { 0 }];
@@ -190,15 +202,15 @@ fn stage_counts(room: u32, bytes: [u32; 2], per_step: u32, asked: Option<u32>) -
         return None;
     }
     loop {
-        // PackedOperand come from further away than panels, so they should reach twice as far ahead.
-        let strips_lag = (stages[1].max(1) - 1) * per_step < 2 * (stages[0] - 1)
+        // Packed tiles come from further away than TMA tiles, so they should reach twice as far ahead.
+        let packed_lag = (stages[1].max(1) - 1) * per_step < 2 * (stages[0] - 1)
             && (stages[0] > 3 || per_step <= 2 && stages[0] > 2);
-        let order = if strips_lag { [1, 0] } else { [0, 1] };
+        let order = if packed_lag { [1, 0] } else { [0, 1] };
         let may_grow = [asked.is_none(), bytes[1] > 0];
-        let grown = order.into_iter().filter(|&ring| may_grow[ring]).find_map(|ring| {
+        let grown = order.into_iter().filter(|&pipeline| may_grow[pipeline]).find_map(|pipeline| {
             let mut grown = stages;
-            grown[ring] += 1;
-            (grown[ring] <= MAX_STAGES && fits(&grown)).then_some(grown)
+            grown[pipeline] += 1;
+            (grown[pipeline] <= MAX_STAGES && fits(&grown)).then_some(grown)
         });
         match grown {
             Some(grown) => stages = grown,

@@ -90,7 +90,7 @@ impl<'l> Reduction<'l> {
         b.for_range(thread_index(b), partials.outputs, self.threads, |output| {
             let (point, is_inside) = self.output(output);
             b.when(is_inside, || {
-                let stored = position(Index::below(b.pinned(output), partials.outputs));
+                let stored = position(Index::below(b.no_hoist(output), partials.outputs));
                 let totals =
                     (0..partials.dots).map(|dot| partials.total(b, dot, &stored)).collect();
                 let run = Run::one(self.early.take().unwrap_or(point), b.bool(true), totals);

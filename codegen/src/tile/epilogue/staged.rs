@@ -15,7 +15,7 @@ use crate::tile::thread::{sync_block, thread_index};
 /// The part of a tile that passes through shared memory at a time.
 #[derive(Clone, Copy, Default)]
 pub struct EpilogueTile {
-    /// Subgroups, and instructions of each, down and along.
+    /// Warps, and instructions of each, down and along.
     warps: [u32; 2],
     repeats: [u32; 2],
     /// Rows and columns.
@@ -23,23 +23,23 @@ pub struct EpilogueTile {
 }
 
 impl EpilogueTile {
-    /// One that `room` bytes hold, or else the smallest. It keeps all subgroups busy if it can,
+    /// One that `room` bytes hold, or else the smallest. It keeps all warps busy if it can,
     /// and then is as wide as it can be.
     pub fn fit(plan: &BlockTiling, room: u32) -> EpilogueTile {
         let divisors = |count: u32| (1..=count).rev().filter(move |&d| count.is_multiple_of(d));
         let parts = |[down, along]: [u32; 2]| {
             divisors(along).flat_map(move |n| divisors(down).map(move |m| [m, n]))
         };
-        let shape = plan.method.instruction.shape;
-        let window = |warps: [u32; 2], repeats: [u32; 2]| EpilogueTile {
+        let shape = plan.method.atom.shape;
+        let epilogue_tile = |warps: [u32; 2], repeats: [u32; 2]| EpilogueTile {
             warps,
             repeats,
             size: [0, 1].map(|side| warps[side] * repeats[side] * shape[side]),
         };
         let mut windows = parts(plan.warps)
-            .flat_map(|warps| parts(plan.repeats).map(move |own| window(warps, own)));
-        let fits = |window: &EpilogueTile| window.bytes() * plan.dots <= room;
-        windows.find(fits).unwrap_or(window([1, 1], [1, 1]))
+            .flat_map(|warps| parts(plan.repeats).map(move |own| epilogue_tile(warps, own)));
+        let fits = |epilogue_tile: &EpilogueTile| epilogue_tile.bytes() * plan.dots <= room;
+        windows.find(fits).unwrap_or(epilogue_tile([1, 1], [1, 1]))
     }
 
     fn pitch(&self) -> u32 {
@@ -65,41 +65,43 @@ fn for_each_run(b: &Builder, threads: u32, size: [u32; 2], len: u32, visit: impl
 pub fn finish_staged(
     work: &WorkTile,
     multiplier: &BlockMma,
-    window: EpilogueTile,
+    epilogue_tile: EpilogueTile,
     split: Option<(&SplitK, Value)>,
 ) {
     let (launch, plan) = (work.launch, multiplier.tiling);
-    let (b, shape, dots) = (&launch.b, plan.method.instruction.shape, plan.dots as usize);
-    let passes = [0, 1].map(|side| plan.repeats[side] / window.repeats[side]);
-    let own = [0, 1].map(|side| window.repeats[side] * shape[side]);
+    let (b, shape, dots) = (&launch.b, plan.method.atom.shape, plan.dots as usize);
+    let passes = [0, 1].map(|side| plan.repeats[side] / epilogue_tile.repeats[side]);
+    let own = [0, 1].map(|side| epilogue_tile.repeats[side] * shape[side]);
     let offset = |dot: usize, [row, column]: [Index; 2]| {
-        row * window.pitch() + column * 4 + dot as u32 * window.bytes()
+        row * epilogue_tile.pitch() + column * 4 + dot as u32 * epilogue_tile.bytes()
     };
     let is_narrow = launch.problem.kernel.result_elem.bytes() < 4;
-    let len = if is_narrow && plan.sums() > 64 && own[1].is_multiple_of(LONG_RUN) {
+    let len = if is_narrow && plan.accumulators() > 64 && own[1].is_multiple_of(LONG_RUN) {
         LONG_RUN
     } else {
         RUN
     };
     let is_split = split.map_or(b.bool(false), |(split, _)| launch.holds(split.count.at_least(2)));
 
-    let turns = [0, 1].map(|side| plan.warps[side] / window.warps[side]);
+    let turns = [0, 1].map(|side| plan.warps[side] / epilogue_tile.warps[side]);
     let (pass_count, count) = (passes[0] * passes[1], passes[0] * passes[1] * turns[0] * turns[1]);
-    let seats = [0, 1].map(|side| multiplier.position[side].div_rem(b, window.warps[side]));
+    let seats = [0, 1].map(|side| multiplier.position[side].div_rem(b, epilogue_tile.warps[side]));
     let own_turn = (seats[0].0.clone() * turns[1] + seats[1].0.clone()) * pass_count;
 
     b.for_range(0, count, 1, |number| {
         for pass in 0..pass_count {
-            let first =
-                [pass / passes[1] * window.repeats[0], pass % passes[1] * window.repeats[1]];
-            let cells =
-                (0..window.repeats[0]).flat_map(|i| (0..window.repeats[1]).map(move |j| [i, j]));
+            let first = [
+                pass / passes[1] * epilogue_tile.repeats[0],
+                pass % passes[1] * epilogue_tile.repeats[1],
+            ];
+            let cells = (0..epilogue_tile.repeats[0])
+                .flat_map(|i| (0..epilogue_tile.repeats[1]).map(move |j| [i, j]));
             b.when(b.eq(number, (own_turn.clone() + pass).value(b)), || {
                 for (cell, dot) in cells.flat_map(|cell| (0..dots).map(move |dot| (cell, dot))) {
                     let corner = [0, 1]
                         .map(|side| seats[side].1.clone() * own[side] + cell[side] * shape[side]);
                     let repeat = [0, 1].map(|side| first[side] + cell[side]);
-                    multiplier.store(dot, repeat, offset(dot, corner), window.pitch());
+                    multiplier.store(dot, repeat, offset(dot, corner), epilogue_tile.pitch());
                 }
             });
         }
@@ -107,11 +109,11 @@ pub fn finish_staged(
         let (turn, pass) = Index::below(number, count).div_rem(b, pass_count);
         let turn: [Index; 2] = turn.div_rem(b, turns[1]).into();
         let pass: [Index; 2] = pass.div_rem(b, passes[1]).into();
-        for_each_run(b, plan.threads(), window.size, len, |row, column| {
+        for_each_run(b, plan.threads(), epilogue_tile.size, len, |row, column| {
             let staged = [row, column];
             let [row, column] = [0, 1].map(|side| {
                 let (seat, within) = staged[side].div_rem(b, own[side]);
-                let subgroup = turn[side].clone() * window.warps[side] + seat;
+                let subgroup = turn[side].clone() * epilogue_tile.warps[side] + seat;
                 (subgroup * passes[side] + pass[side].clone()) * own[side] + within
             });
             b.when(work.contains([&row, &column]), || {
@@ -122,16 +124,16 @@ pub fn finish_staged(
                         .map(|i| b.bitcast(word(i ^ multiplier.column_flip()).load(b)))
                         .collect()
                 };
-                let (sums, column) =
+                let (accumulators, column) =
                     ((0..dots).map(load).collect::<Vec<_>>(), work.column(&column));
                 let set_aside = || {
-                    for (&(split, part), (dot, sums)) in
-                        split.iter().cycle().zip(sums.iter().enumerate())
+                    for (&(split, part), (dot, accumulators)) in
+                        split.iter().cycle().zip(accumulators.iter().enumerate())
                     {
-                        split.store(launch, part, dot, work.flat_row(&row), &column, sums);
+                        split.store(launch, part, dot, work.flat_row(&row), &column, accumulators);
                     }
                 };
-                let whole = || finish_run(launch, &work.point(0, &row, 1), &column, &sums);
+                let whole = || finish_run(launch, &work.point(0, &row, 1), &column, &accumulators);
                 b.branch(is_split, set_aside, whole);
             });
         });

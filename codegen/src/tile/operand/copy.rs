@@ -136,7 +136,7 @@ impl PackedCopy<'_> {
         let (b, &PackedTile { run_bytes, align, lines, pitch, offset, .. }) =
             (&self.launch.b, self.tile);
         let ([from, stride, bytes], present) =
-            (self.extent(b.pinned(self.corner[1])), b.pinned(self.lines()));
+            (self.extent(b.no_hoist(self.corner[1])), b.no_hoist(self.lines()));
         let (chunks, period) =
             ((run_bytes + COPY_BYTES - align).div_ceil(COPY_BYTES), COPY_BYTES / align);
         let lanes = chunks.min(copiers / period);

@@ -1,4 +1,4 @@
-//! A dense tensor as the copy engine sees it: a stack of matrices, each side of which may be
+//! A dense tensor as the TMA sees it: a stack of matrices, each side of which may be
 //! several of the kernel's dimensions.
 
 use gemmc_bundle::{Check, Formula, TensorMap};
@@ -80,7 +80,7 @@ impl TensorView {
         self
     }
 
-    /// The same with the need of a store, which writes 16 bytes at a time even at an edge.
+    /// The same with the precondition of a store, which writes 16 bytes at a time even at an edge.
     pub fn stored(mut self) -> TensorView {
         let holds = (&self.map.extents[0] * self.map.elem_bytes).is_multiple_of(16);
         let text = "the result's rows are whole units of 16 bytes".into();

@@ -1,4 +1,4 @@
-//! A dense operand that the matrix unit reads straight from shared memory.
+//! A dense operand that the tensor core reads straight from shared memory.
 
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Builder, HopperOp, SharedOperand, Special, Value};
@@ -18,7 +18,7 @@ pub const OFFSETS: u32 = 8;
 /// Bytes in a swizzled line.
 pub const LINE_BYTES: u32 = 128;
 /// Bytes along K that one product takes.
-pub const SLICE_BYTES: u32 = 32;
+pub const MMA_K_BYTES: u32 = 32;
 
 /// A stage holds it as boxes of lines. Lines run along K, or across it if `transposed`.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub struct TmaTile {
 }
 
 impl TmaTile {
-    /// A panel of `count` along the dimensions `side` by `depth` along `k`.
+    /// A TMA tile of `count` along the dimensions `side` by `depth` along `k`.
     pub fn new(
         source: &Source,
         (side, count): (&[DimId], u32),
@@ -42,7 +42,7 @@ impl TmaTile {
     ) -> Option<TmaTile> {
         let elem_bytes = source.dense_elem()?.bytes();
         let per_line = LINE_BYTES / elem_bytes;
-        let panel = |transposed: bool, dims: [&[DimId]; 2], along: u32, lines: u32| {
+        let tma_tile = |transposed: bool, dims: [&[DimId]; 2], along: u32, lines: u32| {
             let fits = along.is_multiple_of(per_line) && lines.is_multiple_of(8 * sharers);
             let view = TensorView::new(source, dims, [per_line, lines / sharers])?;
             (fits && lines / sharers <= MAX_BOX).then_some(TmaTile {
@@ -54,8 +54,8 @@ impl TmaTile {
                 sharers,
             })
         };
-        panel(false, [&[k], side], depth, count)
-            .or_else(|| panel(true, [side, &[k]], count, depth).filter(|_| elem_bytes == 2))
+        tma_tile(false, [&[k], side], depth, count)
+            .or_else(|| tma_tile(true, [side, &[k]], count, depth).filter(|_| elem_bytes == 2))
     }
 
     pub fn bytes(&self) -> u32 {
@@ -67,12 +67,12 @@ impl TmaTile {
         SharedOperand { swizzle_bytes: LINE_BYTES, stride_bytes: 8 * LINE_BYTES, transposed }
     }
 
-    /// Bytes from one slab of 64 to the next.
-    pub fn slab_bytes(&self) -> u32 {
+    /// Bytes from one MMA row of 64 to the next.
+    pub fn mma_row_bytes(&self) -> u32 {
         LINE_BYTES * if self.transposed { self.lines } else { 64 }
     }
 
-    /// Bytes from the panel's start to the operand that is `along` bytes into its depth.
+    /// Bytes from the TMA tile's start to the operand that is `along` bytes into its depth.
     pub fn offset_of(&self, b: &Builder, along: Value) -> Value {
         if self.transposed {
             return b.mul(along, LINE_BYTES / self.elem_bytes);
@@ -80,18 +80,18 @@ impl TmaTile {
         b.add(b.mul(b.div(along, LINE_BYTES), self.lines * LINE_BYTES), b.rem(along, LINE_BYTES))
     }
 
-    /// Starts the copies of the panel whose first element is at `corner`: along its side, then K.
+    /// Starts the copies of the TMA tile whose first element is at `corner`: along its side, then K.
     pub fn load(
         &self,
         launch: &Launch,
-        slot: Stage,
+        stage: Stage,
         corner: [Value; 2],
         batch: &Point,
         streamed: bool,
     ) {
         let (b, map, multicast) = (&launch.b, self.view.bind(launch), self.sharers > 1);
         for (offset, coordinates) in self.shares(launch, corner, batch) {
-            let mut args = [vec![b.add(slot.data, offset), slot.full], coordinates].concat();
+            let mut args = [vec![b.add(stage.data, offset), stage.full], coordinates].concat();
             args.extend(multicast.then(|| b.word((1 << self.sharers) - 1)));
             issue(b, HopperOp::TensorLoad { map, multicast, streamed }, &args);
         }
@@ -108,7 +108,7 @@ impl TmaTile {
         }
     }
 
-    /// This block's share of each box: its offset in the panel, and its coordinates.
+    /// This block's share of each box: its offset in the TMA tile, and its coordinates.
     fn shares(
         &self,
         launch: &Launch,
@@ -128,8 +128,8 @@ impl TmaTile {
     }
 }
 
-/// The scales or sums of a quantized right operand. A stage holds a line of `f32` for each group,
-/// or one slice for each column where they are an operand of the unit.
+/// The scales or accumulators of a quantized B operand. A stage holds a line of `f32` for each group,
+/// or one k-step for each column where they are an operand of the tensor core.
 #[derive(Clone)]
 pub struct ScaleTile {
     pub view: TensorView,
@@ -141,9 +141,9 @@ pub struct ScaleTile {
 
 impl ScaleTile {
     /// The span of their swizzle, as an operand.
-    pub const ALIGN: u32 = 8 * SLICE_BYTES;
+    pub const ALIGN: u32 = 8 * MMA_K_BYTES;
     pub const LAYOUT: SharedOperand = SharedOperand {
-        swizzle_bytes: SLICE_BYTES,
+        swizzle_bytes: MMA_K_BYTES,
         stride_bytes: ScaleTile::ALIGN,
         transposed: None,
     };
@@ -187,12 +187,12 @@ impl ScaleTile {
         b.mul(self.line(b, depth), self.line_bytes)
     }
 
-    pub fn load(&self, launch: &Launch, slot: Stage, [first, k]: [Value; 2], batch: &Point) {
+    pub fn load(&self, launch: &Launch, stage: Stage, [first, k]: [Value; 2], batch: &Point) {
         let (b, map) = (&launch.b, self.view.bind(launch));
         let corner =
             if self.is_operand { [self.line(b, k), first] } else { [first, self.line(b, k)] };
         let coordinates = self.view.coordinates(launch, corner, batch);
-        let args = [vec![slot.data, slot.full], coordinates].concat();
+        let args = [vec![stage.data, stage.full], coordinates].concat();
         issue(b, HopperOp::TensorLoad { map, multicast: false, streamed: false }, &args);
     }
 }

@@ -7,7 +7,7 @@ use gemmc_ir::{Special, Value};
 use super::rows::{PREPASS_THREADS, Row, Rows, SHORT_PIECE};
 use crate::index::Index;
 use crate::lower::launch::Launch;
-use crate::lower::problem::{Problem, processors};
+use crate::lower::problem::{Problem, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::tile::feed::pack;
@@ -49,7 +49,7 @@ pub fn cast_operand(
 fn along_rows(launch: &Launch, rows: &Rows, visit: impl Fn(&Row, Value)) -> Formula {
     let (b, runs) = (&launch.b, launch.problem.k().ceil_div(SHORT_PIECE));
     // Starting a block takes longer than one pass of it, so there are no more than fill the device.
-    let enough = processors() * (RESIDENT_BLOCKS * PREPASS_THREADS / TEAM) / rows.count.max(1);
+    let enough = sm_count() * (RESIDENT_BLOCKS * PREPASS_THREADS / TEAM) / rows.count.max(1);
     let teams_in_row = runs.ceil_div(TEAM).min(enough.max(PREPASS_THREADS / TEAM)).max(1);
     let (thread, divisor) = (b.special(Special::ThreadIndex), launch.word(&teams_in_row));
     let team =

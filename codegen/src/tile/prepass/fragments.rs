@@ -30,7 +30,7 @@ const FACTORS: u32 = 2 * SECOND_VECTORS;
 pub const RECORD_BYTES: u32 = FACTORS + 2 * 4 * RECORD_LINES;
 
 pub struct Records {
-    /// 0 for the product's rows, which are the unit's A, and 1 for its columns.
+    /// 0 for the product's rows, which are the tensor core's A, and 1 for its columns.
     side: usize,
     source: Source,
     offset: Formula,
@@ -40,7 +40,7 @@ pub struct Records {
 
 /// What a lane holds of one record.
 pub struct HeldRecord {
-    /// For rows, the unit's A at each half of the group. For columns, each half of them as two B.
+    /// For rows, the tensor core's A at each half of the group. For columns, each half of them as two B.
     pub codes: [Vec<Value>; 2],
     /// As bits, for each line of the lane's sums: the scales, and then the rows' sums of codes or
     /// the columns' offsets.
@@ -68,10 +68,10 @@ impl Records {
         let first = b.mul(b.special(Special::BlockIndex), subgroups);
         let task = b.add(first, b.special(Special::SubgroupIndex));
         let [rows, columns] = both.each_ref().map(|it| launch.word(it.count()));
-        b.when(b.lt(task, rows), || both[0].write(&launch, b.pinned(task)));
+        b.when(b.lt(task, rows), || both[0].write(&launch, b.no_hoist(task)));
         // For a task of the rows, this wraps around.
         let task = b.sub(task, rows);
-        b.when(b.lt(task, columns), || both[1].write(&launch, b.pinned(task)));
+        b.when(b.lt(task, columns), || both[1].write(&launch, b.no_hoist(task)));
         scratch.before.push(launch.finish((both[0].count() + both[1].count()).ceil_div(subgroups)));
         both
     }
@@ -93,7 +93,7 @@ impl Records {
         [0u32, 2].map(|half| pair.clone() * 4 + odd.clone() + half)
     }
 
-    /// Has a subgroup write a record. Lines past the last repeat it.
+    /// Has a warp write a record. Lines past the last repeat it.
     fn write(&self, launch: &Launch, record: Value) {
         let (b, problem, groups) = (&launch.b, launch.problem, launch.word(&self.groups));
         let lane = Index::below(b.special(Special::LaneIndex), WARP_SIZE);

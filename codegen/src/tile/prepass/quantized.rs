@@ -39,7 +39,7 @@ pub struct Quantized {
 pub enum GroupSums {
     Unwanted,
     LikeScales,
-    /// As two `tf32` parts, each contiguous along the groups, for a matrix unit to multiply.
+    /// As two `tf32` parts, each contiguous along the groups, for a tensor core to multiply.
     Split,
 }
 
@@ -70,7 +70,7 @@ pub fn quantize_operand(
     Some(quantized)
 }
 
-/// Like [`quantize_operand`], for a unit that wants the factors of neighbouring rows together.
+/// Like [`quantize_operand`], for a tensor core that wants the factors of neighbouring rows together.
 pub fn quantize_arranged(
     problem: &Problem,
     scratch: &mut Scratch,
@@ -110,7 +110,7 @@ pub fn quantize_arranged(
     Some(quantized)
 }
 
-/// Where a row's factor lies: a lane of a matrix unit has two of every eight rows, and finds four
+/// Where a row's factor lies: a lane of a tensor core has two of every eight rows, and finds four
 /// factors together.
 fn interleaved(b: &Builder, row: Value) -> Value {
     let moved = b.or(b.shl(b.and(row, 6), 1), b.shr(b.and(row, 8), 2));

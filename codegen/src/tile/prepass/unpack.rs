@@ -16,7 +16,7 @@ use crate::tile::quantize::{Quantizer, largest_in_team};
 use crate::tile::thread::{WARP_SIZE, across_lanes};
 
 /// The lanes that share a group of codes, so that each stores 16 bytes. K is a multiple of 256, so
-/// the runs of a row fill whole subgroups.
+/// the runs of a row fill whole warps.
 const TEAM: u32 = 4;
 
 /// The run of codes whose products are scaled together.
@@ -129,7 +129,7 @@ fn for_each_run(
     let first = b.mul(b.special(Special::BlockIndex), PREPASS_THREADS);
     let task = b.add(first, b.special(Special::ThreadIndex));
     b.when(b.lt(task, launch.word(&all)), || {
-        let (task, in_row) = (b.pinned(task), launch.word(&in_row));
+        let (task, in_row) = (b.no_hoist(task), launch.word(&in_row));
         let row = launch.unflatten(&outer, &Index::of(b.div(task, in_row)));
         let number = Index::of(b.rem(task, in_row));
         let point = |i| row.with(problem.kernel.summed, number.clone() * run + i);

@@ -1,6 +1,6 @@
 //! Deals tiles to workers, which are persistent blocks or clusters.
 //!
-//! Tiles that would leave a last wave part empty come first, and are shared: their steps along K
+//! Tiles that would leave a last wave part empty come first, and are shared: their k-tiles along K
 //! are laid end to end, and each worker takes an equal run. The other tiles are dealt whole.
 
 use gemmc_bundle::{Check, Formula};
@@ -9,15 +9,15 @@ use gemmc_ir::{HopperOp, Special, Value};
 use super::routing::Routing;
 use super::work::{TileGrid, WorkTile};
 use crate::lower::launch::Launch;
-use crate::lower::problem::{Problem, processors};
+use crate::lower::problem::{Problem, sm_count};
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::thread::issue;
 
-/// The last to finish a tile adds up its pieces alone, so more than these gain nothing.
+/// The last to finish a tile adds up its partial tiles alone, so more than these gain nothing.
 const MAX_PIECES: u32 = 8;
 /// A wave covers this many rows before it moves on along the columns, so that what it reads at
 /// once is roughly square and stays in L2.
-const BAND_ROWS: u32 = 2048;
+const WARP_ROWS_ROWS: u32 = 2048;
 /// Nanoseconds that a worker loses by handing over in the middle of a run.
 const RUNS_DELAY: u32 = 4000;
 /// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
@@ -26,17 +26,17 @@ const PLACING: u32 = 3000;
 #[derive(Clone)]
 pub struct Persistent {
     pub grid: TileGrid,
-    /// Idle blocks make up one for each processor, or two of the next launch would share one.
+    /// Idle blocks make up one for each SM, or two of the next launch would share one.
     fills_device: bool,
     pub tiles: Formula,
     pub steps: Formula,
     pub shared_tiles: Formula,
-    /// What a shared tile counts as: its steps, or more if runs are to start with tiles.
+    /// What a shared tile counts as: its k-tiles, or more if runs are to start with tiles.
     span: Formula,
     /// The length of a worker's run.
     pub quota: Formula,
     pub workers: Formula,
-    /// Nanoseconds of the busiest worker's steps, with what sharing costs it.
+    /// Nanoseconds of the busiest worker's k-tiles, with what sharing costs it.
     pub load: Formula,
     /// Tiles of the busiest worker.
     pub waves: Formula,
@@ -46,7 +46,7 @@ pub struct Persistent {
 #[derive(Clone, Copy)]
 pub enum StreamK {
     Never,
-    /// In this many pieces at most, while there are workers to spare.
+    /// In this many partial tiles at most, while there are workers to spare.
     Pieces(u32),
     /// Where it pays.
     Weighed,
@@ -67,25 +67,25 @@ impl Persistent {
     pub fn new(
         problem: &Problem,
         (mut grid, depth): (TileGrid, u32),
-        (sharing, times): (StreamK, StreamKCosts),
+        (stream_k, times): (StreamK, StreamKCosts),
         [flat, fills_device]: [bool; 2],
     ) -> Persistent {
         let (counts, tiles, cluster) = (grid.counts.clone(), grid.tiles(), grid.cluster);
-        // Processors come in groups of an even number, which larger clusters cannot fill.
-        let usable = if cluster > 2 { processors() - processors() / 11 } else { processors() };
+        // SMs come in groups of an even number, which larger clusters cannot fill.
+        let usable = if cluster > 2 { sm_count() - sm_count() / 11 } else { sm_count() };
         let (steps, available) = (problem.k().ceil_div(depth), (usable / cluster).max(1));
         let waves = tiles.ceil_div(&available);
         let whole = &waves * &steps * times.step;
-        let (limit, handover) = match sharing {
+        let (limit, fix_up) = match stream_k {
             StreamK::Never => (1, 0),
             StreamK::Pieces(limit) => (limit, 0),
             StreamK::Weighed => (MAX_PIECES, times.fix_up / 2),
         };
-        // Equal pieces keep workers in step along K, so they share what they read.
+        // Equal partial tiles keep workers in step along K, so they share what they read.
         let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
         let piece = steps.ceil_div(&pieces);
-        let in_pieces = &waves * &piece * times.step + (pieces + 2) * handover;
-        // With a full wave beside the leftover tiles, no tile falls into many pieces.
+        let in_pieces = &waves * &piece * times.step + (pieces + 2) * fix_up;
+        // With a full wave beside the leftover tiles, no tile falls into many partial tiles.
         let leftover = tiles.min(&tiles % &available + &available);
         let shared_steps = (&leftover * &steps).ceil_div(&available);
         // Runs are out of step, so they share only what stays in L2: one side at least.
@@ -96,9 +96,9 @@ impl Persistent {
         let run = (&tiles * &steps).ceil_div(&available);
         let in_runs = run * times.step
             + misses * &shared_steps * times.miss
-            + (&available / &tiles + 2) * handover
+            + (&available / &tiles + 2) * fix_up
             + RUNS_DELAY;
-        let weighed = matches!(sharing, StreamK::Weighed);
+        let weighed = matches!(stream_k, StreamK::Weighed);
         let runs = (&tiles * MAX_PIECES).at_least(&available)
             & bytes(0).min(bytes(1)).at_most(CACHED_BYTES)
             & (&in_runs + 1).at_most(whole.min(&in_pieces))
@@ -110,7 +110,7 @@ impl Persistent {
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
         let load = whole.min(in_pieces).min(runs.select(in_runs, &whole));
-        let height = (BAND_ROWS / (grid.tile[0] * cluster)).max(1);
+        let height = (WARP_ROWS_ROWS / (grid.tile[0] * cluster)).max(1);
         // One wave reads everything at once, so the tiles that share the wider operand go together.
         grid.group =
             Some(if flat { tiles.at_most(&available).select(1, height) } else { height.into() });
@@ -129,20 +129,20 @@ impl Persistent {
     }
 
     pub fn blocks(&self) -> Formula {
-        if self.fills_device { processors() } else { &self.workers * self.grid.cluster }
+        if self.fills_device { sm_count() } else { &self.workers * self.grid.cluster }
     }
 
-    /// The tiles of one batch that read each panel of a side.
+    /// The tiles of one batch that read each TMA tile of a side.
     pub fn readers(&self, side: usize) -> &Formula {
         &self.grid.counts[1 - side]
     }
 
-    /// Whether all that read a panel of a side do so at about the same time.
+    /// Whether all that read a TMA tile of a side do so at about the same time.
     pub fn reads_at_once(&self, side: usize) -> Formula {
-        let [down, across] = &self.grid.counts;
+        let [down, mn_major] = &self.grid.counts;
         let height = self.grid.group.as_ref().unwrap_or(down);
         let together = match side {
-            0 => (down.min(height) * across).at_most(&self.workers),
+            0 => (down.min(height) * mn_major).at_most(&self.workers),
             _ => down.at_most(height),
         };
         together & self.grid.batches.equals(1) & self.shared_tiles.equals(0)
@@ -156,7 +156,7 @@ impl Persistent {
         launch.b.div(launch.b.special(Special::BlockIndex), self.grid.cluster)
     }
 
-    /// Where a worker's run starts and stops among the shared steps, and its first whole tile.
+    /// Where a worker's run starts and stops among the shared k-tiles, and its first whole tile.
     fn share(&self, launch: &Launch) -> [Value; 3] {
         let (b, worker) = (&launch.b, self.worker(launch));
         let [shared, span, quota] =
@@ -194,7 +194,7 @@ impl Persistent {
         b.repeat_while(header, |(at, whole)| {
             let [tile, first, end] = [whole, b.word(0), steps].map(|value| b.var(value));
             let take_shared = || {
-                let at = b.pinned(at);
+                let at = b.no_hoist(at);
                 let index = b.div(at, span);
                 let origin = b.mul(index, span);
                 b.set(tile, index);
@@ -239,7 +239,7 @@ impl Persistent {
         });
     }
 
-    /// The first and last workers that have a piece of a shared tile.
+    /// The first and last workers that have a partial tile of a shared tile.
     pub fn sharers(&self, launch: &Launch, tile: Value) -> [Value; 2] {
         let b = &launch.b;
         let origin = b.mul(tile, launch.word(&self.span));

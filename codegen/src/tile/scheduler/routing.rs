@@ -68,7 +68,7 @@ impl Routing {
         routing
     }
 
-    /// The need that a word can count the rows.
+    /// The precondition that a word can count the rows.
     pub fn rows_fit(&self) -> Check {
         Check { holds: self.rows.at_most(MAX_EXTENT), text: "there are under 2^31 rows".into() }
     }

@@ -1,4 +1,4 @@
-//! SplitK-K: partial sums meet in the workspace and are added in a fixed order, by the last block
+//! Split-K: partial sums meet in the workspace and are added in a fixed order, by the last block
 //! to arrive or by a second launch. Nothing ever waits for another block.
 
 use gemmc_bundle::{COUNTER_BYTES, Check, Formula, Step};
@@ -52,7 +52,7 @@ impl SplitK {
         split
     }
 
-    /// The need that each of `tiles` has a counter.
+    /// The precondition that each of `tiles` has a counter.
     pub fn has_counters(tiles: &Formula) -> Check {
         Check {
             holds: tiles.at_most(COUNTERS),

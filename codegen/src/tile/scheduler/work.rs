@@ -74,15 +74,15 @@ impl TileGrid {
         entry: Option<RoutedTile>,
     ) -> WorkTile<'l> {
         let (b, problem, one) = (&launch.b, launch.problem, Formula::Const(1));
-        let (down, across) =
+        let (down, mn_major) =
             (&self.counts[0], if entry.is_some() { &one } else { &self.counts[1] });
         let (flat_batch, in_batch) = match problem.batches.is_empty() {
             true => (b.word(0), index),
-            false => divide(b, index, launch.word(down * across)),
+            false => divide(b, index, launch.word(down * mn_major)),
         };
         let coordinate = match &self.group {
             Some(height) => {
-                let (group, within) = divide(b, in_batch, launch.word(down.min(height) * across));
+                let (group, within) = divide(b, in_batch, launch.word(down.min(height) * mn_major));
                 let (top, height) = (b.mul(group, launch.word(height)), launch.word(height));
                 let (column, row) = divide(b, within, b.min(b.sub(launch.word(down), top), height));
                 [b.add(top, row), column]
@@ -91,7 +91,7 @@ impl TileGrid {
                 // Where there is one row of tiles, a division would only delay the first loads.
                 let (down, place) = (launch.word(down), [b.word(0), in_batch].map(|it| b.var(it)));
                 b.when(b.ne(down, 1), || {
-                    let (column, row) = divide(b, b.pinned(in_batch), down);
+                    let (column, row) = divide(b, b.no_hoist(in_batch), down);
                     place.iter().zip([row, column]).for_each(|(&var, at)| b.set(var, at));
                 });
                 place.map(|var| b.get(var))

@@ -179,3 +179,39 @@ pub(super) fn add(
         run(Step { factors, sides, planes, words, first_word, bits }, used, sums);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// `start` plus the products of some pairs of `f16`s, in an instruction that is 16 deep.
+    fn sum(rounding: Rounding, start: f32, pairs: &[[f32; 2]]) -> f32 {
+        let factors = [1, BLOCK].map(|side| {
+            let (mut values, mut factors) = (vec![0.0; 16 * side], Factors::default());
+            for (k, pair) in pairs.iter().enumerate() {
+                values[(k % 2 * 8 + k / 2) * side] = pair[usize::from(side > 1)];
+            }
+            factors.set(&values, Elem::F16);
+            factors
+        });
+        let mut sums = [start; BLOCK];
+        add(rounding, &factors, Elem::F16, [&[true], &[true]], &mut sums);
+        sums[0]
+    }
+
+    #[test]
+    fn nvidias_tensor_cores_cut_off_small_terms_and_the_result() {
+        let (unit, small) = (f32::EPSILON, [[2f32.powi(-12), 2f32.powi(-13)]; 8]);
+        assert_eq!(sum(Rounding::Ampere, 1.0, &small), 1.0);
+        assert_eq!(sum(Rounding::Hopper, 1.0, &small), 1.0 + 2.0 * unit);
+        assert_eq!(sum(Rounding::Hopper, 1.0, &small[..7]), 1.0 + unit);
+    }
+
+    #[test]
+    fn rdna3_misses_a_sum_of_small_integers_of_both_signs() {
+        let pairs = [[3.0, 8.0], [8.0, 4.0]];
+        assert_eq!(sum(Rounding::Rdna3, 1.0, &pairs), 57.0);
+        let missed = sum(Rounding::Rdna3, -1.0, &pairs);
+        assert!(missed != 55.0 && (missed - 55.0).abs() < 1e-5, "{missed}");
+    }
+}

@@ -13,7 +13,7 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::Evaluator;
-use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, SLAB, WarpgroupTiling};
+use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, WGMMA_M, WarpgroupTiling};
 use crate::tile::scheduler::work::WorkTile;
 use crate::tile::thread::WARP_SIZE;
 
@@ -26,7 +26,7 @@ pub struct Broadcast {
     param: ParamId,
     source: Source,
     half: Option<Half>,
-    /// Then a subgroup's lanes hold the columns between them. Otherwise each holds its own rows.
+    /// Then a warp's lanes hold the columns between them. Otherwise each holds its own rows.
     along_columns: bool,
     pub registers: u32,
 }
@@ -52,7 +52,7 @@ impl Broadcast {
             let half = Half::of(source.dense_elem()?);
             let is_plain = half.is_some() || source.dense_elem() == Some(Elem::F32);
             let registers =
-                if along_columns { shape.columns.div_ceil(WARP_SIZE) } else { 2 * shape.slabs };
+                if along_columns { shape.columns.div_ceil(WARP_SIZE) } else { 2 * shape.mma_rows };
             // One as large as the result may be the result's own buffer.
             let suits =
                 is_plain && down != along_columns && source.dims != problem.kernel.result_dims;
@@ -65,7 +65,7 @@ impl Broadcast {
     /// Starts the loads. Positions past the result repeat its last.
     pub fn load(&self, launch: &Launch, place: &WorkTile, shape: &WarpgroupTiling) -> Held<'_> {
         let (b, problem) = (&launch.b, launch.problem);
-        let lane = b.pinned(b.special(Special::LaneIndex));
+        let lane = b.no_hoist(b.special(Special::LaneIndex));
         let row = b.sum(place.origin[0].value(b), [shape.first_row(b), b.div(lane, 4)]);
         let (dims, first, size) = match self.along_columns {
             true => (&problem.columns, b.add(place.origin[1].value(b), lane), problem.n()),
@@ -76,7 +76,7 @@ impl Broadcast {
             let past = if self.along_columns {
                 number * WARP_SIZE
             } else {
-                number / 2 * SLAB + number % 2 * 8
+                number / 2 * WGMMA_M + number % 2 * 8
             };
             let at = Index::of(b.min(b.add(first, past), last));
             let point = place.batch.and(&launch.unflatten(dims, &at));
@@ -87,22 +87,27 @@ impl Broadcast {
 }
 
 impl Held<'_> {
-    /// A thread's element for each of some of its `sums` of a slab. Whole subgroups run it.
-    pub fn read(&self, b: &Builder, slab: u32, sums: Range<usize>) -> (ParamId, Vec<Value>) {
+    /// A thread's element for each of some of its `accumulators` of a MMA row. Whole warps run it.
+    pub fn read(
+        &self,
+        b: &Builder,
+        mma_row: u32,
+        accumulators: Range<usize>,
+    ) -> (ParamId, Vec<Value>) {
         let float = |word: Value| match self.input.half {
             Some(half) => b.alu(Alu::UnpackHalf { half, high: false }, &[word]),
             None => b.bitcast(word),
         };
-        let own = b.mul(b.rem(b.pinned(b.special(Special::LaneIndex)), 4), 2);
+        let own = b.mul(b.rem(b.no_hoist(b.special(Special::LaneIndex)), 4), 2);
         let of_column = |sum: usize| {
-            let across = ACCUMULATORS.offset(sum)[1];
-            let word = self.words[(across / WARP_SIZE) as usize];
-            float(b.shuffle(Shuffle::Index, word, b.add(own, across % WARP_SIZE)))
+            let mn_major = ACCUMULATORS.offset(sum)[1];
+            let word = self.words[(mn_major / WARP_SIZE) as usize];
+            float(b.shuffle(Shuffle::Index, word, b.add(own, mn_major % WARP_SIZE)))
         };
         let four = |first: usize| match self.input.along_columns {
             true => [first, first + 1].map(of_column).repeat(2),
-            false => [0, 0, 1, 1].map(|row| float(self.words[2 * slab as usize + row])).to_vec(),
+            false => [0, 0, 1, 1].map(|row| float(self.words[2 * mma_row as usize + row])).to_vec(),
         };
-        (self.input.param, sums.step_by(4).flat_map(four).collect())
+        (self.input.param, accumulators.step_by(4).flat_map(four).collect())
     }
 }

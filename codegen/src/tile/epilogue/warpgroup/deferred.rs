@@ -1,14 +1,14 @@
-//! A tile's last chunks wait in registers, and are stored during the next tile's first steps.
-//! Otherwise the unit would be idle until staging had room for them.
+//! A tile's last chunks wait in registers, and are stored during the next tile's first k-tiles.
+//! Otherwise the tensor core would be idle until staging had room for them.
 
 use gemmc_ir::{Value, Var};
 
 use super::staging::Staging;
 use crate::lower::launch::Launch;
-use crate::tile::mma::warpgroup::tiling::SLAB;
+use crate::tile::mma::warpgroup::tiling::WGMMA_M;
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
 
-/// The least and the most steps from the store of one chunk to that of the next. Stores that come
+/// The least and the most k-tiles from the store of one chunk to that of the next. Stores that come
 /// close together hold up the loads.
 const SPACING: [u32; 2] = [2, 4];
 
@@ -18,7 +18,7 @@ pub struct Deferred<'a> {
     /// The number of the first chunk that waits, and a thread's words of each.
     first: u32,
     words: Vec<Vec<Var>>,
-    /// The coordinates of the subgroup's chunk 0.
+    /// The coordinates of the warp's chunk 0.
     origin: Vec<Var>,
     /// That of this tile's stores, or 0 if nothing waits.
     spacing: Var,
@@ -61,7 +61,7 @@ impl<'a> Deferred<'a> {
         b.when(b.eq(b.get(self.spacing), 0), || self.store(origin, number, words));
     }
 
-    /// Frees the registers of a subgroup that has no tile to finish.
+    /// Frees the registers of a warp that has no tile to finish.
     pub fn clear(&self) {
         let b = &self.launch.b;
         self.words.iter().flatten().for_each(|&var| b.set(var, b.word(0)));
@@ -85,7 +85,8 @@ impl<'a> Deferred<'a> {
 
     fn store(&self, origin: &[Value], number: u32, words: &[Value]) {
         let (b, staging) = (&self.launch.b, self.staging);
-        let past = [number / staging.in_slab * SLAB, number % staging.in_slab * staging.columns];
+        let past =
+            [number / staging.in_mma_row * WGMMA_M, number % staging.in_mma_row * staging.columns];
         let mut coordinates = origin.to_vec();
         for (at, past) in coordinates.iter_mut().zip(staging.corner(past)) {
             *at = b.add(*at, past);

@@ -1,5 +1,5 @@
 //! The epilogue's inputs that are as large as the result, such as a residual. A tile's part of them
-//! follows its last step through the ring of panels, in the chunks that results are staged in.
+//! follows its last k-tile through the pipeline of TMA tiles, in the chunks that results are staged in.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use super::staging::Staging;
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::tile::epilogue::evaluate::Evaluator;
-use crate::tile::mma::warpgroup::tiling::{BAND, SLAB, WarpgroupTiling};
+use crate::tile::mma::warpgroup::tiling::{WARP_ROWS, WGMMA_M, WarpgroupTiling};
 use crate::tile::operand::tensor_map::TensorView;
 use crate::tile::pipeline::{Pipeline, PipelineState, Stage};
 use crate::tile::scheduler::work::WorkTile;
@@ -23,7 +23,7 @@ pub struct Inputs {
     tensors: Vec<(ParamId, Elem, TensorView)>,
     staging: Staging,
     shape: WarpgroupTiling,
-    /// Chunks of each subgroup that a stage holds.
+    /// Chunks of each warp that a stage holds.
     per_stage: u32,
 }
 
@@ -34,25 +34,25 @@ pub struct Arrived<'a> {
 }
 
 impl Inputs {
-    /// Takes those that fit the ring together. The epilogue loads the others for itself, as it does
+    /// Takes those that fit the pipeline together. The epilogue loads the others for itself, as it does
     /// all where warpgroups take turns, since one then works while the other waits.
     pub fn new(
         problem: &Problem,
         shape: &WarpgroupTiling,
         staging: Option<&Staging>,
-        ring: &Pipeline,
+        pipeline: &Pipeline,
     ) -> Option<Inputs> {
-        let staging = staging.filter(|_| !shape.alternating)?;
+        let staging = staging.filter(|_| !shape.ping_pong)?;
         let mut inputs =
             Inputs { tensors: Vec::new(), staging: staging.clone(), shape: *shape, per_stage: 0 };
-        inputs.per_stage = ring.stage_bytes / inputs.row_of_chunks();
+        inputs.per_stage = pipeline.stage_bytes / inputs.row_of_chunks();
         let launch = Launch::new(problem, shape.threads());
         let epilogue = Evaluator::new(&launch);
         let tensors = epilogue.whole_inputs().filter_map(|(param, source)| {
             let suits = |elem: &Elem| elem.is_float() && elem.bytes() == staging.elem_bytes;
             Some((param, source.dense_elem().filter(suits)?, staging.view_of(problem, source)?))
         });
-        let most = ring.stages * inputs.per_stage / inputs.staging.chunks();
+        let most = pipeline.stages * inputs.per_stage / inputs.staging.chunks();
         inputs.tensors = tensors.take(most as usize).collect();
         (!inputs.tensors.is_empty()).then_some(inputs)
     }
@@ -70,10 +70,10 @@ impl Inputs {
     }
 
     fn chunk_bytes(&self) -> u32 {
-        BAND * self.staging.columns * self.staging.elem_bytes
+        WARP_ROWS * self.staging.columns * self.staging.elem_bytes
     }
 
-    /// Bytes of one chunk for each subgroup.
+    /// Bytes of one chunk for each warp.
     fn row_of_chunks(&self) -> u32 {
         4 * self.shape.groups * self.chunk_bytes()
     }
@@ -87,20 +87,23 @@ impl Inputs {
     }
 
     /// Starts the copies of one tile's part.
-    pub fn load(&self, launch: &Launch, cursor: &PipelineState, place: &WorkTile) {
-        let (b, WarpgroupTiling { groups, slabs, .. }) = (&launch.b, self.shape);
+    pub fn load(&self, launch: &Launch, state: &PipelineState, place: &WorkTile) {
+        let (b, WarpgroupTiling { groups, mma_rows, .. }) = (&launch.b, self.shape);
         for chunks in self.stages() {
-            let (slot, bytes) = (cursor.acquire(), chunks.len() as u32 * self.row_of_chunks());
+            let (stage, bytes) = (state.acquire(), chunks.len() as u32 * self.row_of_chunks());
             b.for_range(0, 4 * groups, 1, |warp| {
-                let down = [b.mul(b.div(warp, 4), slabs * SLAB), b.mul(b.rem(warp, 4), BAND)];
+                let down =
+                    [b.mul(b.div(warp, 4), mma_rows * WGMMA_M), b.mul(b.rem(warp, 4), WARP_ROWS)];
                 let row = b.sum(place.origin[0].value(b), down);
-                let own = b.add(slot.data, b.mul(warp, self.chunk_bytes()));
+                let own = b.add(stage.data, b.mul(warp, self.chunk_bytes()));
                 for (number, position) in chunks.clone().zip(0..) {
                     let (.., view) = &self.tensors[(number / self.staging.chunks()) as usize];
                     let along = number % self.staging.chunks() * self.staging.columns;
-                    let (slab, across) = (along / self.shape.columns, along % self.shape.columns);
-                    let corner = [b.add(row, slab * SLAB), b.add(place.origin[1].value(b), across)];
-                    let mut args = vec![b.add(own, position * self.row_of_chunks()), slot.full];
+                    let (mma_row, mn_major) =
+                        (along / self.shape.columns, along % self.shape.columns);
+                    let corner =
+                        [b.add(row, mma_row * WGMMA_M), b.add(place.origin[1].value(b), mn_major)];
+                    let mut args = vec![b.add(own, position * self.row_of_chunks()), stage.full];
                     args.extend(view.coordinates(
                         launch,
                         self.staging.corner(corner),
@@ -115,26 +118,26 @@ impl Inputs {
                 }
             });
             // Coming last, it also orders these reads before the stores of a result in their place.
-            slot.expect(b, b.word(bytes));
+            stage.expect(b, b.word(bytes));
         }
     }
 
     /// Takes a second producer past the stages that the first fills alone.
-    pub fn pass(&self, b: &Builder, cursor: &PipelineState) {
-        self.stages().for_each(|_| issue(b, HopperOp::BarrierArrive, &[cursor.acquire().full]));
+    pub fn pass(&self, b: &Builder, state: &PipelineState) {
+        self.stages().for_each(|_| issue(b, HopperOp::BarrierArrive, &[state.acquire().full]));
     }
 
-    pub fn arrive(&self, cursor: &PipelineState) -> Arrived<'_> {
-        Arrived { inputs: self, slots: self.stages().map(|_| cursor.wait()).collect() }
+    pub fn arrive(&self, state: &PipelineState) -> Arrived<'_> {
+        Arrived { inputs: self, slots: self.stages().map(|_| state.wait()).collect() }
     }
 }
 
 impl Arrived<'_> {
-    /// A thread's elements of some chunks of each tensor, in the order of its sums.
+    /// A thread's elements of some chunks of each tensor, in the order of its accumulators.
     pub fn read(&self, b: &Builder, chunks: Range<u32>) -> Vec<(ParamId, Vec<Value>)> {
         let inputs = self.inputs;
-        let own = b.pinned(b.mul(b.special(Special::SubgroupIndex), inputs.chunk_bytes()));
-        let lane = b.pinned(b.special(Special::LaneIndex));
+        let own = b.no_hoist(b.mul(b.special(Special::SubgroupIndex), inputs.chunk_bytes()));
+        let lane = b.no_hoist(b.special(Special::LaneIndex));
         let of_tensor = |(&(param, elem, _), position): (&(ParamId, Elem, TensorView), u32)| {
             let elements = chunks.clone().flat_map(|chunk| {
                 let number = position * inputs.staging.chunks() + chunk;
@@ -147,8 +150,8 @@ impl Arrived<'_> {
         inputs.tensors.iter().zip(0..).map(of_tensor).collect()
     }
 
-    pub fn release(&self, b: &Builder, cursor: &PipelineState) {
+    pub fn release(&self, b: &Builder, state: &PipelineState) {
         b.effect(Op::SubgroupBarrier, &[]);
-        (1..=self.slots.len() as u32).rev().for_each(|age| cursor.release(age, b.bool(true)));
+        (1..=self.slots.len() as u32).rev().for_each(|age| state.release(age, b.bool(true)));
     }
 }

@@ -1,5 +1,5 @@
-//! How a subgroup's band of a tile lies in shared memory, a chunk of columns at a time, on its way
-//! between registers and the copy engine.
+//! How a warp's band of a tile lies in shared memory, a chunk of columns at a time, on its way
+//! between registers and the TMA.
 
 use gemmc_bundle::Formula;
 use gemmc_element::Elem;
@@ -8,28 +8,28 @@ use gemmc_ir::{Access, Alu, Builder, Half, HopperOp, Op, Space, Special, Type, V
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
-use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, BAND, WarpgroupTiling};
+use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, WARP_ROWS, WarpgroupTiling};
 use crate::tile::operand::tensor_map::TensorView;
 use crate::tile::operand::tma::LINE_BYTES;
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::thread::{elect, issue};
 
 /// The most that a chunk takes.
-pub const CHUNK_BYTES: u32 = BAND * LINE_BYTES;
+pub const CHUNK_BYTES: u32 = WARP_ROWS * LINE_BYTES;
 
 #[derive(Clone)]
 pub struct Staging {
     /// Of the result.
     pub view: TensorView,
-    /// The result is contiguous along the left operand's rows.
+    /// The result is contiguous along the A operand's rows.
     pub turned: bool,
     pub elem_bytes: u32,
     /// Of one chunk.
     pub columns: u32,
-    /// Chunks that a subgroup has of each slab.
-    pub in_slab: u32,
-    slabs: u32,
-    /// Chunks that a subgroup has room for, and that it keeps in registers until there is more.
+    /// Chunks that a warp has of each MMA row.
+    pub in_mma_row: u32,
+    mma_rows: u32,
+    /// Chunks that a warp has room for, and that it keeps in registers until there is more.
     pub buffers: u32,
     pub deferred: u32,
     pub offset: u32,
@@ -38,8 +38,8 @@ pub struct Staging {
 fn chunked(problem: &Problem, source: &Source, turned: bool, width: u32) -> Option<TensorView> {
     let (rows, columns) = (&problem.rows[..], &problem.columns[..]);
     match turned {
-        true => TensorView::new(source, [rows, columns], [BAND, width]),
-        false => TensorView::new(source, [columns, rows], [width, BAND]),
+        true => TensorView::new(source, [rows, columns], [WARP_ROWS, width]),
+        false => TensorView::new(source, [columns, rows], [width, WARP_ROWS]),
     }
 }
 
@@ -62,14 +62,14 @@ impl Staging {
             let mut widths = (if turned { 16 } else { most }..=most).rev().step_by(16);
             let columns = widths.find(|&width| shape.columns.is_multiple_of(width))?;
             let view = chunked(problem, &Source::result(problem.kernel), turned, columns)?.stored();
-            let (in_slab, slabs) = (shape.columns / columns, shape.slabs);
+            let (in_mma_row, mma_rows) = (shape.columns / columns, shape.mma_rows);
             Some(Staging {
                 view,
                 turned,
                 elem_bytes,
                 columns,
-                in_slab,
-                slabs,
+                in_mma_row,
+                mma_rows,
                 buffers: 2,
                 deferred: 0,
                 offset: 0,
@@ -89,9 +89,9 @@ impl Staging {
         if self.turned { [row, column] } else { [column, row] }
     }
 
-    /// That a subgroup has of a tile.
+    /// That a warp has of a tile.
     pub fn chunks(&self) -> u32 {
-        self.slabs * self.in_slab
+        self.mma_rows * self.in_mma_row
     }
 
     /// That a thread has of a chunk.
@@ -103,7 +103,7 @@ impl Staging {
     pub fn store(&self, launch: &Launch, coordinates: Vec<Value>, number: u32, words: &[Value]) {
         let b = &launch.b;
         let own = b.mul(b.special(Special::SubgroupIndex), self.buffers * CHUNK_BYTES);
-        let (own, lane) = (b.pinned(own), b.pinned(b.special(Special::LaneIndex)));
+        let (own, lane) = (b.no_hoist(own), b.no_hoist(b.special(Special::LaneIndex)));
         if number == 0 || number >= self.buffers {
             let pending = if number == 0 { 0 } else { self.buffers as u8 - 1 };
             elect(b, || issue(b, HopperOp::BulkWait(pending), &[]));
@@ -153,7 +153,7 @@ impl Staging {
 
     /// The address of each of a thread's accesses to a chunk, and how many elements that moves.
     fn accesses(&self, b: &Builder, (own, past): (Value, u32), lane: Value) -> Vec<(Value, usize)> {
-        let line_bytes = if self.turned { BAND * self.elem_bytes } else { LINE_BYTES };
+        let line_bytes = if self.turned { WARP_ROWS * self.elem_bytes } else { LINE_BYTES };
         // The parts of a position have no bits in common, so they can be swizzled apart.
         let address = |varying: [Value; 2], fixed: [u32; 2]| {
             let [line, along] = if self.turned { [1, 0] } else { [0, 1] };
@@ -164,10 +164,10 @@ impl Staging {
             let (fixed, low) = (gemmc_ir::swizzled(fixed, line_bytes), 8 * line_bytes - 1);
             b.add(b.add(b.xor(at, fixed & low), own), past + (fixed & !low))
         };
-        let (down, across) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
+        let (down, mn_major) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
         let (corner, together) = match (self.elem_bytes, self.turned) {
-            (2, true) => ([down, b.add(across, b.rem(lane, 8))], 8),
-            (2, false) => ([b.rem(lane, 16), across], 8),
+            (2, true) => ([down, b.add(mn_major, b.rem(lane, 8))], 8),
+            (2, false) => ([b.rem(lane, 16), mn_major], 8),
             (_, turned) => ([b.div(lane, 4), b.mul(b.rem(lane, 4), 2)], if turned { 1 } else { 2 }),
         };
         let firsts = (0..self.columns as usize / 2).step_by(together);

@@ -20,7 +20,7 @@ use crate::tile::epilogue::driver::{Epilogue, Run, StandIn};
 use crate::tile::epilogue::evaluate::Evaluator;
 use crate::tile::feed::pack;
 use crate::tile::mma::warpgroup::promote::WarpgroupAccumulators;
-use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, SLAB, WARPGROUP_SIZE, WarpgroupTiling};
+use crate::tile::mma::warpgroup::tiling::{ACCUMULATORS, WARPGROUP_SIZE, WGMMA_M, WarpgroupTiling};
 use crate::tile::operand::tma::LINE_BYTES;
 use crate::tile::pipeline::{Pipeline, PipelineState};
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
@@ -88,7 +88,7 @@ impl TileStore {
         let Some(staging) = &mut self.staging else { return };
         self.broadcasts = Broadcast::all(problem, &self.shape, spare);
         // Where inputs follow a tile through the pipeline, deferring its stores is slower.
-        if may_defer && !self.shape.alternating && self.inputs.is_none() {
+        if may_defer && !self.shape.ping_pong && self.inputs.is_none() {
             let spare = spare - self.broadcasts.iter().map(|input| input.registers).sum::<u32>();
             staging.deferred =
                 (spare / staging.chunk_words()).min(staging.chunks() - staging.buffers);
@@ -145,30 +145,31 @@ impl TileStore {
         }
     }
 
-    /// Finishes and stores this subgroup's part of a tile.
+    /// Finishes and stores this warp's part of a tile.
     fn write(
         &self,
         place: &WorkTile,
-        sums: &WarpgroupAccumulators,
+        accumulators: &WarpgroupAccumulators,
         (inputs, held): (Option<&Arrived>, &[Held]),
         deferred: Option<&Deferred>,
     ) {
         let (launch, b) = (place.launch, &place.launch.b);
         let first = b.add(place.origin[0].value(b), self.shape.first_row(b));
         let arrived = inputs.map_or(0, |arrived| arrived.inputs.count() as usize);
-        for slab in 0..self.shape.slabs {
-            let sums = sums.iter().map(|slabs| &slabs[slab as usize][..]).collect();
+        for mma_row in 0..self.shape.mma_rows {
+            let accumulators =
+                accumulators.iter().map(|mma_rows| &mma_rows[mma_row as usize][..]).collect();
             let band = Band {
                 place,
-                row: b.add(first, slab * SLAB),
+                row: b.add(first, mma_row * WGMMA_M),
                 column: place.origin[1].value(b),
-                sums,
+                accumulators,
             };
             if let Some(scatter) = &self.scatter {
                 scatter.finish(&band);
                 continue;
             }
-            let count = band.sums[0].len();
+            let count = band.accumulators[0].len();
             let Some((staging, deferred)) = self.staging.as_ref().zip(deferred) else {
                 let together = count.div_ceil(count.div_ceil(EVALUATED_TOGETHER / 3));
                 let together = together.next_multiple_of(4);
@@ -189,13 +190,13 @@ impl TileStore {
                 if loads { (EVALUATED_TOGETHER / in_chunk).max(1) } else { 1 } * in_chunk;
             for first in (0..count).step_by(together) {
                 let part = band.part(first..count.min(first + together));
-                let earlier = ((slab as usize * count + first) / in_chunk) as u32;
-                let chunks = earlier..earlier + (part.sums[0].len() / in_chunk) as u32;
+                let earlier = ((mma_row as usize * count + first) / in_chunk) as u32;
+                let chunks = earlier..earlier + (part.accumulators[0].len() / in_chunk) as u32;
                 let mut fetched = inputs.map_or(Vec::new(), |inputs| inputs.read(b, chunks));
-                let sums = first..first + part.sums[0].len();
-                fetched.extend(held.iter().map(|held| held.read(b, slab, sums.clone())));
+                let accumulators = first..first + part.accumulators[0].len();
+                fetched.extend(held.iter().map(|held| held.read(b, mma_row, accumulators.clone())));
                 self.evaluate(&part, &fetched);
-                for (results, number) in part.sums[0].chunks(in_chunk).zip(earlier..) {
+                for (results, number) in part.accumulators[0].chunks(in_chunk).zip(earlier..) {
                     let results: Vec<Value> = results.iter().map(|&result| b.get(result)).collect();
                     deferred.offer(
                         &origin,
@@ -215,7 +216,7 @@ impl TileStore {
         let (rows, runs) = (launch.word(launch.problem.m()), b.div(band.place.end[1], run));
         let [row, column] = band.corner();
         b.when(b.and(b.lt(row, rows), b.lt(b.div(column, run), runs)), || {
-            let (row, first) = (b.pinned(row), b.div(b.pinned(column), run));
+            let (row, first) = (b.no_hoist(row), b.div(b.no_hoist(column), run));
             let own = |first: Value, past: u32, count: Value| {
                 let moved = b.add(first, past);
                 Index::of(if past == 0 {
@@ -226,17 +227,21 @@ impl TileStore {
             };
             let columns = band.columns(|past| own(first, past / run, runs) * run + past % run);
             let element = |index: usize| {
-                let [down, across] = ACCUMULATORS.offset(index);
+                let [down, mn_major] = ACCUMULATORS.offset(index);
                 let start = band
                     .place
                     .batch
                     .and(&launch.unflatten(&launch.problem.rows, &own(row, down, rows)));
                 let is_inside =
-                    b.and(b.lt(b.add(row, down), rows), b.lt(b.add(first, across), runs));
-                let sums = band.sums.iter().map(|sums| b.get(sums[index])).collect();
-                Run::one(start.and(&columns[index / 4 * 2 + index % 2]), is_inside, sums)
+                    b.and(b.lt(b.add(row, down), rows), b.lt(b.add(first, mn_major), runs));
+                let accumulators = band
+                    .accumulators
+                    .iter()
+                    .map(|accumulators| b.get(accumulators[index]))
+                    .collect();
+                Run::one(start.and(&columns[index / 4 * 2 + index % 2]), is_inside, accumulators)
             };
-            let elements: Vec<Run> = (0..band.sums[0].len()).map(element).collect();
+            let elements: Vec<Run> = (0..band.accumulators[0].len()).map(element).collect();
             let mut epilogue = Epilogue::new(launch, run);
             if !self.is_staged() {
                 return epilogue.finish(&elements, StandIn::Thread);
@@ -246,7 +251,8 @@ impl TileStore {
                 epilogue.evaluate(element, &given)[0]
             };
             let results: Vec<Value> = elements.iter().enumerate().map(evaluate).collect();
-            for ((&var, element), result) in band.sums[0].iter().zip(&elements).zip(results) {
+            for ((&var, element), result) in band.accumulators[0].iter().zip(&elements).zip(results)
+            {
                 b.when(b.bool(result != element.sums[0][0]), || b.set(var, result));
             }
         });
@@ -271,14 +277,15 @@ impl<'a> Stores<'a> {
         &self,
         (scheduler, segment): (&Persistent, &TileSegment),
         pipeline: &PipelineState,
-        (sums, held): (&WarpgroupAccumulators, &[Held]),
+        (accumulators, held): (&WarpgroupAccumulators, &[Held]),
         join: impl FnOnce() -> Value,
     ) {
         let (b, deferred) = (&segment.tile.launch.b, self.deferred.as_ref());
         deferred.iter().for_each(|deferred| deferred.plan(scheduler, segment));
         // They arrive before any partial tile is handed over, since one may be the result's buffer.
         let inputs = self.output.inputs.as_ref().map(|inputs| inputs.arrive(pipeline));
-        let write = || self.output.write(&segment.tile, sums, (inputs.as_ref(), held), deferred);
+        let write =
+            || self.output.write(&segment.tile, accumulators, (inputs.as_ref(), held), deferred);
         b.branch(join(), write, || deferred.iter().for_each(|deferred| deferred.clear()));
         inputs.iter().for_each(|inputs| inputs.release(b, pipeline));
     }
@@ -292,16 +299,21 @@ impl<'a> Stores<'a> {
 }
 
 impl Band<'_> {
-    /// The columns that some of a thread's sums lie in, from a multiple of four of them on.
-    fn part(&self, sums: Range<usize>) -> Self {
-        let column = self.place.launch.b.add(self.column, ACCUMULATORS.offset(sums.start)[1]);
-        Band { column, sums: self.sums.iter().map(|all| &all[sums.clone()]).collect(), ..*self }
+    /// The columns that some of a thread's accumulators lie in, from a multiple of four of them on.
+    fn part(&self, accumulators: Range<usize>) -> Self {
+        let column =
+            self.place.launch.b.add(self.column, ACCUMULATORS.offset(accumulators.start)[1]);
+        Band {
+            column,
+            accumulators: self.accumulators.iter().map(|all| &all[accumulators.clone()]).collect(),
+            ..*self
+        }
     }
 
     /// The row and column of this thread's first sum.
     fn corner(&self) -> [Value; 2] {
         let b = &self.place.launch.b;
-        let lane = b.pinned(b.special(Special::LaneIndex));
+        let lane = b.no_hoist(b.special(Special::LaneIndex));
         let column = b.add(self.column, b.mul(b.rem(lane, 4), 2));
         [b.add(self.row, b.div(lane, 4)), column]
     }
@@ -313,6 +325,6 @@ impl Band<'_> {
             let column = self.place.unsorted(1, at(number / 2 * 8 + number % 2));
             launch.unflatten(&launch.problem.columns, &column)
         };
-        (0..self.sums[0].len() as u32 / 2).map(column).collect()
+        (0..self.accumulators[0].len() as u32 / 2).map(column).collect()
     }
 }

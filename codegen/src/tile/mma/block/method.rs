@@ -16,7 +16,7 @@ use crate::tile::atom::MmaAtom;
 
 #[derive(Clone, Debug)]
 pub struct BlockFeed {
-    pub instruction: MmaAtom,
+    pub atom: MmaAtom,
     /// Exact codes are multiplied, and their sums scaled after this depth. With `None`, values are.
     pub group: Option<u32>,
 }
@@ -59,11 +59,11 @@ impl BlockFeed {
     /// Every method that suits `problem`, fastest first. The last takes anything.
     pub fn all(problem: &Problem) -> Vec<BlockFeed> {
         let all = MmaAtom::of_warps(problem.arch).into_iter();
-        all.filter_map(|instruction| BlockFeed::new(problem, instruction)).collect()
+        all.filter_map(|atom| BlockFeed::new(problem, atom)).collect()
     }
 
-    fn new(problem: &Problem, instruction: MmaAtom) -> Option<BlockFeed> {
-        let (elem, depth) = (instruction.elem, instruction.shape[2]);
+    fn new(problem: &Problem, atom: MmaAtom) -> Option<BlockFeed> {
+        let (elem, depth) = (atom.elem, atom.shape[2]);
         let dots: Vec<[Codes; 2]> =
             problem.dots.iter().map(|dot| dot.each_ref().map(Codes::of)).collect();
         let operands = || dots.iter().flatten();
@@ -85,29 +85,29 @@ impl BlockFeed {
             _ => false,
         };
         if takes_values {
-            return Some(BlockFeed { instruction, group: None });
+            return Some(BlockFeed { atom, group: None });
         }
         // A group's operands all wait in registers.
-        let longest = if instruction.kind == AtomKind::Simt { 8 * depth } else { 4 * depth };
+        let longest = if atom.kind == AtomKind::Simt { 8 * depth } else { 4 * depth };
         let group =
             operands().fold(longest.into(), |run, codes| gcd(run, codes.group.into())) as u32;
         let has_two_offsets =
             |dot: &[Codes; 2]| dot.iter().all(|codes| codes.analysis.has_offset());
         let takes_codes = problem.common_precision() == Some(Precision::Codes)
-            && instruction.kind != AtomKind::Cooperative
+            && atom.kind != AtomKind::Cooperative
             && group >= depth.max(8)
             && operands().all(|codes| codes.fit(elem))
             && !dots.iter().any(has_two_offsets);
-        takes_codes.then_some(BlockFeed { instruction, group: Some(group) })
+        takes_codes.then_some(BlockFeed { atom, group: Some(group) })
     }
 
     /// The depth that is multiplied at a time.
     pub fn stride(&self) -> u32 {
-        self.group.unwrap_or(self.instruction.shape[2])
+        self.group.unwrap_or(self.atom.shape[2])
     }
 
     pub fn numerics(&self, problem: &Problem) -> Numerics {
-        let MmaAtom { elem, sum_bits, .. } = self.instruction;
+        let MmaAtom { elem, sum_bits, .. } = self.atom;
         let mut numerics = Numerics {
             truncated_sum_bits: sum_bits,
             drain_depth: sum_bits.and(self.group),
@@ -143,16 +143,15 @@ pub struct BlockTiling {
 impl BlockTiling {
     /// Rows and columns.
     pub fn tile(&self) -> [u32; 2] {
-        [0, 1]
-            .map(|side| self.warps[side] * self.repeats[side] * self.method.instruction.shape[side])
+        [0, 1].map(|side| self.warps[side] * self.repeats[side] * self.method.atom.shape[side])
     }
 
     pub fn threads(&self) -> u32 {
-        self.warps[0] * self.warps[1] * self.method.instruction.lanes
+        self.warps[0] * self.warps[1] * self.method.atom.lanes
     }
 
     /// Accumulators of one thread.
-    pub fn sums(&self) -> u32 {
+    pub fn accumulators(&self) -> u32 {
         self.tile()[0] * self.tile()[1] * self.dots / self.threads()
     }
 }

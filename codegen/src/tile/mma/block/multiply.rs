@@ -1,4 +1,4 @@
-//! A subgroup's sums, and the products that it adds to them from staged planes.
+//! A warp's sums, and the products that it adds to them from staged shared tiles.
 
 use std::ops::Range;
 
@@ -27,20 +27,20 @@ enum BlockAccumulators {
     Opaque(Fragment),
 }
 
-/// For each operand, the registers of all the subgroup's rows at one depth.
+/// For each operand, the registers of all the warp's rows at one depth.
 pub type Loaded = Vec<Vec<Value>>;
 
 pub struct BlockMma<'l> {
     b: &'l Builder,
     pub tiling: &'l BlockTiling,
     operands: &'l BlockOperands,
-    planes: &'l [SharedTile],
-    instruction: &'l MmaAtom,
+    shared_tiles: &'l [SharedTile],
+    atom: &'l MmaAtom,
     lane: Index,
-    /// The subgroup's row and column among the block's.
+    /// The warp's row and column among the block's.
     pub position: [Index; 2],
     /// By `dot`, row and column.
-    sums: Vec<Vec<Vec<BlockAccumulators>>>,
+    accumulators: Vec<Vec<Vec<BlockAccumulators>>>,
     /// For an opaque unit, by operand and row.
     fragments: Vec<Vec<Fragment>>,
 }
@@ -50,33 +50,34 @@ impl<'l> BlockMma<'l> {
         b: &'l Builder,
         plan: &'l BlockTiling,
         operands: &'l BlockOperands,
-        planes: &'l [SharedTile],
+        shared_tiles: &'l [SharedTile],
     ) -> BlockMma<'l> {
-        let instruction = &plan.method.instruction;
-        let (subgroup, lane) = match instruction.kind {
-            AtomKind::Simt => Index::below(b.special(Special::ThreadIndex), plan.threads())
-                .div_rem(b, instruction.lanes),
+        let atom = &plan.method.atom;
+        let (subgroup, lane) = match atom.kind {
+            AtomKind::Simt => {
+                Index::below(b.special(Special::ThreadIndex), plan.threads()).div_rem(b, atom.lanes)
+            }
             _ => (
-                Index::below(b.special(Special::SubgroupIndex), plan.threads() / instruction.lanes),
-                Index::below(b.special(Special::LaneIndex), instruction.lanes),
+                Index::below(b.special(Special::SubgroupIndex), plan.threads() / atom.lanes),
+                Index::below(b.special(Special::LaneIndex), atom.lanes),
             ),
         };
-        let [m, n, k] = instruction.shape;
+        let [m, n, k] = atom.shape;
         let fragment =
             |role, elem, rows, columns| b.add_fragment(FragmentType { role, elem, rows, columns });
-        let zeros = |_| match instruction.kind {
+        let zeros = |_| match atom.kind {
             AtomKind::Cooperative => {
-                let sums = fragment(FragmentRole::Sum, Elem::F32, m, n);
-                b.effect(Op::Fragment(FragmentOp::Zero(sums)), &[]);
-                BlockAccumulators::Opaque(sums)
+                let accumulators = fragment(FragmentRole::Sum, Elem::F32, m, n);
+                b.effect(Op::Fragment(FragmentOp::Zero(accumulators)), &[]);
+                BlockAccumulators::Opaque(accumulators)
             }
             _ => BlockAccumulators::Registers(
-                (0..m * n / instruction.lanes).map(|_| b.var(b.float(0.0))).collect(),
+                (0..m * n / atom.lanes).map(|_| b.var(b.float(0.0))).collect(),
             ),
         };
         let [down, along] = plan.repeats;
         let of_dot = |_| (0..down).map(|_| (0..along).map(zeros).collect()).collect();
-        let opaque = operands.all.iter().filter(|_| instruction.kind == AtomKind::Cooperative);
+        let opaque = operands.all.iter().filter(|_| atom.kind == AtomKind::Cooperative);
         let fragments = opaque.map(|operand| {
             let (role, rows, columns) =
                 [(FragmentRole::A, m, k), (FragmentRole::B, k, n)][operand.side];
@@ -89,11 +90,11 @@ impl<'l> BlockMma<'l> {
             b,
             tiling: plan,
             operands,
-            planes,
-            instruction,
+            shared_tiles,
+            atom,
             lane,
             position: [row, column],
-            sums: operands.dots.iter().map(of_dot).collect(),
+            accumulators: operands.dots.iter().map(of_dot).collect(),
             fragments: fragments.collect(),
         }
     }
@@ -101,19 +102,19 @@ impl<'l> BlockMma<'l> {
     /// Whether [`BlockMma::load`] and [`BlockMma::multiply`] can stand in for
     /// [`BlockMma::step`], so that loads run ahead of their use.
     pub fn loads_apart(&self) -> bool {
-        self.instruction.kind != AtomKind::Cooperative && self.tiling.method.group.is_none()
+        self.atom.kind != AtomKind::Cooperative && self.tiling.method.group.is_none()
     }
 
-    /// The first row or column of the subgroup's `repeat`-th instruction along a side.
+    /// The first row or column of the warp's `repeat`-th instruction along a side.
     fn start(&self, side: usize, repeat: u32) -> Index {
-        let size = self.instruction.shape[side];
+        let size = self.atom.shape[side];
         self.position[side].clone() * (self.tiling.repeats[side] * size) + repeat * size
     }
 
     /// The row and depth of each of a lane's registers of one side.
     pub fn places(&self, side: usize, repeats: Range<u32>) -> Vec<[Index; 2]> {
-        let map = &self.instruction.operands[side];
-        let ([row, word], packing) = (map.origin(self.b, &self.lane), self.instruction.packing());
+        let map = &self.atom.operands[side];
+        let ([row, word], packing) = (map.origin(self.b, &self.lane), self.atom.packing());
         let of_repeat = |repeat: u32| {
             let (row, word) = (self.start(side, repeat) + row.clone(), word.clone());
             let registers = map.registers().into_iter();
@@ -123,30 +124,36 @@ impl<'l> BlockMma<'l> {
         repeats.flat_map(of_repeat).collect()
     }
 
-    /// The registers of some `repeats` of the plane in the slot at `base`, from depth `k`.
-    fn read(&self, plane: &SharedTile, base: Value, repeats: Range<u32>, k: &Index) -> Vec<Value> {
-        let (b, side) = (self.b, plane.operand.side);
-        let by_words = plane.layout.across && !plane.packs_rows();
-        if self.instruction.kind == AtomKind::Mma(MatrixUnit::Nvidia) && !by_words {
-            return self.load_matrices(plane, base, repeats, k);
+    /// The registers of some `repeats` of the shared tile in the slot at `base`, from depth `k`.
+    fn read(
+        &self,
+        shared_tile: &SharedTile,
+        base: Value,
+        repeats: Range<u32>,
+        k: &Index,
+    ) -> Vec<Value> {
+        let (b, side) = (self.b, shared_tile.operand.side);
+        let by_words = shared_tile.layout.mn_major && !shared_tile.packs_rows();
+        if self.atom.kind == AtomKind::Mma(MatrixUnit::Nvidia) && !by_words {
+            return self.load_matrices(shared_tile, base, repeats, k);
         }
         let places = self.places(side, repeats).into_iter();
         places
-            .map(|[row, depth]| plane.place(b, base, &row, &(k.clone() + depth)).load(b))
+            .map(|[row, depth]| shared_tile.place(b, base, &row, &(k.clone() + depth)).load(b))
             .collect()
     }
 
     /// Each register is a matrix of `ldmatrix`, whose lines eight lanes point to.
     fn load_matrices(
         &self,
-        plane: &SharedTile,
+        shared_tile: &SharedTile,
         base: Value,
         repeats: Range<u32>,
         k: &Index,
     ) -> Vec<Value> {
-        let (b, side, transposed) = (self.b, plane.operand.side, plane.layout.across);
-        let (size, packing) = (self.instruction.shape[side], self.instruction.packing());
-        let registers = self.instruction.operands[side].registers();
+        let (b, side, transposed) = (self.b, shared_tile.operand.side, shared_tile.layout.mn_major);
+        let (size, packing) = (self.atom.shape[side], self.atom.packing());
+        let registers = self.atom.operands[side].registers();
         let corners = repeats.flat_map(|repeat| {
             registers.iter().map(move |[row, word]| [repeat * size + row, word * packing])
         });
@@ -162,7 +169,8 @@ impl<'l> BlockMma<'l> {
                 let line = line.clone() * u32::from(axis == usize::from(transposed));
                 odd.clone() * distance(1) + pair.clone() * distance(2) + line + rest[0][axis]
             });
-            let place = plane.place(b, base, &(self.start(side, 0) + row), &(k.clone() + depth));
+            let place =
+                shared_tile.place(b, base, &(self.start(side, 0) + row), &(k.clone() + depth));
             let types = &[Type::Word; 4][..count];
             words.extend(b.inst(Op::LoadMatrix { transposed }, &[place.address(b)], types));
             rest = &rest[count..];
@@ -170,11 +178,13 @@ impl<'l> BlockMma<'l> {
         words
     }
 
-    /// `bases` has the slot of each plane.
+    /// `bases` has the slot of each shared tile.
     pub fn load(&self, bases: &[Value], k: &Index) -> Loaded {
-        let planes = self.planes.iter().zip(bases);
-        let all = |plane: &SharedTile| 0..self.tiling.repeats[plane.operand.side];
-        planes.map(|(plane, &base)| self.read(plane, base, all(plane), k)).collect()
+        let shared_tiles = self.shared_tiles.iter().zip(bases);
+        let all = |shared_tile: &SharedTile| 0..self.tiling.repeats[shared_tile.operand.side];
+        shared_tiles
+            .map(|(shared_tile, &base)| self.read(shared_tile, base, all(shared_tile), k))
+            .collect()
     }
 
     fn update(&self, vars: &[Var], change: impl FnOnce(Vec<Value>) -> Vec<Value>) {
@@ -183,24 +193,25 @@ impl<'l> BlockMma<'l> {
     }
 
     pub fn multiply(&self, loaded: &Loaded) {
-        let elems = [self.instruction.elem; 2];
-        // A lane's own products are ordered one by one, and a matrix unit's as wholes.
-        let is_own = self.instruction.kind == AtomKind::Simt;
-        let registers = self.instruction.operands.each_ref().map(|map| map.registers().len());
+        let elems = [self.atom.elem; 2];
+        // A lane's own products are ordered one by one, and a tensor core's as wholes.
+        let is_own = self.atom.kind == AtomKind::Simt;
+        let registers = self.atom.operands.each_ref().map(|map| map.registers().len());
         let [own, words] = if is_own { [registers, [1, 1]] } else { [[1, 1], registers] };
-        for (dot, sums) in self.operands.dots.iter().zip(&self.sums) {
+        for (dot, accumulators) in self.operands.dots.iter().zip(&self.accumulators) {
             let [rows, columns] =
                 [0, 1].map(|side| loaded[dot[side]].chunks(words[side]).enumerate());
             let mut columns: Vec<_> = columns.collect();
             for (i, row) in rows {
                 for &(j, column) in &columns {
-                    let BlockAccumulators::Registers(vars) = &sums[i / own[0]][j / own[1]] else {
+                    let BlockAccumulators::Registers(vars) = &accumulators[i / own[0]][j / own[1]]
+                    else {
                         continue;
                     };
                     let vars =
                         if is_own { &vars[i % own[0] * own[1] + j % own[1]..][..1] } else { vars };
-                    self.update(vars, |sums| {
-                        self.instruction.apply(self.b, elems, [row, column], &sums)
+                    self.update(vars, |accumulators| {
+                        self.atom.apply(self.b, elems, [row, column], &accumulators)
                     });
                 }
                 // Turning back at each row's end lets all neighbours share an operand.
@@ -211,28 +222,32 @@ impl<'l> BlockMma<'l> {
 
     /// Adds the products of one stride of depth, from `k`.
     pub fn step(&self, bases: &[Value], k: &Index) {
-        match (self.instruction.kind, self.tiling.method.group) {
+        match (self.atom.kind, self.tiling.method.group) {
             (AtomKind::Cooperative, _) => self.step_opaque(bases, k),
-            (_, Some(_)) => (0..self.sums.len()).for_each(|dot| self.step_codes(dot, bases, k)),
+            (_, Some(_)) => {
+                (0..self.accumulators.len()).for_each(|dot| self.step_codes(dot, bases, k))
+            }
             (_, None) => self.multiply(&self.load(bases, k)),
         }
     }
 
     fn step_opaque(&self, bases: &[Value], k: &Index) {
         let b = self.b;
-        for ((plane, &base), fragments) in self.planes.iter().zip(bases).zip(&self.fragments) {
-            let side = plane.operand.side;
-            let column_major = plane.layout.across == (side == 0);
-            let matrix = SharedMatrix { pitch: plane.layout.pitch, column_major };
+        for ((shared_tile, &base), fragments) in
+            self.shared_tiles.iter().zip(bases).zip(&self.fragments)
+        {
+            let side = shared_tile.operand.side;
+            let column_major = shared_tile.layout.mn_major == (side == 0);
+            let matrix = SharedMatrix { pitch: shared_tile.layout.pitch, column_major };
             for (&fragment, repeat) in fragments.iter().zip(0..) {
-                let at = plane.place(b, base, &self.start(side, repeat), k).address(b);
+                let at = shared_tile.place(b, base, &self.start(side, repeat), k).address(b);
                 b.effect(Op::Fragment(FragmentOp::Load(fragment, matrix)), &[at]);
             }
         }
-        for (&[first, second], sums) in self.operands.dots.iter().zip(&self.sums) {
-            for (&a, row) in self.fragments[first].iter().zip(sums) {
-                for (&other, sums) in self.fragments[second].iter().zip(row) {
-                    if let BlockAccumulators::Opaque(sum) = *sums {
+        for (&[first, second], accumulators) in self.operands.dots.iter().zip(&self.accumulators) {
+            for (&a, row) in self.fragments[first].iter().zip(accumulators) {
+                for (&other, accumulators) in self.fragments[second].iter().zip(row) {
+                    if let BlockAccumulators::Opaque(sum) = *accumulators {
                         b.effect(Op::Fragment(FragmentOp::MultiplyAdd { a, b: other, sum }), &[]);
                     }
                 }
@@ -249,30 +264,33 @@ impl<'l> BlockMma<'l> {
         bases: &[Value],
         k: &Index,
     ) -> Group {
-        let (b, planes, index) = (self.b, self.planes, dot[side]);
-        let depths = (0..self.tiling.method.stride()).step_by(self.instruction.shape[2] as usize);
-        let read =
-            |at| self.read(&planes[index], bases[index], repeat..repeat + 1, &(k.clone() + at));
+        let (b, shared_tiles, index) = (self.b, self.shared_tiles, dot[side]);
+        let depths = (0..self.tiling.method.stride()).step_by(self.atom.shape[2] as usize);
+        let read = |at| {
+            self.read(&shared_tiles[index], bases[index], repeat..repeat + 1, &(k.clone() + at))
+        };
         let mut group = Group { codes: depths.map(read).collect(), ..Group::default() };
 
-        let mut factors = planes.iter().zip(bases).skip(self.operands.all.len());
-        if let Some((plane, &base)) = factors.find(|(plane, _)| plane.index == index) {
+        let mut factors = shared_tiles.iter().zip(bases).skip(self.operands.all.len());
+        if let Some((shared_tile, &base)) =
+            factors.find(|(shared_tile, _)| shared_tile.index == index)
+        {
             let first = self.start(side, repeat)
-                + self.instruction.accumulators.origin(b, &self.lane)[side].clone();
+                + self.atom.accumulators.origin(b, &self.lane)[side].clone();
             group.factors = self.for_each_sum(side, |_, distance| {
-                let place = plane.place(b, base, &(first.clone() + distance), k);
+                let place = shared_tile.place(b, base, &(first.clone() + distance), k);
                 let word =
                     |i| SharedAddress { displacement: place.displacement + 4 * i, ..place }.load(b);
-                (0..plane.operand.factors()).map(|i| b.bitcast(word(i))).collect()
+                (0..shared_tile.operand.factors()).map(|i| b.bitcast(word(i))).collect()
             });
         }
         // The other operand's offset multiplies the sum of these codes: their product with ones.
-        let other = &planes[dot[1 - side]].operand;
+        let other = &shared_tiles[dot[1 - side]].operand;
         if other.factors() == 2 {
             let one = other.elem.encode(1.0);
             let word =
                 (0..32).step_by(other.elem.bits() as usize).fold(0, |word, at| word | one << at);
-            let ones = vec![b.word(word); self.instruction.operands[1 - side].registers().len()];
+            let ones = vec![b.word(word); self.atom.operands[1 - side].registers().len()];
             let ones = vec![ones; group.codes.len()];
             let pair = if side == 0 { [&group.codes, &ones] } else { [&ones, &group.codes] };
             let totals = self.product(dot, pair, false);
@@ -283,7 +301,7 @@ impl<'l> BlockMma<'l> {
 
     /// A value for each register of sums, made once for each of its rows, or columns.
     fn for_each_sum<T: Clone>(&self, side: usize, make: impl Fn(usize, u32) -> T) -> Vec<T> {
-        let registers = self.instruction.accumulators.registers();
+        let registers = self.atom.accumulators.registers();
         let mut made: Vec<T> = Vec::new();
         for (register, place) in registers.iter().enumerate() {
             let earlier = registers[..register].iter().position(|other| other[side] == place[side]);
@@ -299,15 +317,15 @@ impl<'l> BlockMma<'l> {
             true => b.float(0.0),
             false => b.word(if raised { RAISE.to_bits() } else { 0 }),
         };
-        let start = vec![start; self.instruction.accumulators.registers().len()];
+        let start = vec![start; self.atom.accumulators.registers().len()];
         let steps = codes[0].iter().zip(codes[1]);
-        let sums =
-            steps.fold(start, |sums, (x, y)| self.instruction.apply(b, elems, [x, y], &sums));
+        let accumulators = steps
+            .fold(start, |accumulators, (x, y)| self.atom.apply(b, elems, [x, y], &accumulators));
         let float = |sum| match elems[0].is_float() {
             true => sum,
             false => b.alu(if raised { Alu::Bitcast } else { Alu::SignedToFloat }, &[sum]),
         };
-        sums.into_iter().map(float).collect()
+        accumulators.into_iter().map(float).collect()
     }
 
     /// A group adds `outer scale * (inner scale * product + inner offset * outer total)`.
@@ -315,17 +333,17 @@ impl<'l> BlockMma<'l> {
         let (b, operands) = (self.b, self.operands.dots[dot]);
         let [first, second] = operands.map(|operand| &self.operands.all[operand]);
         let inner_side = usize::from(first.factors() < 2 && second.factors() > 0);
-        let raised = self.instruction.kind != AtomKind::Simt
+        let raised = self.atom.kind != AtomKind::Simt
             && first.elem == Elem::Int(8)
             && first.factors().min(second.factors()) > 0
             && [first, second][inner_side].has_short_scales();
         let read = |side, repeat| self.read_group(operands, side, repeat, bases, k);
         let columns: Vec<Group> =
             (0..self.tiling.repeats[1]).map(|repeat| read(1, repeat)).collect();
-        for (sums, repeat) in self.sums[dot].iter().zip(0..) {
+        for (accumulators, repeat) in self.accumulators[dot].iter().zip(0..) {
             let row = read(0, repeat);
-            for (sums, column) in sums.iter().zip(&columns) {
-                let BlockAccumulators::Registers(sums) = sums else { continue };
+            for (accumulators, column) in accumulators.iter().zip(&columns) {
+                let BlockAccumulators::Registers(accumulators) = accumulators else { continue };
                 let products = self.product(operands, [&row.codes, &column.codes], raised);
                 let [inner, outer] = [inner_side, 1 - inner_side].map(|side| [&row, column][side]);
                 let add = |(register, sum): (usize, Value)| {
@@ -340,7 +358,9 @@ impl<'l> BlockMma<'l> {
                     };
                     promote(b, sum, product, (scale, offset), [total, factor(outer, 0)])
                 };
-                self.update(sums, |sums| sums.into_iter().enumerate().map(add).collect());
+                self.update(accumulators, |accumulators| {
+                    accumulators.into_iter().enumerate().map(add).collect()
+                });
             }
         }
     }
@@ -348,21 +368,19 @@ impl<'l> BlockMma<'l> {
     /// What [`BlockMma::store`] XORs each column's number with. Wide accesses tie registers to
     /// banks, and this puts a sum in another bank than the factor that its `fma` reads with it.
     pub fn column_flip(&self) -> u32 {
-        u32::from(
-            self.instruction.kind == AtomKind::Simt && self.instruction.accumulators.run() > 1,
-        )
+        u32::from(self.atom.kind == AtomKind::Simt && self.atom.accumulators.run() > 1)
     }
 
     /// Stores one instruction's sums as a row-major matrix of `f32`, `at` bytes into shared memory.
     pub fn store(&self, dot: usize, [row, column]: [u32; 2], at: Index, pitch: u32) {
         let b = self.b;
-        match &self.sums[dot][row as usize][column as usize] {
-            BlockAccumulators::Opaque(sums) => {
+        match &self.accumulators[dot][row as usize][column as usize] {
+            BlockAccumulators::Opaque(accumulators) => {
                 let matrix = SharedMatrix { pitch, column_major: false };
-                b.effect(Op::Fragment(FragmentOp::Store(*sums, matrix)), &[at.value(b)]);
+                b.effect(Op::Fragment(FragmentOp::Store(*accumulators, matrix)), &[at.value(b)]);
             }
             BlockAccumulators::Registers(vars) => {
-                let map = &self.instruction.accumulators;
+                let map = &self.atom.accumulators;
                 let ([row, column], run) = (map.origin(b, &self.lane), map.run() as usize);
                 let first = at + row * pitch + column * 4;
                 for (vars, places) in vars.chunks(run).zip(map.registers().chunks(run)) {

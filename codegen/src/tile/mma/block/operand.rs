@@ -46,7 +46,7 @@ impl BlockOperands {
                     Some(made) => (made.codes, Some((made.scales, made.group))),
                     None => (source.clone(), None),
                 };
-                let elem = match method.instruction.elem {
+                let elem = match method.atom.elem {
                     Elem::E4M3 => source.analysis.fp8_codes().unwrap_or(Elem::E4M3),
                     elem => elem,
                 };

@@ -13,7 +13,7 @@ use crate::tile::atom::MmaAtom;
 use crate::tile::shared::{SharedAddress, SharedLayout};
 
 /// The longest run of a format's codes that a thread decodes at once. Where its loads are narrow
-/// the run is short, so that each load of a subgroup touches few cache lines.
+/// the run is short, so that each load of a warp touches few cache lines.
 const LONGEST_RUN: u32 = 32;
 const NARROW_RUN: u32 = 8;
 
@@ -42,10 +42,10 @@ pub struct SharedTile {
     pub needs: Vec<Check>,
 }
 
-/// What a plane is fitted to.
+/// What a shared tile is fitted to.
 pub struct Fit<'a> {
     pub problem: &'a Problem<'a>,
-    pub instruction: &'a MmaAtom,
+    pub atom: &'a MmaAtom,
     pub tile: [u32; 3],
     pub threads: u32,
     pub may_copy: bool,
@@ -94,7 +94,7 @@ impl Fit<'_> {
         let along_rows =
             is_dense && last == self.row_dim(operand.side) && size[0].is_multiple_of(4);
         let layout = self.layout(operand, size, along_rows);
-        let mut plane = SharedTile {
+        let mut shared_tile = SharedTile {
             operand: operand.clone(),
             index,
             group: None,
@@ -109,21 +109,21 @@ impl Fit<'_> {
         };
         match operand.source.dense_elem() {
             Some(elem) if along_rows || last == Some(self.problem.kernel.summed) => {
-                self.fit_dense(&mut plane, elem.bytes());
+                self.fit_dense(&mut shared_tile, elem.bytes());
             }
             Some(_) => {}
-            None => self.fit_format(&mut plane),
+            None => self.fit_format(&mut shared_tile),
         }
-        if plane.patch[1] > 1 {
-            plane.needs.push(self.problem.depth_is_multiple_of(plane.patch[1]));
+        if shared_tile.patch[1] > 1 {
+            shared_tile.needs.push(self.problem.depth_is_multiple_of(shared_tile.patch[1]));
         }
-        plane
+        shared_tile
     }
 
     fn layout(&self, operand: &BlockOperand, size: [u32; 2], along_rows: bool) -> SharedLayout {
         let bytes = operand.elem.bytes();
-        let is_nvidia = self.instruction.kind == AtomKind::Mma(MatrixUnit::Nvidia);
-        match self.instruction.kind {
+        let is_nvidia = self.atom.kind == AtomKind::Mma(MatrixUnit::Nvidia);
+        match self.atom.kind {
             AtomKind::Simt => SharedLayout::new(true, 4 / bytes, bytes, size, Some(16)),
 
             AtomKind::Mma(_) if along_rows && bytes == 4 => {
@@ -139,26 +139,29 @@ impl Fit<'_> {
     }
 
     /// The longest run up to `most` that divides `extent` and leaves no thread idle.
-    fn run(&self, plane: &SharedTile, extent: u32, least: u32, most: u32) -> u32 {
-        let share = (plane.size[0] * plane.size[1]).div_ceil(self.threads).next_power_of_two();
+    fn run(&self, shared_tile: &SharedTile, extent: u32, least: u32, most: u32) -> u32 {
+        let share =
+            (shared_tile.size[0] * shared_tile.size[1]).div_ceil(self.threads).next_power_of_two();
         gcd(extent.into(), share.clamp(least, most.max(least)).into()) as u32
     }
 
-    fn fit_dense(&self, plane: &mut SharedTile, bytes: u32) {
-        let (unit, vector) = (plane.operand.unit(), 16 / bytes);
-        let axis = usize::from(!plane.threads_along_rows);
-        let keeps_order = plane.layout.across == (axis == 0) && plane.layout.pack == 1;
-        plane.is_copied = self.may_copy
+    fn fit_dense(&self, shared_tile: &mut SharedTile, bytes: u32) {
+        let (unit, vector) = (shared_tile.operand.unit(), 16 / bytes);
+        let axis = usize::from(!shared_tile.threads_along_rows);
+        let keeps_order =
+            shared_tile.layout.mn_major == (axis == 0) && shared_tile.layout.pack == 1;
+        shared_tile.is_copied = self.may_copy
             && keeps_order
-            && plane.operand.is_raw()
-            && plane.size[axis].is_multiple_of(vector);
-        let run = match plane.is_copied {
+            && shared_tile.operand.is_raw()
+            && shared_tile.size[axis].is_multiple_of(vector);
+        let run = match shared_tile.is_copied {
             true => vector,
             false if axis == 0 && !keeps_order => 4,
-            false => self.run(plane, plane.size[axis], unit.max(4 / bytes), vector),
+            false => self.run(shared_tile, shared_tile.size[axis], unit.max(4 / bytes), vector),
         };
-        plane.patch = if axis == 1 { [1, run] } else { [run, if keeps_order { 1 } else { unit }] };
-        plane.needs.push(plane.operand.source.promise(0, run * bytes));
+        shared_tile.patch =
+            if axis == 1 { [1, run] } else { [run, if keeps_order { 1 } else { unit }] };
+        shared_tile.needs.push(shared_tile.operand.source.promise(0, run * bytes));
     }
 
     /// How runs of `depth` can be aligned in a buffer that is made of lines.
@@ -167,8 +170,8 @@ impl Fit<'_> {
         Some(gcd(lines.bytes(depth.next_multiple_of(lines.unit_depth))?.into(), 16) as u32)
     }
 
-    fn fit_format(&self, plane: &mut SharedTile) {
-        let analysis = plane.operand.source.analysis.clone();
+    fn fit_format(&self, shared_tile: &mut SharedTile) {
+        let analysis = shared_tile.operand.source.analysis.clone();
         let (format, holds_codes) = (&analysis.format, analysis.code_buffers());
         let codes = format.fields.iter().filter(|field| holds_codes[field.buffer]);
         let codes = codes.max_by_key(|field| field.dims.len());
@@ -179,35 +182,40 @@ impl Fit<'_> {
                 .and_then(|dim| dim.axis)
                 .is_some_and(|axis| format.root_of(axis) == AXIS_N)
         };
-        plane.threads_along_rows = codes.is_some_and(|field| !is_of_rows(field, 0));
+        shared_tile.threads_along_rows = codes.is_some_and(|field| !is_of_rows(field, 0));
         let packed_rows = codes
             .filter(|field| is_of_rows(field, field.dims.len().saturating_sub(1)))
             .map_or(1, |field| 32 / field.elem.bits().next_power_of_two());
-        let packed_rows = gcd(packed_rows.min(8).into(), plane.size[0].into()) as u32;
-        let rows = plane.operand.source.matrix_dims().map(|(_, [n, _])| n);
-        match self.row_dim(plane.operand.side).filter(|&id| Some(id) == rows) {
+        let packed_rows = gcd(packed_rows.min(8).into(), shared_tile.size[0].into()) as u32;
+        let rows = shared_tile.operand.source.matrix_dims().map(|(_, [n, _])| n);
+        match self.row_dim(shared_tile.operand.side).filter(|&id| Some(id) == rows) {
             Some(rows) if packed_rows > 1 => {
-                plane.patch = [packed_rows, plane.operand.unit()];
+                shared_tile.patch = [packed_rows, shared_tile.operand.unit()];
                 let text =
                     format!("{} is a multiple of {packed_rows}", self.problem.kernel.dims[rows]);
-                plane.needs.push(Check { holds: dim(rows).is_multiple_of(packed_rows), text });
+                shared_tile
+                    .needs
+                    .push(Check { holds: dim(rows).is_multiple_of(packed_rows), text });
             }
             _ => {
                 let is_narrow = (0..holds_codes.len()).any(|buffer| {
-                    let align = self.run_alignment(&plane.operand.source, buffer, LONGEST_RUN);
+                    let align =
+                        self.run_alignment(&shared_tile.operand.source, buffer, LONGEST_RUN);
                     holds_codes[buffer] && align.is_some_and(|align| align < 8)
                 });
                 let longest = if is_narrow { NARROW_RUN } else { LONGEST_RUN };
-                plane.patch[1] = self.run(plane, plane.size[1], 4, longest);
+                shared_tile.patch[1] = self.run(shared_tile, shared_tile.size[1], 4, longest);
             }
         }
         for buffer in (0..holds_codes.len()).filter(|&buffer| holds_codes[buffer]) {
-            let source = &mut plane.operand.source;
-            let word =
-                (plane.threads_along_rows && plane.patch[0] * plane.patch[1] >= 8).then_some(4);
-            let align = self.run_alignment(source, buffer, plane.patch[1]).or(word).unwrap_or(1);
+            let source = &mut shared_tile.operand.source;
+            let word = (shared_tile.threads_along_rows
+                && shared_tile.patch[0] * shared_tile.patch[1] >= 8)
+                .then_some(4);
+            let align =
+                self.run_alignment(source, buffer, shared_tile.patch[1]).or(word).unwrap_or(1);
             if align > source.buffers[buffer].align {
-                plane.needs.push(source.promise(buffer, align));
+                shared_tile.needs.push(source.promise(buffer, align));
             }
         }
     }
@@ -221,7 +229,7 @@ impl SharedTile {
 
     /// Whether the elements of a word are neighbouring rows.
     pub fn packs_rows(&self) -> bool {
-        self.layout.across && self.layout.pack == 1 && self.layout.bytes < 4
+        self.layout.mn_major && self.layout.pack == 1 && self.layout.bytes < 4
     }
 
     pub fn place(&self, b: &Builder, base: Value, row: &Index, k: &Index) -> SharedAddress {

@@ -19,10 +19,10 @@ use crate::tile::quantize::{Quantizer, largest_in_team};
 use crate::tile::shared::{load_words, padded_pitch, store_words};
 use crate::tile::thread::{across_lanes, reduce_tree};
 
-/// The most that a panel takes to hold more than one step.
+/// The most that an activation tile takes to hold more than one step.
 const LONG_PANEL_BYTES: u32 = 6 * 1024;
 
-/// What each lane of a team takes. The longest run makes a team of four, which any subgroup holds.
+/// What each lane of a team takes. The longest run makes a team of four, which any warp holds.
 const SHARE: u32 = 8;
 
 pub struct ActivationTile<'p> {
@@ -55,12 +55,13 @@ pub struct Converted {
 impl<'p> ActivationTile<'p> {
     /// One for each distinct first operand, and the index of each `dot`'s.
     pub fn for_dots(plan: &'p SimtPlan<'p>) -> (Vec<ActivationTile<'p>>, Vec<usize>) {
-        let (problem, mut panels) = (plan.problem, Vec::<ActivationTile>::new());
+        let (problem, mut x_tiles) = (plan.problem, Vec::<ActivationTile>::new());
         let mut indices = Vec::new();
         for (dot, [x, w]) in problem.dots.iter().enumerate() {
             let (cast, method) = (problem.cast(dot), plan.methods[dot]);
-            let known = panels.iter().position(|panel| panel.source == *x && panel.cast == cast);
-            let index = known.unwrap_or(panels.len());
+            let known =
+                x_tiles.iter().position(|x_tile| x_tile.source == *x && x_tile.cast == cast);
+            let index = known.unwrap_or(x_tiles.len());
             if known.is_none() {
                 let fours = match method {
                     SimtFeed::Bytes => Some(order(problem, w, 0..plan.segment, Packing::Bytes)),
@@ -68,7 +69,7 @@ impl<'p> ActivationTile<'p> {
                     SimtFeed::Factored | SimtFeed::Values => None,
                 };
                 let source = x.clone();
-                panels.push(ActivationTile {
+                x_tiles.push(ActivationTile {
                     plan,
                     source,
                     prepared: plan.prepared[dot].clone(),
@@ -81,38 +82,38 @@ impl<'p> ActivationTile<'p> {
                     offset: 0,
                 });
             }
-            panels[index].has_sums |=
+            x_tiles[index].has_sums |=
                 matches!(method, SimtFeed::Bytes | SimtFeed::Factored) && w.analysis.has_offset();
             indices.push(index);
         }
-        for panel in &mut panels {
-            let least = if panel.factors() > 0 { plan.segment } else { plan.shape.depth.min(8) };
-            panel.piece = match panel.source.quantization() {
+        for x_tile in &mut x_tiles {
+            let least = if x_tile.factors() > 0 { plan.segment } else { plan.shape.depth.min(8) };
+            x_tile.piece = match x_tile.source.quantization() {
                 Some(_) if plan.shape.prepared => plan.segment,
                 Some((_, run)) => run.unwrap_or(0).max(least),
-                None if panel.holds_halves() => ORDERED_RUN,
+                None if x_tile.holds_halves() => ORDERED_RUN,
                 None => least,
             };
-            panel.form_teams();
+            x_tile.form_teams();
         }
-        (panels, indices)
+        (x_tiles, indices)
     }
 
-    /// Places `panels` from `used` on, with as many steps as suit them and fit within `limit`.
+    /// Places `x_tiles` from `used` on, with as many steps as suit them and fit within `limit`.
     /// Gives their end.
     pub fn lay_out_all(
-        panels: &mut [ActivationTile],
+        x_tiles: &mut [ActivationTile],
         mut used: u32,
         limit: u32,
         needs: &mut Vec<Check>,
     ) -> Option<u32> {
-        let step_bytes: u32 = panels.iter().map(ActivationTile::bytes).sum();
+        let step_bytes: u32 = x_tiles.iter().map(ActivationTile::bytes).sum();
         let room = limit.checked_sub(used)? / step_bytes;
-        let steps = panels.iter().map(ActivationTile::ideal_steps).fold(room, u32::min);
-        for panel in panels {
-            panel.steps = 1 << steps.checked_ilog2().filter(|_| panel.fits_a_step())?;
-            (panel.offset, used) = (used, used + panel.bytes());
-            needs.extend(panel.needs());
+        let steps = x_tiles.iter().map(ActivationTile::ideal_steps).fold(room, u32::min);
+        for x_tile in x_tiles {
+            x_tile.steps = 1 << steps.checked_ilog2().filter(|_| x_tile.fits_a_step())?;
+            (x_tile.offset, used) = (used, used + x_tile.bytes());
+            needs.extend(x_tile.needs());
         }
         Some(used)
     }
@@ -192,7 +193,7 @@ impl<'p> ActivationTile<'p> {
         self.plan.shape.tokens * self.token_bytes()
     }
 
-    /// The offsets of the element at `k` of the panel, and of its segment's factors.
+    /// The offsets of the element at `k` of the activation tile, and of its segment's factors.
     fn locate(&self, b: &Builder, token: Index, k: &Index) -> [Index; 2] {
         let depth = self.plan.shape.depth;
         let (chunk, within) = k.div_rem(b, depth);
@@ -202,7 +203,7 @@ impl<'p> ActivationTile<'p> {
         [start.clone() + within * self.element_bytes(), start + factors]
     }
 
-    /// Where in the panel a `lane` has its chunk of a `step`.
+    /// Where in the activation tile a `lane` has its chunk of a `step`.
     pub fn chunk_start(&self, b: &Builder, step: Value, lane: Value) -> Index {
         let shape = self.plan.shape;
         Index::below(b.rem(step, self.steps), self.steps) * shape.step_depth()

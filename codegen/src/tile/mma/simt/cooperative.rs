@@ -1,7 +1,7 @@
 //! Products on cooperative matrices, whose lane layout is unknown.
 //!
-//! Each subgroup takes 16 lines of weights over its own stretch of K, two threads to a line. It
-//! passes them and the tokens through a small tile of its own, so subgroups never wait for each
+//! Each warp takes 16 lines of weights over its own stretch of K, two threads to a line. It
+//! passes them and the tokens through a small tile of its own, so warps never wait for each
 //! other unless the weights are staged.
 
 use gemmc_bundle::{Check, Numerics};
@@ -136,7 +136,7 @@ impl MatrixAccumulators<'_> {
         &self.matrices.orders[(pass / PASS) as usize]
     }
 
-    /// Where a line of the subgroup's tile starts. The tokens' lines follow the weights'.
+    /// Where a line of the warp's tile starts. The tokens' lines follow the weights'.
     fn line(&self, line: Index) -> Index {
         self.subgroup.clone() * self.matrices.tile_bytes()
             + line * TILE.pitch
@@ -222,7 +222,7 @@ impl MatrixAccumulators<'_> {
 }
 
 impl SimtAccumulators for MatrixAccumulators<'_> {
-    fn rehearse(&self, _: usize, chunk: &mut Chunk) {
+    fn lower_on_trial(&self, _: usize, chunk: &mut Chunk) {
         for pass in self.passes() {
             for row in 0..self.matrices.plan.shape.rows as usize {
                 self.weight_words(chunk, row, pass);
@@ -247,7 +247,7 @@ impl SimtAccumulators for MatrixAccumulators<'_> {
             for (at, words) in self.token_words(&mut decoder, step, pass) {
                 store_words(b, &at, &words);
             }
-            self.fetch_tokens(b.pinned(b.add(step, 1)), pass);
+            self.fetch_tokens(b.no_hoist(b.add(step, 1)), pass);
             for (index, &sum) in self.sums.iter().enumerate() {
                 store_words(
                     b,

@@ -1,4 +1,4 @@
-//! Brings the first operand into its panels, ahead of the steps that read them.
+//! Brings the first operand into its activation tiles, ahead of the steps that read them.
 
 use gemmc_ir::Value;
 
@@ -10,48 +10,48 @@ use crate::lower::launch::Launch;
 use crate::tile::prefetch::Prefetch;
 use crate::tile::thread::{sync_block, thread_index};
 
-/// Those of all of a block's panels, which hold the same steps.
+/// Those of all of a block's activation tiles, which hold the same steps.
 pub struct Fillers<'l>(Vec<Filler<'l>>);
 
 impl<'l> Fillers<'l> {
     pub fn new(
-        panels: &'l [ActivationTile],
+        x_tiles: &'l [ActivationTile],
         launch: &'l Launch,
         place: &'l ThreadPlace,
     ) -> Fillers<'l> {
-        Fillers(panels.iter().map(|panel| Filler::new(panel, launch, place)).collect())
+        Fillers(x_tiles.iter().map(|x_tile| Filler::new(x_tile, launch, place)).collect())
     }
 
-    /// Starts the loads for the panels that begin at `step`.
+    /// Starts the loads for the activation tiles that begin at `step`.
     pub fn fetch(&mut self, step: Value) {
         self.0.iter_mut().for_each(|filler| filler.fetch(step));
     }
 
-    /// Fills the panels if they begin at `step`.
+    /// Fills the activation tiles if they begin at `step`.
     pub fn fill(&self, step: Value) {
-        let Filler { launch, panel, .. } = self.0[0];
+        let Filler { launch, x_tile, .. } = self.0[0];
         let b = &launch.b;
-        let barrier_unless_staged = || b.when(b.bool(!panel.plan.shape.staged), || sync_block(b));
-        b.when(b.eq(b.rem(step, panel.steps), 0), || {
+        let barrier_unless_staged = || b.when(b.bool(!x_tile.plan.shape.staged), || sync_block(b));
+        b.when(b.eq(b.rem(step, x_tile.steps), 0), || {
             barrier_unless_staged();
-            self.0.iter().for_each(|filler| filler.fill(b.pinned(step)));
+            self.0.iter().for_each(|filler| filler.fill(b.no_hoist(step)));
             barrier_unless_staged();
         });
     }
 
-    /// Starts the loads for the next panels, if those at `step` of `steps` are new.
+    /// Starts the loads for the next activation tiles, if those at `step` of `steps` are new.
     pub fn advance(&mut self, step: Value, steps: Value) {
-        let Filler { launch, panel, .. } = self.0[0];
-        let (b, next) = (&launch.b, launch.b.add(step, panel.steps));
-        let is_due = b.and(b.eq(b.rem(step, panel.steps), 0), b.lt(next, steps));
-        b.when(is_due, || self.fetch(b.pinned(next)));
+        let Filler { launch, x_tile, .. } = self.0[0];
+        let (b, next) = (&launch.b, launch.b.add(step, x_tile.steps));
+        let is_due = b.and(b.eq(b.rem(step, x_tile.steps), 0), b.lt(next, steps));
+        b.when(is_due, || self.fetch(b.no_hoist(next)));
     }
 }
 
-/// Has the block fill a panel. What lies past K or the last token is never used, so it is skipped
+/// Has the block fill an activation tile. What lies past K or the last token is never used, so it is skipped
 /// or read from nearer.
 struct Filler<'l> {
-    panel: &'l ActivationTile<'l>,
+    x_tile: &'l ActivationTile<'l>,
     launch: &'l Launch<'l>,
     place: &'l ThreadPlace<'l>,
     matrix: Matrix<'l>,
@@ -62,32 +62,32 @@ struct Filler<'l> {
 /// A piece that a thread converts.
 struct Task {
     token: Index,
-    /// Its number in the panel's row, and in the operand's.
+    /// Its number in the activation tile's row, and in the operand's.
     piece: Index,
     along_k: Value,
     exists: Value,
 }
 
 impl<'l> Filler<'l> {
-    fn new(panel: &'l ActivationTile, launch: &'l Launch, place: &'l ThreadPlace) -> Filler<'l> {
+    fn new(x_tile: &'l ActivationTile, launch: &'l Launch, place: &'l ThreadPlace) -> Filler<'l> {
         let bind = |source| Matrix::bind(launch, source, &place.work.batch);
-        let matrix = bind(panel.prepared.as_ref().map_or(&panel.source, |it| &it.codes));
-        let scales = panel.prepared.as_ref().map(|it| bind(&it.scales));
-        Filler { panel, launch, place, matrix, scales, ahead: Prefetch::default() }
+        let matrix = bind(x_tile.prepared.as_ref().map_or(&x_tile.source, |it| &it.codes));
+        let scales = x_tile.prepared.as_ref().map(|it| bind(&it.scales));
+        Filler { x_tile, launch, place, matrix, scales, ahead: Prefetch::default() }
     }
 
-    /// A panel that lasts longer is refilled too seldom to be worth the registers. Teams
+    /// An activation tile that lasts longer is refilled too seldom to be worth the registers. Teams
     /// quantize one token faster if they need not wait for the second operand's loads too.
     fn runs_ahead(&self) -> bool {
-        self.panel.steps <= 2 && (self.panel.team == 1 || self.panel.plan.shape.tokens > 1)
+        self.x_tile.steps <= 2 && (self.x_tile.team == 1 || self.x_tile.plan.shape.tokens > 1)
     }
 
     fn tasks(&self, step: Value) -> Vec<Task> {
-        let (b, panel, shape) = (&self.launch.b, self.panel, self.panel.plan.shape);
-        let in_step = shape.step_depth() / panel.piece;
-        let (in_row, count) = (panel.steps * in_step, shape.tokens * panel.steps * in_step);
+        let (b, x_tile, shape) = (&self.launch.b, self.x_tile, self.x_tile.plan.shape);
+        let in_step = shape.step_depth() / x_tile.piece;
+        let (in_row, count) = (x_tile.steps * in_step, shape.tokens * x_tile.steps * in_step);
         // Pinned, so that its addresses do not occupy registers during the products.
-        let thread = b.pinned(thread_index(b));
+        let thread = b.no_hoist(thread_index(b));
         let task = |first: u32| {
             let task = b.min(b.add(thread, first), count - 1);
             let (token, piece) = (b.div(task, in_row), b.rem(task, in_row));
@@ -102,22 +102,22 @@ impl<'l> Filler<'l> {
     }
 
     fn pieces(&self) -> Value {
-        self.launch.word(self.launch.problem.k() / self.panel.piece)
+        self.launch.word(self.launch.problem.k() / self.x_tile.piece)
     }
 
     fn convert(&self, (decoder, tape): (&mut Decoder, &Tape), task: &Task) -> Converted {
-        let (launch, b, piece) = (self.launch, &self.launch.b, self.panel.piece);
+        let (launch, b, piece) = (self.launch, &self.launch.b, self.x_tile.piece);
         let k = Index::of(b.min(task.along_k, b.sub(self.pieces(), 1))) * piece;
         let row = self.place.work.point(0, &task.token, 1);
         let point = |i| row.with(launch.problem.kernel.summed, k.clone() + i);
-        let scale = self.scales.as_ref().zip(self.panel.prepared.as_ref()).map(|(scales, it)| {
+        let scale = self.scales.as_ref().zip(self.x_tile.prepared.as_ref()).map(|(scales, it)| {
             let group = it.group.map_or(Index::default(), |group| k.div_rem(b, group).0);
             scales.decoder().on(tape).value(&row.with(launch.problem.kernel.summed, group))
         });
-        self.panel.convert(launch, decoder, &(0..piece).map(point).collect::<Vec<_>>(), scale)
+        self.x_tile.convert(launch, decoder, &(0..piece).map(point).collect::<Vec<_>>(), scale)
     }
 
-    /// Starts the loads for the panel that begins at `step`.
+    /// Starts the loads for the activation tile that begins at `step`.
     fn fetch(&mut self, step: Value) {
         if !self.runs_ahead() {
             return;
@@ -131,19 +131,19 @@ impl<'l> Filler<'l> {
     }
 
     fn fill(&self, step: Value) {
-        let (b, panel, tasks) = (&self.launch.b, self.panel, self.tasks(step));
+        let (b, x_tile, tasks) = (&self.launch.b, self.x_tile, self.tasks(step));
         let fill = || {
             let tape = &self.ahead.take(b).tape_here(b);
             let mut decoder = self.matrix.decoder().on(tape);
             let all: Vec<_> =
                 tasks.iter().map(|task| self.convert((&mut decoder, tape), task)).collect();
             for (task, converted) in tasks.iter().zip(&all) {
-                let k = task.piece.clone() * panel.piece;
-                b.when(task.exists, || panel.store(b, &task.token, &k, converted));
+                let k = task.piece.clone() * x_tile.piece;
+                b.when(task.exists, || x_tile.store(b, &task.token, &k, converted));
             }
         };
         match &tasks[..] {
-            [only] if panel.team == 1 => {
+            [only] if x_tile.team == 1 => {
                 b.when(b.and(only.exists, b.lt(only.along_k, self.pieces())), fill)
             }
             _ => fill(),

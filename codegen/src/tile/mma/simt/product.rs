@@ -15,7 +15,7 @@ pub struct ChunkProduct<'a, 'l> {
     pub b: &'a Builder,
     pub plan: &'a SimtPlan<'a>,
     pub dot: usize,
-    pub panel: &'a ActivationTile<'a>,
+    pub x_tile: &'a ActivationTile<'a>,
     pub chunk: &'a mut Chunk<'l>,
 }
 
@@ -24,22 +24,28 @@ impl ChunkProduct<'_, '_> {
         &self.plan.problem.dots[self.dot][1]
     }
 
-    /// Adds to `sums`, which go by row and then by token, the chunk, which is at `in_panel`.
-    pub fn accumulate(&mut self, sums: &mut [Value], in_panel: &Index) {
+    /// Adds to `sums`, which go by row and then by token, the chunk, which is at `in_x_tile`.
+    pub fn accumulate(&mut self, sums: &mut [Value], in_x_tile: &Index) {
         for start in (0..self.plan.shape.depth).step_by(self.plan.segment as usize) {
-            let in_panel = in_panel.clone() + start;
-            let fours = self.panel.fours.clone().unwrap_or_else(|| self.float_order(start));
+            let in_x_tile = in_x_tile.clone() + start;
+            let fours = self.x_tile.fours.clone().unwrap_or_else(|| self.float_order(start));
             match self.plan.methods[self.dot] {
-                SimtFeed::Bytes => self.byte_segment(sums, &fours, start, &in_panel),
-                SimtFeed::Factored => self.factored_segment(sums, &fours, start, &in_panel),
+                SimtFeed::Bytes => self.byte_segment(sums, &fours, start, &in_x_tile),
+                SimtFeed::Factored => self.factored_segment(sums, &fours, start, &in_x_tile),
                 SimtFeed::Values | SimtFeed::Halves => {
-                    self.multiply_floats(sums, &fours, start, &in_panel)
+                    self.multiply_floats(sums, &fours, start, &in_x_tile)
                 }
             }
         }
     }
 
-    fn byte_segment(&mut self, sums: &mut [Value], fours: &[[usize; 4]], k: u32, in_panel: &Index) {
+    fn byte_segment(
+        &mut self,
+        sums: &mut [Value],
+        fours: &[[usize; 4]],
+        k: u32,
+        in_x_tile: &Index,
+    ) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
         let unpack = |row: usize| {
             let word = |&four| {
@@ -51,8 +57,8 @@ impl ChunkProduct<'_, '_> {
         };
         let rows: Vec<(Vec<Value>, _)> = (0..sums.len() / tokens as usize).map(unpack).collect();
         for token in 0..tokens {
-            let x = self.panel.words(b, Index::constant(token), in_panel, fours.len() as u32);
-            let [x_scale, x_sum] = self.panel.segment_factors(b, token, in_panel);
+            let x = self.x_tile.words(b, Index::constant(token), in_x_tile, fours.len() as u32);
+            let [x_scale, x_sum] = self.x_tile.segment_factors(b, token, in_x_tile);
             // Still in integers, the shift cancels exactly.
             let total = dot_bytes(b, &x, &vec![b.word(0x0101_0101); x.len()]);
             let shifted = b.mul(total, byte_shift(self.source()));
@@ -70,12 +76,12 @@ impl ChunkProduct<'_, '_> {
         sums: &mut [Value],
         fours: &[[usize; 4]],
         k: u32,
-        in_panel: &Index,
+        in_x_tile: &Index,
     ) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
         let mut products = vec![b.float(0.0); sums.len()];
-        self.multiply_floats(&mut products, fours, k, in_panel);
-        let x_sum = |token| self.panel.segment_factors(b, token, in_panel)[1];
+        self.multiply_floats(&mut products, fours, k, in_x_tile);
+        let x_sum = |token| self.x_tile.segment_factors(b, token, in_x_tile)[1];
         let x_sums: Vec<Option<Value>> = (0..tokens).map(x_sum).collect();
         let rows = sums.chunks_mut(tokens as usize).zip(products.chunks(tokens as usize));
         for (row, (sums, products)) in rows.enumerate() {
@@ -92,17 +98,17 @@ impl ChunkProduct<'_, '_> {
         sums: &mut [Value],
         fours: &[[usize; 4]],
         k: u32,
-        in_panel: &Index,
+        in_x_tile: &Index,
     ) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
-        // Each aligned run of the panel is loaded when it is first wanted.
+        // Each aligned run of the activation tile is loaded when it is first wanted.
         let mut runs: Vec<Option<Vec<Vec<Value>>>> = vec![None; fours.len()];
         for &four in fours {
             let x = four.map(|i| {
-                let at = in_panel.clone() + (i as u32 & !3);
+                let at = in_x_tile.clone() + (i as u32 & !3);
                 let load = || {
                     (0..tokens)
-                        .map(|token| self.panel.words(b, Index::constant(token), &at, 4))
+                        .map(|token| self.x_tile.words(b, Index::constant(token), &at, 4))
                         .collect()
                 };
                 let words = runs[i / 4].get_or_insert_with(load).iter();

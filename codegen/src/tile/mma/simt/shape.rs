@@ -26,11 +26,11 @@ pub const ORDERED_RUN: u32 = 16;
 pub enum Tier {
     /// Only 32-bit arithmetic and shared memory.
     Baseline,
-    /// Also pairs of `f16`, and exchanges within a subgroup.
+    /// Also pairs of `f16`, and exchanges within a warp.
     Subgroups,
     /// Also dot products of four bytes, which all of its products use.
     Dot4,
-    /// Cooperative matrices of `f16`, in subgroups of 32.
+    /// Cooperative matrices of `f16`, in warps of 32.
     Matrix,
     /// Those, filled in registers in NVIDIA's lane layout.
     Registers,
@@ -89,7 +89,7 @@ pub enum SimtFeed {
     Factored,
     /// Values by values.
     Values,
-    /// Values by values in `f16`, on the matrix unit.
+    /// Values by values in `f16`, on the tensor core.
     Halves,
 }
 
@@ -216,7 +216,7 @@ impl<'p> SimtPlan<'p> {
         }
     }
 
-    /// What K must be a multiple of. A subgroup uses the matrix unit as a whole.
+    /// What K must be a multiple of. A warp uses the tensor core as a whole.
     pub fn depth_unit(&self) -> u32 {
         self.shape.depth * if self.shape.tier >= Tier::Matrix { self.fold } else { 1 }
     }

@@ -34,7 +34,7 @@ pub trait SimtMma {
 
 pub trait SimtAccumulators {
     /// Reads all of a chunk that [`SimtAccumulators::multiply`] will, to no effect.
-    fn rehearse(&self, dot: usize, chunk: &mut Chunk);
+    fn lower_on_trial(&self, dot: usize, chunk: &mut Chunk);
 
     /// Starts the first operand's loads for the first step.
     fn fetch_first(&mut self, step: Value);
@@ -61,30 +61,30 @@ pub struct Lanes<'p> {
     plan: &'p SimtPlan<'p>,
     /// The cooperative matrix, if it uses one.
     atom: Option<MmaAtom>,
-    panels: Vec<ActivationTile<'p>>,
-    panel_of_dot: Vec<usize>,
+    x_tiles: Vec<ActivationTile<'p>>,
+    x_tile_of_dot: Vec<usize>,
 }
 
 impl<'p> Lanes<'p> {
     pub fn new(plan: &'p SimtPlan<'p>) -> Lanes<'p> {
-        let (panels, panel_of_dot) = ActivationTile::for_dots(plan);
+        let (x_tiles, x_tile_of_dot) = ActivationTile::for_dots(plan);
         let atom = MmaAtom::m16n8k16(plan.problem.arch, AtomKind::Probed, Half::F16);
         Lanes {
             plan,
             atom: atom.filter(|_| plan.shape.tier == Tier::Registers),
-            panels,
-            panel_of_dot,
+            x_tiles,
+            x_tile_of_dot,
         }
     }
 }
 
 impl SimtMma for Lanes<'_> {
     fn lay_out(&mut self, start: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32> {
-        ActivationTile::lay_out_all(&mut self.panels, start, limit, needs)
+        ActivationTile::lay_out_all(&mut self.x_tiles, start, limit, needs)
     }
 
     fn partials(&self) -> Partials {
-        let (shape, dots) = (self.plan.shape, self.panel_of_dot.len() as u32);
+        let (shape, dots) = (self.plan.shape, self.x_tile_of_dot.len() as u32);
         let new = if self.atom.is_some() { Partials::by_slot } else { Partials::by_output };
         new(shape.lanes / self.plan.fold, shape.outputs(), dots)
     }
@@ -93,14 +93,14 @@ impl SimtMma for Lanes<'_> {
         let (launch, b, shape) = (place.work.launch, &place.work.launch.b, self.plan.shape);
         self.atom.iter().for_each(|atom| b.configure(|it| it.subgroup_size = Some(atom.lanes)));
         let count = if self.atom.is_some() { 4 } else { shape.rows * shape.tokens };
-        let fillers = Fillers::new(&self.panels, launch, place);
+        let fillers = Fillers::new(&self.x_tiles, launch, place);
         let zeros = |_| (0..count).map(|_| b.var(b.float(0.0))).collect();
         Box::new(LaneAccumulators {
             b,
             lanes: self,
             place,
             fillers,
-            sums: self.panel_of_dot.iter().map(zeros).collect(),
+            sums: self.x_tile_of_dot.iter().map(zeros).collect(),
         })
     }
 }
@@ -118,18 +118,18 @@ impl LaneAccumulators<'_> {
     /// What a `dot`'s accumulators hold after one more chunk.
     fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
         let (b, plan, shape) = (self.b, self.lanes.plan, self.lanes.plan.shape);
-        let panel = &self.lanes.panels[self.lanes.panel_of_dot[dot]];
-        let start = panel.chunk_start(b, step, self.place.lane);
+        let x_tile = &self.lanes.x_tiles[self.lanes.x_tile_of_dot[dot]];
+        let start = x_tile.chunk_start(b, step, self.place.lane);
         let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
         let Some(atom) = &self.lanes.atom else {
-            ChunkProduct { b, plan, dot, panel, chunk }.accumulate(&mut sums, &start);
+            ChunkProduct { b, plan, dot, x_tile, chunk }.accumulate(&mut sums, &start);
             return sums;
         };
         // Quads past the last token repeat the first ones, to no effect.
         let token = Index::below(b.rem(self.place.group, shape.tokens), shape.tokens);
         for run in (0..shape.depth).step_by(ORDERED_RUN as usize) {
-            let tokens = panel.words(b, token.clone(), &(start.clone() + run), ORDERED_RUN / 2);
-            for (&four, token) in panel.fours.iter().flatten().zip(tokens.chunks(2)) {
+            let tokens = x_tile.words(b, token.clone(), &(start.clone() + run), ORDERED_RUN / 2);
+            for (&four, token) in x_tile.fours.iter().flatten().zip(tokens.chunks(2)) {
                 let rows = [0, 1].map(|row| {
                     let points = chunk.four(row, run, four);
                     let words =
@@ -153,7 +153,7 @@ impl LaneAccumulators<'_> {
 }
 
 impl SimtAccumulators for LaneAccumulators<'_> {
-    fn rehearse(&self, dot: usize, chunk: &mut Chunk) {
+    fn lower_on_trial(&self, dot: usize, chunk: &mut Chunk) {
         self.accumulated(dot, self.b.word(0), chunk);
     }
 

@@ -80,7 +80,7 @@ impl<'a> ActivationSlab<'a> {
     pub fn zeros(mma: &SkinnyMma) -> u32 {
         let (b, pitch) = (&mma.launch.b, Row::new(mma.operands, mma.shape).pitch);
         let zeros = b.allocate_shared(pitch, BANKS_BYTES);
-        if mma.deal.scaling.groups() > 1 {
+        if mma.k_order.scaling.groups() > 1 {
             let (thread, threads) = (b.special(Special::ThreadIndex), b.configure(|f| f.threads));
             b.for_range(b.shl(thread, 4), pitch, 16 * threads, |at| {
                 b.store(Access::aligned(Space::Shared, 16).at(zeros), at, &[b.word(0); 4]);
@@ -139,7 +139,7 @@ impl<'a> ActivationSlab<'a> {
 
     fn pieces(&self, span: Value) -> Vec<Piece> {
         // Their addresses are cheap to redo, and would otherwise be held across the main loop.
-        let lane = self.launch.b.pinned(self.launch.b.special(Special::LaneIndex));
+        let lane = self.launch.b.no_hoist(self.launch.b.special(Special::LaneIndex));
         (0..self.passes()).map(|pass| self.piece(lane, pass, span)).collect()
     }
 
@@ -273,15 +273,15 @@ impl<'a> ActivationSlab<'a> {
     }
 
     fn read(&self, tile: u32) -> Fragments {
-        let (b, deal) = (&self.launch.b, self.share.mma.deal);
-        let first = deal.lane_start(b).value(b);
-        let (token, takes_part) = deal.column_token(b, tile);
+        let (b, k_order) = (&self.launch.b, self.share.mma.k_order);
+        let first = k_order.lane_start(b).value(b);
+        let (token, takes_part) = k_order.column_token(b, tile);
         let token = b.min(token, b.sub(self.share.range.tokens, 1));
         let row = b.select(takes_part, self.row_of(token), self.zeros);
         let size = elem_bytes(self.operands);
         // Its eight variations would otherwise be held across the main loop.
-        let base = b.pinned(b.add(row, swizzled(b, token, b.mul(first, size))));
-        let run_bytes = (size << deal.lane_bits[0]).min(16) as u8;
+        let base = b.no_hoist(b.add(row, swizzled(b, token, b.mul(first, size))));
+        let run_bytes = (size << k_order.lane_bits[0]).min(16) as u8;
         let access =
             Access { base_align: run_bytes, ..Access::aligned(Space::Shared, run_bytes.min(4)) };
         let unit = u32::from(access.bytes);
@@ -303,21 +303,21 @@ impl<'a> ActivationSlab<'a> {
                 _ => b.permute(low, high, 0x1010 + first * 0x11 + second * 0x1100),
             }
         };
-        let words = deal.segments.iter().map(|segment| {
+        let words = k_order.segments.iter().map(|segment| {
             let offsets = segment.steps.iter().copied();
             offsets.map(|[k0, k1, k2, k3]| [pair(k0, k1), pair(k2, k3)]).collect()
         });
         let words = words.collect();
         let scales = self.operands.quantized.map(|(_, run)| {
-            let lane = if deal.scaling == Scaling::SkinnyAccumulators {
+            let lane = if k_order.scaling == Scaling::QuadSums {
                 b.word(0)
             } else {
                 b.shl(b.div(first, run), 2)
             };
             let rows = [0, 1].map(|column| {
-                b.add(self.row_of(deal.sum_token(b, quad_and_lane(b).1, tile, column)), lane)
+                b.add(self.row_of(k_order.sum_token(b, quad_and_lane(b).1, tile, column)), lane)
             });
-            let scales = deal.segments.iter().map(|segment| {
+            let scales = k_order.segments.iter().map(|segment| {
                 let at = self.row.scales + segment.steps[0][0] / run * 4;
                 rows.map(|row| b.bitcast(b.load(Access::aligned(Space::Shared, 4).at(at), row)[0]))
             });

@@ -18,7 +18,7 @@ pub enum Scaling {
     /// To each weight.
     Weights,
     /// To the sums over a group, which all four lanes share.
-    SkinnyAccumulators,
+    QuadSums,
     /// To the sums over a group that each lane has to itself. With at most two tokens there are
     /// columns to spare: lane t's activations stand only in columns 2t and 2t + 1.
     LaneSums,
@@ -31,7 +31,7 @@ impl Scaling {
     /// The groups that one instruction sums apart, each in its own share of the columns.
     pub fn groups(self) -> u32 {
         match self {
-            Scaling::Weights | Scaling::SkinnyAccumulators => 1,
+            Scaling::Weights | Scaling::QuadSums => 1,
             Scaling::PairSums => 2,
             Scaling::LaneSums => 4,
         }
@@ -97,7 +97,7 @@ impl KOrder {
             // The zeros in another group's columns would turn an infinite weight into NaN.
             Scaling::LaneSums | Scaling::PairSums if it.weights_may_be_infinite() => false,
             Scaling::Weights => it.may_scale_weights,
-            Scaling::SkinnyAccumulators => it.may_scale_sums && is_shared,
+            Scaling::QuadSums => it.may_scale_sums && is_shared,
             Scaling::LaneSums => it.may_scale_sums && !is_shared && shape.tokens <= 2,
             Scaling::PairSums => {
                 let is_paired = !is_shared && 1 << lane_bits[0] < group;
@@ -141,7 +141,7 @@ impl KOrder {
         }
     }
 
-    /// SkinnyAccumulators that a lane keeps for each tile of tokens.
+    /// Accumulators that a lane keeps for each tile of tokens.
     pub fn sums_per_lane(&self, shape: &SkinnyTiling) -> u32 {
         if self.scaling == Scaling::LaneSums && shape.tokens == 1 { 2 } else { 4 }
     }

@@ -35,7 +35,7 @@ pub struct SkinnyMma<'a> {
     pub launch: &'a Launch<'a>,
     pub operands: &'a SkinnyOperands<'a>,
     pub shape: &'a SkinnyTiling,
-    pub deal: &'a KOrder,
+    pub k_order: &'a KOrder,
 }
 
 /// A block's products.
@@ -71,7 +71,7 @@ impl Share<'_> {
             1 => Index::of(b.add(self.first_row(tile), within[row])),
             _ => line.clone() * TILE_ROWS + Index::below(quad, 8) + 8 * row as u32,
         });
-        let start = Index::of(span) * self.mma.shape.span + self.mma.deal.lane_start(b);
+        let start = Index::of(span) * self.mma.shape.span + self.mma.k_order.lane_start(b);
         Site {
             rows: rows.map(|row| self.range.row_point(&row)),
             start,
@@ -92,7 +92,7 @@ impl SkinnyMma<'_> {
     pub fn prepare(&self, fragments: Fragments) -> Prepared {
         let (b, half) = (&self.launch.b, self.operands.half);
         let ones = [half_pair(b, half, [1.0; 2]); 4];
-        let zeros = vec![[b.float(0.0); 4]; self.deal.segments.len()];
+        let zeros = vec![[b.float(0.0); 4]; self.k_order.segments.len()];
         let totals = self.interleave(zeros, |segment, step, sums| {
             self.operands.atom.apply_halves(b, [&ones, &fragments.words[segment][step]], sums)
         });
@@ -102,9 +102,9 @@ impl SkinnyMma<'_> {
     /// Folds each segment's steps into its own sums, a few segments abreast, since an instruction
     /// takes several times as long to finish as to issue.
     fn interleave<T: Copy>(&self, mut sums: Vec<T>, add: impl Fn(usize, usize, T) -> T) -> Vec<T> {
-        let abreast = if self.deal.scaling == Scaling::LaneSums { CHAINS / 2 } else { CHAINS };
+        let abreast = if self.k_order.scaling == Scaling::LaneSums { CHAINS / 2 } else { CHAINS };
         for first in (0..sums.len()).step_by(abreast) {
-            for step in 0..self.deal.segments[first].steps.len() {
+            for step in 0..self.k_order.segments[first].steps.len() {
                 for (segment, sums) in sums.iter_mut().enumerate().skip(first).take(abreast) {
                     *sums = add(segment, step, *sums);
                 }
@@ -121,17 +121,18 @@ impl SkinnyMma<'_> {
         tokens: &[Prepared],
         sums: &mut [[Value; 4]],
     ) {
-        let (b, atom, segments) = (&self.launch.b, &self.operands.atom, &self.deal.segments);
+        let (b, atom, segments) = (&self.launch.b, &self.operands.atom, &self.k_order.segments);
         let rows = (0..1 + usize::from(site.has_second_row)).map(|row| {
             aim(decoder, row);
             segments.iter().map(|it| self.decode(decoder, site, row, it)).collect()
         });
         let rows: Vec<Vec<Decoded>> = rows.collect();
         let zeros = [b.float(0.0); 4];
-        let scales_weights = self.deal.scaling == Scaling::Weights;
+        let scales_weights = self.k_order.scaling == Scaling::Weights;
         // A segment has a chain for each tile of tokens. Too few chains are each cut in two.
-        let is_short_of_chains =
-            tokens.len() == 1 && segments.len() < CHAINS && self.deal.scaling != Scaling::LaneSums;
+        let is_short_of_chains = tokens.len() == 1
+            && segments.len() < CHAINS
+            && self.k_order.scaling != Scaling::LaneSums;
         let splits = !scales_weights && is_short_of_chains && segments[0].steps.len() > 4;
         let step = |segment: usize, step: usize, mut chains: [[Value; 4]; 2]| {
             let weights = [0, 1]
@@ -195,11 +196,11 @@ impl SkinnyMma<'_> {
         let mut gain = 1.0;
         let words = segment.steps.iter().map(|step| {
             let points = step.map(|k| site.point(it, row, k));
-            if self.deal.scaling == Scaling::Weights {
+            if self.k_order.scaling == Scaling::Weights {
                 return decoder.halves(&points, it.half).map(or_zero);
             }
             let (words, own_gain) = decoder.summed_codes(&points, it.half);
-            gain = own_gain / self.deal.gain;
+            gain = own_gain / self.k_order.gain;
             words.map(or_zero)
         });
         let words = words.collect();

@@ -45,7 +45,7 @@ pub struct SkinnyOperands<'p> {
     pub staged: Vec<Option<Lines>>,
     /// Scales whose lines run along N. They pass through it too: read where they lie, each would hold
     /// a warp up for a whole trip to the cache.
-    pub across: Vec<(usize, Lines)>,
+    pub mn_major: Vec<(usize, Lines)>,
     /// Rows in each line, staged or not.
     pub line_rows: u32,
     /// The rows are grouped by the matrix that their ids choose.
@@ -103,18 +103,18 @@ impl<'p> SkinnyOperands<'p> {
         }
         let staged: Vec<_> =
             lines.iter().map(|lines| lines.filter(|_| arch.has.bulk_copy)).collect();
-        let (has_ring, mut across) = (staged.iter().any(Option::is_some), Vec::new());
+        let (has_pipeline, mut mn_major) = (staged.iter().any(Option::is_some), Vec::new());
         for (buffer, holds_codes) in first.analysis.code_buffers().into_iter().enumerate() {
             let span_bytes = lines[buffer].and_then(|lines| lines.bytes(LONGEST_SPAN));
             let align = gcd(span_bytes.unwrap_or(4).into(), 16) as u32;
-            let is_left = has_ring && lines[buffer].is_none() && !holds_codes;
+            let is_left = has_pipeline && lines[buffer].is_none() && !holds_codes;
             let is_small = |lines: &Lines| {
                 lines.bytes(TILE_ROWS).is_some_and(|bytes| bytes <= MOST_BOX_LINE_BYTES)
                     && lines.rows >= LEAST_BOX_LINE_DEPTH
             };
             let boxed =
                 first.analysis.lines_across(buffer).filter(|lines| is_left && is_small(lines));
-            across.extend(boxed.map(|lines| (buffer, lines)));
+            mn_major.extend(boxed.map(|lines| (buffer, lines)));
             for source in &mut weights {
                 match staged[buffer] {
                     Some(_) => {}
@@ -136,7 +136,7 @@ impl<'p> SkinnyOperands<'p> {
             weights,
             quantized,
             staged,
-            across,
+            mn_major,
             line_rows,
             is_grouped: false,
             needs,
@@ -158,8 +158,8 @@ impl<'p> SkinnyOperands<'p> {
     }
 
     pub fn weights_may_be_infinite(&self) -> bool {
-        let layout = self.weights[0].dense_elem().and_then(Elem::float_layout);
-        layout.is_some_and(|layout| layout.has_infinity())
+        let plan = self.weights[0].dense_elem().and_then(Elem::float_layout);
+        plan.is_some_and(|plan| plan.has_infinity())
     }
 
     pub fn staged_lines(&self) -> impl Iterator<Item = (usize, Lines)> {

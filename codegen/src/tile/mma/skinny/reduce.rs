@@ -22,7 +22,7 @@ pub struct SkinnyAccumulators<'a> {
 
 impl SkinnyAccumulators<'_> {
     fn lane_bytes(&self) -> u32 {
-        4 * self.share.mma.deal.sums_per_lane(self.share.mma.shape)
+        4 * self.share.mma.k_order.sums_per_lane(self.share.mma.shape)
     }
 
     fn dot_bytes(&self) -> u32 {
@@ -90,10 +90,10 @@ impl SkinnyAccumulators<'_> {
     /// Each warp adds up all warps' sums for some tiles, and takes them through the epilogue.
     pub fn finish(&self, panel: Pass) {
         let (share, b) = (self.share, &self.share.mma.launch.b);
-        let (deal, warp) = (share.mma.deal, b.special(Special::SubgroupIndex));
+        let (k_order, warp) = (share.mma.k_order, b.special(Special::SubgroupIndex));
         // What follows from these would otherwise be held in registers from the start.
-        let (quad, lane) = (b.pinned(quad_and_lane(b).0), b.pinned(quad_and_lane(b).1));
-        let has_own_sums = b.lt(lane, 4 / deal.scaling.groups());
+        let (quad, lane) = (b.no_hoist(quad_and_lane(b).0), b.no_hoist(quad_and_lane(b).1));
+        let has_own_sums = b.lt(lane, 4 / k_order.scaling.groups());
         let columns = self.lane_bytes() / 8;
         b.for_range(warp, b.sub(panel.end, panel.first), share.mma.shape.warps, |in_panel| {
             let tile = b.add(panel.first, in_panel);
@@ -106,7 +106,7 @@ impl SkinnyAccumulators<'_> {
                 let dots: Vec<_> = dots.map(|dot| self.totals(in_panel, dot, token_tile)).collect();
                 for i in 0..2 * columns {
                     let row = b.add(quad, i / columns * 8);
-                    let token = deal.sum_token(b, lane, token_tile, i % columns);
+                    let token = k_order.sum_token(b, lane, token_tile, i % columns);
                     let exists = b.and(b.le(row, last_row), b.le(token, last_token));
 
                     let row = Index::of(b.add(share.first_row(tile), b.min(row, last_row)));
@@ -124,19 +124,19 @@ impl SkinnyAccumulators<'_> {
 
     /// A lane's sums, added in a fixed order over the warps and, if need be, over its quad.
     fn totals(&self, tile: Value, dot: u32, token_tile: u32) -> Vec<Value> {
-        let (b, deal) = (&self.share.mma.launch.b, self.share.mma.deal);
+        let (b, k_order) = (&self.share.mma.launch.b, self.share.mma.k_order);
         let at =
             b.add(self.tile_start(tile), b.mul(b.special(Special::LaneIndex), self.lane_bytes()));
         let first = dot * self.dot_bytes() + token_tile * 32 * self.lane_bytes();
         let access = Access::aligned(Space::Shared, self.lane_bytes() as u8);
         let load = |warp| b.load(access.at(first + warp * self.warp_bytes()), at);
         let parts: Vec<_> = (0..self.share.mma.shape.warps).map(load).collect();
-        let across = &[1, 2][2 - deal.scaling.groups().ilog2() as usize..];
+        let mn_major = &[1, 2][2 - k_order.scaling.groups().ilog2() as usize..];
         let total = |i: usize| {
             let own = parts[1..].iter().map(|part| b.bitcast(part[i]));
             let own = own.fold(b.bitcast(parts[0][i]), |sum, part| b.add(sum, part));
-            let own = b.mul(own, deal.gain);
-            across
+            let own = b.mul(own, k_order.gain);
+            mn_major
                 .iter()
                 .fold(own, |sum, &distance| b.add(sum, b.shuffle(Shuffle::Xor, sum, distance)))
         };

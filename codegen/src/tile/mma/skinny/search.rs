@@ -20,7 +20,7 @@ const IDLE_WAVEFRONTS: u32 = 32;
 
 #[derive(Clone)]
 pub struct Ranked {
-    pub deal: KOrder,
+    pub k_order: KOrder,
     /// The pitch of staged rows, modulo the width of the banks.
     pub pitch_residue: u32,
     /// An estimate for one warp's product of one span.
@@ -28,25 +28,29 @@ pub struct Ranked {
 }
 
 /// The cheapest first.
-pub fn deals(it: &SkinnyOperands, shape: &SkinnyTiling) -> Vec<Ranked> {
+pub fn k_orders(it: &SkinnyOperands, shape: &SkinnyTiling) -> Vec<Ranked> {
     let top = shape.span.ilog2() - 1;
     let neighbours = (1..top).map(|low| [low, low + 1]);
     let apart = (3..top - 1).map(|low| [low, top]);
-    let scalings =
-        [Scaling::SkinnyAccumulators, Scaling::LaneSums, Scaling::PairSums, Scaling::Weights];
+    let scalings = [Scaling::QuadSums, Scaling::LaneSums, Scaling::PairSums, Scaling::Weights];
     let mut ranked = Vec::new();
     for lane_bits in neighbours.chain(apart) {
-        let deals =
+        let k_orders =
             scalings.iter().filter_map(|&scaling| KOrder::new(it, shape, lane_bits, scaling));
         // Scaling the sums of a lane's own group always beats scaling its weights.
         let count = if shape.tokens <= 2 { 1 } else { 2 };
-        ranked.extend(deals.take(count).filter_map(|deal| rehearse(it, shape, deal)));
+        ranked
+            .extend(k_orders.take(count).filter_map(|k_order| lower_on_trial(it, shape, k_order)));
     }
     ranked.sort_by_key(|ranked| ranked.cycles);
     ranked
 }
 
-fn rehearse(it: &SkinnyOperands, shape: &SkinnyTiling, mut deal: KOrder) -> Option<Ranked> {
+fn lower_on_trial(
+    it: &SkinnyOperands,
+    shape: &SkinnyTiling,
+    mut k_order: KOrder,
+) -> Option<Ranked> {
     let launch = Launch::new(&it.problem, 32);
     let b = &launch.b;
     let mut matrix = Matrix::bind(&launch, &it.weights[0], &Point::default());
@@ -61,18 +65,18 @@ fn rehearse(it: &SkinnyOperands, shape: &SkinnyTiling, mut deal: KOrder) -> Opti
     let rows = rows.map(|row| launch.unflatten(&it.problem.columns, &row));
     let site = Site {
         rows,
-        start: span * shape.span + deal.lane_start(b),
+        start: span * shape.span + k_order.lane_start(b),
         end: None,
         has_second_row: true,
     };
     let stage = &WeightStage::new(it, &it.weights[0], shape, 0)?;
     let aim_at =
         |bases| move |decoder: &mut Decoder, row: usize| stage.aim_anywhere(decoder, row, bases);
-    deal.fit(it, &mut matrix.decoder(), &site, &aim_at([unknown(), unknown()]));
+    k_order.fit(it, &mut matrix.decoder(), &site, &aim_at([unknown(), unknown()]));
 
-    let product = SkinnyMma { launch: &launch, operands: it, shape, deal: &deal };
+    let product = SkinnyMma { launch: &launch, operands: it, shape, k_order: &k_order };
     let prepare = |_| {
-        let segments = deal.segments.iter();
+        let segments = k_order.segments.iter();
         let words =
             segments.clone().map(|it| it.steps.iter().map(|_| [unknown(), unknown()]).collect());
         let scales = segments.map(|_| [unknown(), unknown()].map(|word| b.bitcast(word)));
@@ -84,14 +88,14 @@ fn rehearse(it: &SkinnyOperands, shape: &SkinnyTiling, mut deal: KOrder) -> Opti
         let mut sums = vec![[b.float(0.0); 4]; tokens.len()];
         let aim = aim_at([unknown(), unknown()]);
         product.multiply(&mut matrix.decoder(), (&site, &aim), &tokens, &mut sums);
-        let stride = 4 / deal.sums_per_lane(shape) as usize;
+        let stride = 4 / k_order.sums_per_lane(shape) as usize;
         for &sum in sums.iter().flatten().step_by(stride) {
             b.store(Access::aligned(Space::Shared, 4), b.word(0), &[b.bitcast(sum)]);
         }
     });
     let function = launch.b.clone().finish();
     let (pitch_residue, cycles) = estimate(&function, it, shape);
-    Some(Ranked { deal, pitch_residue, cycles })
+    Some(Ranked { k_order, pitch_residue, cycles })
 }
 
 /// The best pitch for the last loop of `function`, and the cycles of one turn at that pitch.

@@ -15,10 +15,10 @@ pub struct SkinnyTiling {
     pub span: u32,
     /// K may end inside a span.
     pub ragged: bool,
-    /// The most stages in the ring.
+    /// The most stages in the pipeline.
     pub stages: u32,
     /// Which deal of a span to lanes, counting from the cheapest.
-    pub deal: usize,
+    pub k_order: usize,
 }
 
 impl SkinnyTiling {
@@ -27,17 +27,17 @@ impl SkinnyTiling {
     pub fn name(&self) -> String {
         let SkinnyTiling { tokens, warps, span, .. } = self;
         let ragged = if self.ragged { "-ragged" } else { "" };
-        let deal = if self.deal == 0 { String::new() } else { format!("-deal{}", self.deal) };
+        let deal = if self.k_order == 0 { String::new() } else { format!("-deal{}", self.k_order) };
         format!("stream-{tokens}x{span}-w{warps}{ragged}{deal}")
     }
 
-    /// Blocks that must fit on a processor together.
+    /// Blocks that must fit on an SM together.
     pub fn resident_blocks(&self, operands: &SkinnyOperands) -> u32 {
         let warps = if operands.quantized.is_some() { 8 } else { 12 };
         if operands.problem.arch.has.dependent_launch { 2 } else { (warps / self.warps).max(1) }
     }
 
-    /// What a thread may then have. Each quarter of a processor has 512 for each lane.
+    /// What a thread may then have. Each quarter of an SM has 512 for each lane.
     pub fn registers(&self, operands: &SkinnyOperands) -> u32 {
         let warps = self.warps + u32::from(operands.problem.arch.has.bulk_copy);
         (512 / (self.resident_blocks(operands) * warps).div_ceil(4) / 8 * 8).min(255)

@@ -53,7 +53,7 @@ impl WeightStage {
                     .placed(&mut end, BANKS_BYTES),
             );
         }
-        for &(buffer, lines) in &it.across {
+        for &(buffer, lines) in &it.mn_major {
             let tile = PackedTile::new(source, (buffer, true, lines), dims, size, grain)?;
             let text = format!("the scales of {} are under 2^31 rows and bytes", source.name);
             needs.push(Check { holds: tile.has_tensor_map(source), text });
@@ -153,7 +153,7 @@ impl WeightStage {
                 let (quad, below) = (quad_and_lane(b).0, 8 * row as u32);
                 // Rows eight apart often lie alike too, and then one register serves both.
                 let own = match (8 * packed.align).is_multiple_of(packed.skew_mask + COPY_BYTES) {
-                    true => b.add(b.pinned(start(quad)), below * packed.pitch),
+                    true => b.add(b.no_hoist(start(quad)), below * packed.pitch),
                     false => start(b.add(quad, below)),
                 };
                 b.min(own, limit)

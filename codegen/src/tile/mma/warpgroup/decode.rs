@@ -1,4 +1,4 @@
-//! Decodes a left operand into the registers that the unit takes it from.
+//! Decodes an A operand into the registers that the tensor core takes it from.
 
 use gemmc_ir::{Alu, Builder, Half, Shuffle, Value};
 
@@ -12,18 +12,18 @@ use crate::tile::feed::{Factors, Feed};
 use crate::tile::operand::tma::OFFSETS;
 use crate::tile::thread::QUAD;
 
-/// One slab of a left operand for one round.
+/// One MMA row of an A operand for one round.
 pub struct RegisterA {
-    /// For each slice.
+    /// For each k-step.
     pub words: Vec<[Value; 4]>,
-    /// Of each of the thread's two rows, where they are left to the drain.
+    /// Of each of the thread's two rows, where they are left to the promotion.
     pub factors: [Factors; 2],
 }
 
-/// One thread's two rows of one slab, from `k` on.
+/// One thread's two rows of one MMA row, from `k` on.
 pub struct ADecoder<'a> {
     b: &'a Builder,
-    design: &'a StageLayout<'a>,
+    layout: &'a StageLayout<'a>,
     points: [Point; 2],
     /// One for each row, or one for both.
     decoders: Vec<Decoder<'a>>,
@@ -37,9 +37,9 @@ pub struct ADecoder<'a> {
     fetched_halves: Option<(u32, HalfFactors)>,
 }
 
-/// The depth of a group, if four fit a step and their factors take more work than a shuffle.
-pub fn dealt_group(design: &StageLayout, source: &Source) -> Option<u32> {
-    let (analysis, operands) = (&source.analysis, &design.operands);
+/// The depth of a group, if four fit a k-tile and their factors take more work than a shuffle.
+pub fn dealt_group(layout: &StageLayout, source: &Source) -> Option<u32> {
+    let (analysis, operands) = (&source.analysis, &layout.operands);
     let is_plain = analysis.scale_bits() == Some(11) && !analysis.has_offset();
     let suits = match operands.feed {
         Feed::Halves(half) => analysis.constant_zero().is_some() && analysis.has_half_factors(half),
@@ -47,14 +47,14 @@ pub fn dealt_group(design: &StageLayout, source: &Source) -> Option<u32> {
         _ => true,
     };
     let fits =
-        analysis.group.is_multiple_of(16) && design.depth.is_multiple_of(QUAD * analysis.group);
+        analysis.group.is_multiple_of(16) && layout.depth.is_multiple_of(QUAD * analysis.group);
     (suits && fits && analysis.has_scale() && !is_plain).then_some(analysis.group)
 }
 
 impl<'a> ADecoder<'a> {
     pub fn new(
         b: &'a Builder,
-        design: &'a StageLayout,
+        layout: &'a StageLayout,
         points: [Point; 2],
         decoders: Vec<Decoder<'a>>,
         k: Index,
@@ -63,7 +63,7 @@ impl<'a> ADecoder<'a> {
     ) -> ADecoder<'a> {
         ADecoder {
             b,
-            design,
+            layout,
             points,
             decoders,
             k,
@@ -76,7 +76,7 @@ impl<'a> ADecoder<'a> {
 
     /// The `depth` elements from `along` on. `starts_group` says whether their offset is to count.
     pub fn decode(&mut self, along: u32, depth: u32, starts_group: Value) -> RegisterA {
-        let (b, operands) = (self.b, &self.design.operands);
+        let (b, operands) = (self.b, &self.layout.operands);
         let slices = (along..along + depth).step_by(32 / operands.elem_bytes() as usize);
         let slice = |along: u32| {
             let [upper, lower] = [0, 1].map(|row| self.words(row, along));
@@ -84,7 +84,7 @@ impl<'a> ADecoder<'a> {
         };
         let words = slices.map(slice).collect();
         let factors = [0, 1].map(|row| {
-            let (scale, offset) = match self.dealt.filter(|_| operands.drain.is_some()) {
+            let (scale, offset) = match self.dealt.filter(|_| operands.promotion.is_some()) {
                 Some(group) => self.fetch(row, along / group, group),
                 None => {
                     let point = self.point(row, Index::constant(along));
@@ -97,15 +97,15 @@ impl<'a> ADecoder<'a> {
         RegisterA { words, factors }
     }
 
-    /// The offsets of eight groups from `along` on, as two slices of `tf32` that add up to them.
+    /// The offsets of eight groups from `along` on, as two k-k-tiles of `tf32` that add up to them.
     /// Groups past the `last` repeat it.
     pub fn offsets(&mut self, along: u32, last: Option<Value>) -> RegisterA {
-        let (b, operands) = (self.b, &self.design.operands);
+        let (b, operands) = (self.b, &self.layout.operands);
         let parts = [(0, 0), (1, 0), (0, QUAD), (1, QUAD)].map(|(row, first)| {
             let own = self.quad_lane() + first;
             let own =
                 last.map_or(own.clone(), |last| Index::below(b.min(own.value(b), last), OFFSETS));
-            let point = self.point(row, own * operands.drain.unwrap_or(0) + along);
+            let point = self.point(row, own * operands.promotion.unwrap_or(0) + along);
             let (_, offset) = operands.feed.factors(b, self.decoder(row), &point);
             tf32_parts(b, offset.unwrap_or(b.float(0.0)))
         });
@@ -113,9 +113,9 @@ impl<'a> ADecoder<'a> {
         RegisterA { words, factors: [(b.float(1.0), None); 2] }
     }
 
-    /// A row's two words of one slice.
+    /// A row's two words of one k-step.
     fn words(&mut self, row: usize, along: u32) -> Vec<Value> {
-        let (b, operands) = (self.b, &self.design.operands);
+        let (b, operands) = (self.b, &self.layout.operands);
         let per_word = 4 / operands.elem_bytes();
         let first = self.quad_lane() * per_word + along;
         let places = (0..per_word).chain(QUAD * per_word..(QUAD + 1) * per_word);
@@ -143,7 +143,7 @@ impl<'a> ADecoder<'a> {
             return factors;
         }
         let (b, operands, (own, owner)) =
-            (self.b, &self.design.operands, self.deal(row, number, group));
+            (self.b, &self.layout.operands, self.deal(row, number, group));
         let shuffled = |value| b.shuffle(Shuffle::Index, value, owner);
         let (scale, offset) = operands.feed.factors(b, self.decoder(row), &own);
         self.fetched[row].insert((number, (shuffled(scale), offset.map(shuffled)))).1
@@ -167,7 +167,7 @@ impl<'a> ADecoder<'a> {
     }
 
     fn point(&self, row: usize, along: Index) -> Point {
-        self.points[row].with(self.design.problem.kernel.summed, self.k.clone() + along)
+        self.points[row].with(self.layout.problem.kernel.summed, self.k.clone() + along)
     }
 
     fn decoder(&mut self, row: usize) -> &mut Decoder<'a> {

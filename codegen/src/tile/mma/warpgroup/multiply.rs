@@ -7,33 +7,33 @@ use super::decode::{ADecoder, RegisterA, dealt_group};
 use super::packed::{PackedOperand, PackedPosition};
 use super::promote::{Promotion, Scaling, Site, WarpgroupAccumulators};
 use super::stages::{OperandA, StageLayout};
-use super::tiling::{BAND, SLAB};
+use super::tiling::{WARP_ROWS, WGMMA_M};
 use super::wide::WideReader;
 use crate::decode::Matrix;
 use crate::index::Index;
 use crate::lower::launch::Launch;
 use crate::tile::operand::packed::Origin;
-use crate::tile::operand::tma::{LINE_BYTES, SLICE_BYTES, ScaleTile, TmaTile};
+use crate::tile::operand::tma::{LINE_BYTES, MMA_K_BYTES, ScaleTile, TmaTile};
 use crate::tile::pipeline::Stage;
 use crate::tile::scheduler::work::WorkTile;
 use crate::tile::thread::issue;
 
 pub struct WarpgroupMma<'a> {
     pub launch: &'a Launch<'a>,
-    pub design: &'a StageLayout<'a>,
-    /// For each left operand, with its codebooks staged.
+    pub layout: &'a StageLayout<'a>,
+    /// For each A operand, with its codebooks staged.
     matrices: &'a [Matrix<'a>],
-    pub sums: WarpgroupAccumulators,
-    /// The unit's own sums, if they are drained.
+    pub accumulators: WarpgroupAccumulators,
+    /// The tensor core's own accumulators, if they are drained.
     partial: Vec<Var>,
     offset_partial: Vec<Var>,
     /// Worked out after registers have been traded, or what follows from it would be spilled.
     lane: Value,
 }
 
-/// What a thread needs of one tile to decode one left operand.
+/// What a thread needs of one tile to decode one A operand.
 pub struct Decoded<'a> {
-    strips: &'a PackedOperand,
+    packed_operands: &'a PackedOperand,
     matrix: Matrix<'a>,
     origins: Vec<Origin>,
 }
@@ -52,33 +52,33 @@ pub struct Round {
 impl<'a> WarpgroupMma<'a> {
     pub fn new(
         launch: &'a Launch,
-        design: &'a StageLayout,
+        layout: &'a StageLayout,
         matrices: &'a [Matrix],
     ) -> WarpgroupMma<'a> {
-        let (b, operands) = (&launch.b, &design.operands);
-        let slab = |ty: Type| (0..design.shape.columns / 2).map(|_| b.declare(ty)).collect();
-        let dot = |_| (0..design.shape.slabs).map(|_| slab(Type::F32)).collect();
+        let (b, operands) = (&launch.b, &layout.operands);
+        let mma_row = |ty: Type| (0..layout.shape.columns / 2).map(|_| b.declare(ty)).collect();
+        let dot = |_| (0..layout.shape.mma_rows).map(|_| mma_row(Type::F32)).collect();
         let unit = if operands.elems[0].is_float() { Type::F32 } else { Type::Word };
         WarpgroupMma {
             launch,
-            design,
+            layout,
             matrices,
-            lane: b.rem(b.pinned(b.special(Special::ThreadIndex)), 32),
-            sums: operands.dots.iter().map(dot).collect(),
-            partial: operands.drain.map_or(Vec::new(), |_| slab(unit)),
-            offset_partial: operands.offsets_depth.map_or(Vec::new(), |_| slab(Type::F32)),
+            lane: b.rem(b.no_hoist(b.special(Special::ThreadIndex)), 32),
+            accumulators: operands.dots.iter().map(dot).collect(),
+            partial: operands.promotion.map_or(Vec::new(), |_| mma_row(unit)),
+            offset_partial: operands.offsets_depth.map_or(Vec::new(), |_| mma_row(Type::F32)),
         }
     }
 
-    fn first_slab(&self) -> Value {
-        self.design.shape.first_slab(&self.launch.b)
+    fn first_mma_row(&self) -> Value {
+        self.layout.shape.first_mma_row(&self.launch.b)
     }
 
     /// Zeroes the accumulators for a tile, and gives what decoding each A takes there.
     pub fn begin(&self, work: &WorkTile) -> Vec<Option<Decoded<'a>>> {
         let b = &self.launch.b;
-        self.sums.iter().flatten().flatten().for_each(|&sum| b.set(sum, b.float(0.0)));
-        (0..self.design.lefts.len()).map(|at| self.decoded(at, work)).collect()
+        self.accumulators.iter().flatten().flatten().for_each(|&sum| b.set(sum, b.float(0.0)));
+        (0..self.layout.a_operands.len()).map(|at| self.decoded(at, work)).collect()
     }
 
     /// Must come between making an A, or using the accumulators, and an MMA that takes them.
@@ -96,141 +96,142 @@ impl<'a> WarpgroupMma<'a> {
         issue(&self.launch.b, HopperOp::WgmmaWait(pending), &[]);
     }
 
-    /// By A and slab: one line of a stage of `f32`, `within` elements into it, rounded.
+    /// By A and MMA row: one line of a stage of `f32`, `within` elements into it, rounded.
     pub fn read_wide(&self, stage: Stage, within: Value) -> Vec<Vec<RegisterA>> {
-        let (b, design) = (&self.launch.b, self.design);
-        let of_left = |left: &OperandA| {
-            let OperandA::Wide(panel, offset) = left else { return Vec::new() };
-            let (elem, start) = (design.operands.elems[0], b.add(stage.data, *offset));
-            let reader = WideReader { b, panel, elem, start, lane: self.lane };
-            let read = |slab| reader.fragment(b.add(self.first_slab(), slab), within);
-            (0..design.shape.slabs).map(read).collect()
+        let (b, layout) = (&self.launch.b, self.layout);
+        let of_operand_a = |operand_a: &OperandA| {
+            let OperandA::Wide(tma_tile, offset) = operand_a else { return Vec::new() };
+            let (elem, start) = (layout.operands.elems[0], b.add(stage.data, *offset));
+            let reader = WideReader { b, tma_tile, elem, start, lane: self.lane };
+            let read = |mma_row| reader.fragment(b.add(self.first_mma_row(), mma_row), within);
+            (0..layout.shape.mma_rows).map(read).collect()
         };
-        design.lefts.iter().map(of_left).collect()
+        layout.a_operands.iter().map(of_operand_a).collect()
     }
 
-    fn decoded(&self, left: usize, place: &WorkTile) -> Option<Decoded<'a>> {
-        let OperandA::PackedOperand(strips) = &self.design.lefts[left] else { return None };
-        let bound = Matrix::bind(self.launch, &strips.source, &place.batch);
-        let origins = strips.origins(self.launch, &bound, &place.batch);
-        let mut matrix = self.matrices[left].clone();
+    fn decoded(&self, operand_a: usize, place: &WorkTile) -> Option<Decoded<'a>> {
+        let OperandA::Packed(packed_operands) = &self.layout.a_operands[operand_a] else {
+            return None;
+        };
+        let bound = Matrix::bind(self.launch, &packed_operands.source, &place.batch);
+        let origins = packed_operands.origins(self.launch, &bound, &place.batch);
+        let mut matrix = self.matrices[operand_a].clone();
         matrix.regions = bound.regions;
-        Some(Decoded { strips, matrix, origins })
+        Some(Decoded { packed_operands, matrix, origins })
     }
 
-    /// By left operand and slab; none for a panel. ADecoder past the matrix repeat its last. The
-    /// step starts at `k`, and `skipped` is given where only a part of it is decoded.
+    /// By A operand and MMA row; none for a TMA tile. Rows past the matrix repeat its last. The
+    /// k-tile starts at `k`, and `skipped` is given where only a part of it is decoded.
     pub fn rows(
         &self,
         decoded: &[Option<Decoded<'a>>],
         place: &WorkTile,
         (k, skipped): (&Index, Option<Index>),
-        slot: Option<Stage>,
+        stage: Option<Stage>,
     ) -> Vec<Vec<ADecoder<'a>>> {
-        let (launch, b, problem) = (self.launch, &self.launch.b, &self.design.problem);
+        let (launch, b, problem) = (self.launch, &self.launch.b, &self.layout.problem);
         // What a rare short k-tile derives from the lane must not be kept through the main loop.
-        let lane = if skipped.is_some() { b.pinned(self.lane) } else { self.lane };
+        let lane = if skipped.is_some() { b.no_hoist(self.lane) } else { self.lane };
         let inner_row = place.inner_row();
-        let of_slab = |decoded: &Decoded<'a>, slot: Stage, slab: u32| {
+        let of_mma_row = |decoded: &Decoded<'a>, stage: Stage, mma_row: u32| {
             let warp = b.rem(b.special(Special::SubgroupIndex), 4);
-            let own = b.add(b.mul(b.add(self.first_slab(), slab), SLAB / BAND), warp);
-            let band = b.add(place.inner_row().div_rem(b, BAND).0.value(b), own);
+            let own = b.add(b.mul(b.add(self.first_mma_row(), mma_row), WGMMA_M / WARP_ROWS), warp);
+            let band = b.add(place.inner_row().div_rem(b, WARP_ROWS).0.value(b), own);
             let within = Index::below(b.div(lane, 4), 8);
-            let rows = [0, 8].map(|down| match decoded.strips.is_banded() {
+            let rows = [0, 8].map(|down| match decoded.packed_operands.is_banded() {
                 true => {
-                    let last = launch.word(problem.m().ceil_div(BAND) - 1);
-                    Index::of(b.min(band, last)) * BAND + within.clone() + down
+                    let last = launch.word(problem.m().ceil_div(WARP_ROWS) - 1);
+                    Index::of(b.min(band, last)) * WARP_ROWS + within.clone() + down
                 }
                 false => {
-                    let row = Index::of(band) * BAND + within.clone() + down;
+                    let row = Index::of(band) * WARP_ROWS + within.clone() + down;
                     Index::of(b.min(row.value(b), launch.word(problem.m() - 1)))
                 }
             });
-            let at =
-                PackedPosition { corner: [&inner_row, k], stage: slot, origins: &decoded.origins };
-            let decoder = |row| decoded.strips.decoder(launch, &decoded.matrix, &at, row);
-            let distinct = &rows[..if decoded.strips.shares_lines() { 1 } else { 2 }];
+            let at = PackedPosition { corner: [&inner_row, k], stage, origins: &decoded.origins };
+            let decoder = |row| decoded.packed_operands.decoder(launch, &decoded.matrix, &at, row);
+            let distinct = &rows[..if decoded.packed_operands.shares_lines() { 1 } else { 2 }];
             let decoders = distinct.iter().map(decoder).collect();
             let points = rows.map(|row| place.batch.with(problem.rows[0], row));
-            let dealt =
-                dealt_group(self.design, &decoded.strips.source).filter(|_| skipped.is_none());
+            let dealt = dealt_group(self.layout, &decoded.packed_operands.source)
+                .filter(|_| skipped.is_none());
             let first = k.clone() + skipped.clone().unwrap_or_default();
-            ADecoder::new(b, self.design, points, decoders, first, lane, dealt)
+            ADecoder::new(b, self.layout, points, decoders, first, lane, dealt)
         };
-        let of_left = |decoded: &Option<Decoded<'a>>| match decoded.as_ref().zip(slot) {
-            Some((decoded, slot)) => {
-                (0..self.design.shape.slabs).map(|slab| of_slab(decoded, slot, slab)).collect()
-            }
+        let of_operand_a = |decoded: &Option<Decoded<'a>>| match decoded.as_ref().zip(stage) {
+            Some((decoded, stage)) => (0..self.layout.shape.mma_rows)
+                .map(|mma_row| of_mma_row(decoded, stage, mma_row))
+                .collect(),
             None => Vec::new(),
         };
-        decoded.iter().map(of_left).collect()
+        decoded.iter().map(of_operand_a).collect()
     }
 
-    /// By left operand and slab, like `rows`.
+    /// By A operand and MMA row, like `rows`.
     pub fn decode_all(&self, round: &Round, rows: &mut [Vec<ADecoder>]) -> Vec<Vec<RegisterA>> {
-        let (b, drain) = (&self.launch.b, self.design.operands.drain);
-        // A short step may take several rounds over a group, whose sum is to count once.
-        let starts_group = b.eq(b.rem(round.within, drain.unwrap_or(1)), 0);
+        let (b, promotion) = (&self.launch.b, self.layout.operands.promotion);
+        // A short k-tile may take several rounds over a group, whose sum is to count once.
+        let starts_group = b.eq(b.rem(round.within, promotion.unwrap_or(1)), 0);
         let decode = |rows: &mut ADecoder| rows.decode(round.along, round.depth, starts_group);
-        rows.iter_mut().map(|slabs| slabs.iter_mut().map(decode).collect()).collect()
+        rows.iter_mut().map(|mma_rows| mma_rows.iter_mut().map(decode).collect()).collect()
     }
 
-    /// Starts a round's products into the true sums.
-    pub fn round(&self, round: &Round, decoded: &[Vec<RegisterA>], slot: Stage) {
+    /// Starts a round's products into the true accumulators.
+    pub fn round(&self, round: &Round, decoded: &[Vec<RegisterA>], stage: Stage) {
         self.fence();
         for slice in 0..self.slices(round) {
-            self.start_slice(round.within, decoded, slot, slice);
+            self.start_k_step(round.within, decoded, stage, slice);
         }
         self.commit();
     }
 
-    /// Starts the products of one slice of the round that is `within` elements into the stage.
-    pub fn start_slice(
+    /// Starts the products of one k-step of the round that is `within` elements into the stage.
+    pub fn start_k_step(
         &self,
         within: Value,
         decoded: &[Vec<RegisterA>],
-        slot: Stage,
+        stage: Stage,
         slice: usize,
     ) {
-        for (&dot, slabs) in self.design.operands.dots.iter().zip(&self.sums) {
-            for (slab, sums) in slabs.iter().enumerate() {
-                let site = Site { dot, slab, slice, first_column: 0 };
-                self.start(within, slot, site, decoded[dot[0]].get(slab), sums);
+        for (&dot, mma_rows) in self.layout.operands.dots.iter().zip(&self.accumulators) {
+            for (mma_row, accumulators) in mma_rows.iter().enumerate() {
+                let site = Site { dot, mma_row, slice, first_column: 0 };
+                self.start(within, stage, site, decoded[dot[0]].get(mma_row), accumulators);
             }
         }
     }
 
-    /// Multiplies a slab at a time, and adds what comes of it to the true sums, scaled.
-    pub fn drained_round<'s>(
+    /// Multiplies a MMA row at a time, and adds what comes of it to the true accumulators, scaled.
+    pub fn promoted_round<'s>(
         &'s self,
         round: &Round,
         decoded: &[Vec<RegisterA>],
-        slot: Stage,
-        drain: &mut Promotion<'s>,
+        stage: Stage,
+        promotion: &mut Promotion<'s>,
     ) {
-        let (b, design) = (&self.launch.b, self.design);
-        drain.round(&self.sums, &self.partial, round.ends_stage, |site, partial| {
-            let fragment = decoded[site.dot[0]].get(site.slab);
+        let (b, layout) = (&self.launch.b, self.layout);
+        promotion.round(&self.accumulators, &self.partial, round.ends_stage, |site, partial| {
+            let fragment = decoded[site.dot[0]].get(site.mma_row);
             for slice in 0..self.slices(round) {
-                self.start(round.within, slot, Site { slice, ..site }, fragment, partial);
+                self.start(round.within, stage, Site { slice, ..site }, fragment, partial);
             }
             let own = b.add(
-                slot.data,
+                stage.data,
                 b.mul(
                     b.rem(
                         if b.constant_of(round.within).is_some() {
                             self.lane
                         } else {
-                            b.pinned(self.lane)
+                            b.no_hoist(self.lane)
                         },
                         4,
                     ),
                     16,
                 ),
             );
-            let in_lines = if design.operands.offsets_depth.is_some() { 1 } else { 2 };
+            let in_lines = if layout.operands.offsets_depth.is_some() { 1 } else { 2 };
             let of_columns =
-                design.factors[site.dot[1]].iter().take(in_lines).map(|(factors, offset)| {
+                layout.factors[site.dot[1]].iter().take(in_lines).map(|(factors, offset)| {
                     b.add(
                         b.add(own, factors.offset_of(b, round.within)),
                         offset + 4 * site.first_column,
@@ -243,35 +244,35 @@ impl<'a> WarpgroupMma<'a> {
         });
     }
 
-    /// Multiplies a stage's offsets by their groups' sums, if that is the unit's job. Both come in
+    /// Multiplies a stage's offsets by their groups' accumulators, if that is the tensor core's job. Both come in
     /// two parts, and the product of the lesser ones is too small to count.
     pub fn offsets_round<'s>(
         &'s self,
         rows: &mut [Vec<ADecoder>],
         (along, last): (u32, Option<Value>),
-        slot: Stage,
-        drain: &mut Promotion<'s>,
+        stage: Stage,
+        promotion: &mut Promotion<'s>,
     ) {
-        let (b, design) = (&self.launch.b, self.design);
-        if design.operands.offsets_depth.is_none() {
+        let (b, layout) = (&self.launch.b, self.layout);
+        if layout.operands.offsets_depth.is_none() {
             return;
         }
-        let of_left = |slabs: &mut Vec<ADecoder>| {
-            slabs.iter_mut().map(|rows| rows.offsets(along, last)).collect()
+        let of_operand_a = |mma_rows: &mut Vec<ADecoder>| {
+            mma_rows.iter_mut().map(|rows| rows.offsets(along, last)).collect()
         };
-        let offsets: Vec<Vec<RegisterA>> = rows.iter_mut().map(of_left).collect();
-        drain.round(&self.sums, &self.offset_partial, false, |site, partial| {
-            let fragment = &offsets[site.dot[0]][site.slab];
-            for (left, right) in [(1, 0), (0, 1), (0, 0)] {
+        let offsets: Vec<Vec<RegisterA>> = rows.iter_mut().map(of_operand_a).collect();
+        promotion.round(&self.accumulators, &self.offset_partial, false, |site, partial| {
+            let fragment = &offsets[site.dot[0]][site.mma_row];
+            for (operand_a, operand_b) in [(1, 0), (0, 1), (0, 0)] {
                 let start =
-                    design.factors[site.dot[1]][1 + right].1 + site.first_column * SLICE_BYTES;
-                let rest = [b.add(slot.sixteenths, start / 16), b.bool(left == 0)];
+                    layout.factors[site.dot[1]][1 + operand_b].1 + site.first_column * MMA_K_BYTES;
+                let rest = [b.add(stage.sixteenths, start / 16), b.bool(operand_a == 0)];
                 let (a, b_shared) = (Elem::TF32, ScaleTile::LAYOUT);
                 let product = Wgmma { a, b: a, a_shared: None, b_shared, sums: partial.to_vec() };
                 issue(
                     b,
                     HopperOp::Wgmma(Box::new(product)),
-                    &[&fragment.words[left][..], &rest].concat(),
+                    &[&fragment.words[operand_a][..], &rest].concat(),
                 );
             }
             Scaling { of_rows: fragment.factors, of_columns: Vec::new() }
@@ -279,44 +280,46 @@ impl<'a> WarpgroupMma<'a> {
     }
 
     fn slices(&self, round: &Round) -> usize {
-        (round.depth * self.design.operands.elem_bytes() / SLICE_BYTES) as usize
+        (round.depth * self.layout.operands.elem_bytes() / MMA_K_BYTES) as usize
     }
 
-    /// Starts one product instruction. `fragment` is its left operand, unless that is a panel.
+    /// Starts one product instruction. `fragment` is its A operand, unless that is a TMA tile.
     fn start(
         &self,
         within: Value,
-        slot: Stage,
+        stage: Stage,
         site: Site,
         fragment: Option<&RegisterA>,
-        sums: &[Var],
+        accumulators: &[Var],
     ) {
-        let (b, design) = (&self.launch.b, self.design);
-        let Site { dot: [left, right], slab, slice, first_column } = site;
-        let skipped = b.mul(within, design.operands.elem_bytes());
-        let along = b.add(skipped, slice as u32 * SLICE_BYTES);
-        let operand = |panel: &TmaTile, start: Value, offset: u32| {
-            b.add(start, b.div(b.add(panel.offset_of(b, along), offset), 16))
+        let (b, layout) = (&self.launch.b, self.layout);
+        let Site { dot: [operand_a, operand_b], mma_row, slice, first_column } = site;
+        let skipped = b.mul(within, layout.operands.elem_bytes());
+        let along = b.add(skipped, slice as u32 * MMA_K_BYTES);
+        let operand = |tma_tile: &TmaTile, start: Value, offset: u32| {
+            b.add(start, b.div(b.add(tma_tile.offset_of(b, along), offset), 16))
         };
-        let (mut args, a_shared) = match &design.lefts[left] {
-            OperandA::TmaTile(panel, offset) => {
-                let first =
-                    b.add(slot.sixteenths, b.mul(self.first_slab(), panel.slab_bytes() / 16));
-                let offset = offset + slab as u32 * panel.slab_bytes();
-                (vec![operand(panel, first, offset)], Some(panel.layout()))
+        let (mut args, a_shared) = match &layout.a_operands[operand_a] {
+            OperandA::Tma(tma_tile, offset) => {
+                let first = b.add(
+                    stage.sixteenths,
+                    b.mul(self.first_mma_row(), tma_tile.mma_row_bytes() / 16),
+                );
+                let offset = offset + mma_row as u32 * tma_tile.mma_row_bytes();
+                (vec![operand(tma_tile, first, offset)], Some(tma_tile.layout()))
             }
-            OperandA::Wide(..) | OperandA::PackedOperand(_) => {
+            OperandA::Wide(..) | OperandA::Packed(_) => {
                 (fragment.iter().flat_map(|it| it.words[slice]).collect(), None)
             }
         };
-        let (panel, offset) = &design.rights[right];
-        let accumulates = b.bool(design.operands.drain.is_none() || slice > 0);
+        let (tma_tile, offset) = &layout.b_operands[operand_b];
+        let accumulates = b.bool(layout.operands.promotion.is_none() || slice > 0);
         args.extend([
-            operand(panel, slot.sixteenths, offset + first_column * LINE_BYTES),
+            operand(tma_tile, stage.sixteenths, offset + first_column * LINE_BYTES),
             accumulates,
         ]);
-        let ([a, other], b_shared) = (design.operands.elems, panel.layout());
-        let product = Wgmma { a, b: other, a_shared, b_shared, sums: sums.to_vec() };
+        let ([a, other], b_shared) = (layout.operands.elems, tma_tile.layout());
+        let product = Wgmma { a, b: other, a_shared, b_shared, sums: accumulators.to_vec() };
         issue(b, HopperOp::Wgmma(Box::new(product)), &args);
     }
 }

@@ -1,14 +1,14 @@
 //! Which product instruction serves a problem, and how each operand gets to it.
 //!
-//! Only the left operand can come from registers, so that is the one that may have a format. A
-//! right one that the unit cannot read as it is goes through the workspace first.
+//! Only the A operand can come from registers, so that is the one that may have a format. A
+//! right one that the tensor core cannot read as it is goes through the workspace first.
 
 use gemmc_bundle::Numerics;
 use gemmc_dsl::model::Precision;
 use gemmc_element::Elem;
 use gemmc_ir::Half;
 
-use super::packed::GRAIN;
+use super::packed::K_ALIGN;
 use super::tiling::WarpgroupTiling;
 use crate::arch::{Atom, AtomKind};
 use crate::decode::Code;
@@ -22,13 +22,13 @@ use crate::tile::prepass::cast::cast_operand;
 use crate::tile::prepass::quantized::{Arrangement, GroupSums, quantize_arranged};
 use crate::tile::scheduler::routing::Routing;
 
-/// The language's limit on the depth of a sum in the fp8 unit. It also keeps integer sums exact.
-pub const DRAIN_DEPTH: u32 = 128;
+/// The language's limit on the depth of a sum in the fp8 unit. It also keeps integer accumulators exact.
+pub const PROMOTION_K: u32 = 128;
 #[derive(Clone)]
 pub struct OperandB {
-    /// Dense, in the unit's type.
+    /// Dense, in the tensor core's type.
     pub codes: Source,
-    /// If it was quantized: each group's scale, and then its [`GroupSums`] if a left operand has an offset.
+    /// If it was quantized: each group's scale, and then its [`GroupSums`] if an A operand has an offset.
     pub factors: Vec<Source>,
     /// `None` for the whole row.
     pub group: Option<u32>,
@@ -37,19 +37,19 @@ pub struct OperandB {
 #[derive(Clone)]
 pub struct WarpgroupOperands {
     /// The distinct operands on each side.
-    pub lefts: Vec<Source>,
-    pub rights: Vec<OperandB>,
+    pub a_operands: Vec<Source>,
+    pub b_operands: Vec<OperandB>,
     /// For each `dot`, its position in both.
     pub dots: Vec<[usize; 2]>,
     pub atom: Atom,
     pub elems: [Elem; 2],
     pub feed: Feed,
-    /// The depth after which the unit's sums are scaled and added to the true ones.
-    pub drain: Option<u32>,
-    /// The depth whose offsets the unit multiplies at once by their groups' sums. Without it, they
-    /// are added in with each drain.
+    /// The depth after which the tensor core's accumulators are scaled and added to the true ones.
+    pub promotion: Option<u32>,
+    /// The depth whose offsets the tensor core multiplies at once by their groups' accumulators. Without it, they
+    /// are added in with each promotion.
     pub offsets_depth: Option<u32>,
-    /// With the launches that convert right operands.
+    /// With the launches that convert B operand.
     pub scratch: Scratch,
     pub routing: Option<Routing>,
 }
@@ -66,14 +66,14 @@ impl WarpgroupOperands {
             })
         };
         let dots = problem.dots.iter().map(|[a, b]| [position(0, a), position(1, b)]).collect();
-        let [lefts, rights] = sides;
-        let (elems, feed, drain) = match problem.common_precision()? {
+        let [a_operands, b_operands] = sides;
+        let (elems, feed, promotion) = match problem.common_precision()? {
             Precision::Single => return None,
             Precision::Half(elem) => ([elem; 2], Feed::Halves(Half::of(elem)?), None),
             // The tensor cores truncate to `tf32` by themselves.
             Precision::Cast(Elem::TF32) => ([Elem::TF32; 2], Feed::Rounded(Elem::F32), None),
             Precision::Cast(elem) => ([elem; 2], Feed::Rounded(elem), None),
-            Precision::Codes => code_unit(&lefts, &rights)?,
+            Precision::Codes => code_unit(&a_operands, &b_operands)?,
         };
         let is_like = |atom: &&Atom| {
             atom.elem == elems[0]
@@ -82,29 +82,34 @@ impl WarpgroupOperands {
                     && atom.elem.is_float() == elems[0].is_float()
         };
         let atom = *problem.arch.atoms_of(AtomKind::Wgmma).find(is_like)?;
-        let may_quantize = drain.is_some() && routed.is_none();
+        let may_quantize = promotion.is_some() && routed.is_none();
         // Weights are never dequantized into memory, which would take the format's point away.
-        let suits = |right: &Source| {
-            let is_activation = right.dense_elem().is_some() && right.ids.is_none();
-            is_activation && (may_quantize || right.quantization().is_none())
+        let suits = |operand_b: &Source| {
+            let is_activation = operand_b.dense_elem().is_some() && operand_b.ids.is_none();
+            is_activation && (may_quantize || operand_b.quantization().is_none())
         };
-        if lefts.iter().any(|left| left.quantization().is_some()) || !rights.iter().all(suits) {
+        if a_operands.iter().any(|operand_a| operand_a.quantization().is_some())
+            || !b_operands.iter().all(suits)
+        {
             return None;
         }
         let (mut scratch, stated) = (Scratch::new(problem), problem.transposed());
         let routing = routed.map(|width| Routing::new(&stated, &mut scratch, width));
         let is_grouped = |depth: &u32| {
-            lefts.iter().all(|left| left.analysis.has_offset() && left.analysis.group == *depth)
+            a_operands.iter().all(|operand_a| {
+                operand_a.analysis.has_offset() && operand_a.analysis.group == *depth
+            })
         };
-        let offsets_depth =
-            drain.filter(|depth| *depth <= GRAIN && is_grouped(depth)).map(|depth| OFFSETS * depth);
+        let offsets_depth = promotion
+            .filter(|depth| *depth <= K_ALIGN && is_grouped(depth))
+            .map(|depth| OFFSETS * depth);
         let pays = |&depth: &u32| {
             !shape.is_narrow() && shape.depth.is_none_or(|step| step.is_multiple_of(depth))
         };
         let offsets_depth = offsets_depth.filter(pays);
         let arrangement = Arrangement {
             halves: feed == Feed::HalfCodes,
-            sums: match lefts.iter().any(|left| left.analysis.has_offset()) {
+            sums: match a_operands.iter().any(|operand_a| operand_a.analysis.has_offset()) {
                 true if offsets_depth.is_some() => GroupSums::Split,
                 true => GroupSums::LikeScales,
                 false => GroupSums::Unwanted,
@@ -122,33 +127,33 @@ impl WarpgroupOperands {
                 Some(OperandB { codes, factors: Vec::new(), group: None })
             }
         };
-        let rights = rights.iter().map(&mut convert).collect::<Option<_>>()?;
+        let b_operands = b_operands.iter().map(&mut convert).collect::<Option<_>>()?;
         Some(WarpgroupOperands {
-            lefts,
-            rights,
+            a_operands,
+            b_operands,
             dots,
             atom,
             elems,
             feed,
-            drain,
+            promotion,
             offsets_depth,
             scratch,
             routing,
         })
     }
 
-    /// Whether the left operands may be fetched before the previous launch has ended.
-    pub fn lefts_are_ready(&self) -> bool {
-        self.lefts.iter().all(Source::is_ready)
+    /// Whether the A operand may be fetched before the previous launch has ended.
+    pub fn a_operands_are_ready(&self) -> bool {
+        self.a_operands.iter().all(Source::is_ready)
     }
 
-    pub fn rights_are_ready(&self) -> bool {
-        self.rights.iter().all(|right| right.codes.is_ready())
+    pub fn b_operands_are_ready(&self) -> bool {
+        self.b_operands.iter().all(|operand_b| operand_b.codes.is_ready())
     }
 
     /// What a stage must hold a multiple of, for the sake of scales and offsets.
     pub fn least_depth(&self) -> u32 {
-        self.offsets_depth.or(self.drain).unwrap_or(0)
+        self.offsets_depth.or(self.promotion).unwrap_or(0)
     }
 
     pub fn elem_bytes(&self) -> u32 {
@@ -160,11 +165,15 @@ impl WarpgroupOperands {
         // The offsets' two parts leave out a term of that size.
         let truncated_sum_bits =
             self.offsets_depth.map_or(bits, |_| Some(bits.unwrap_or(22).min(22)));
-        Numerics { truncated_sum_bits, drain_depth: self.drain, ..self.feed.numerics(&self.lefts) }
+        Numerics {
+            truncated_sum_bits,
+            drain_depth: self.promotion,
+            ..self.feed.numerics(&self.a_operands)
+        }
     }
 }
 
-/// A dense first operand of `stated`, or a copy that the unit can read as `elem`.
+/// A dense first operand of `stated`, or a copy that the tensor core can read as `elem`.
 fn readable(
     stated: &Problem,
     scratch: &mut Scratch,
@@ -187,33 +196,43 @@ fn readable(
     copy
 }
 
-/// How to multiply exact codes: in eight bits where the unit has a product for them, else in `f16`.
-fn code_unit(lefts: &[Source], rights: &[Source]) -> Option<([Elem; 2], Feed, Option<u32>)> {
-    let right_codes = |right: &Source| match right.quantization() {
+/// How to multiply exact codes: in eight bits where the tensor core has a product for them, else in `f16`.
+fn code_unit(
+    a_operands: &[Source],
+    b_operands: &[Source],
+) -> Option<([Elem; 2], Feed, Option<u32>)> {
+    let operand_b_codes = |operand_b: &Source| match operand_b.quantization() {
         Some((elem, group)) => Some((elem, group.unwrap_or(0))),
-        None => right.dense_elem().filter(|elem| elem.bits() == 8).map(|elem| (elem, 0)),
+        None => operand_b.dense_elem().filter(|elem| elem.bits() == 8).map(|elem| (elem, 0)),
     };
-    let rights = rights.iter().map(right_codes).collect::<Option<Vec<_>>>()?;
-    let groups = lefts.iter().map(|left| left.analysis.group).chain(rights.iter().map(|r| r.1));
-    let drain = groups.map(u64::from).fold(DRAIN_DEPTH.into(), gcd) as u32;
-    let has_offset = lefts.iter().any(|left| left.analysis.has_offset());
-    if drain < 16 || has_offset && rights.iter().any(|&(_, group)| group != drain) {
+    let b_operands = b_operands.iter().map(operand_b_codes).collect::<Option<Vec<_>>>()?;
+    let groups = a_operands
+        .iter()
+        .map(|operand_a| operand_a.analysis.group)
+        .chain(b_operands.iter().map(|r| r.1));
+    let promotion = groups.map(u64::from).fold(PROMOTION_K.into(), gcd) as u32;
+    let has_offset = a_operands.iter().any(|operand_a| operand_a.analysis.has_offset());
+    if promotion < 16 || has_offset && b_operands.iter().any(|&(_, group)| group != promotion) {
         return None;
     }
-    let in_bytes = byte_codes(&lefts[0]).filter(|&(left, feed)| {
-        let pairs =
-            |&(right, _): &(Elem, u32)| right == rights[0].0 && right.is_float() == left.is_float();
-        let agree = lefts.iter().all(|other| byte_codes(other) == Some((left, feed)));
-        agree && drain >= if left.is_float() { DRAIN_DEPTH } else { 32 } && rights.iter().all(pairs)
+    let in_bytes = byte_codes(&a_operands[0]).filter(|&(operand_a, feed)| {
+        let pairs = |&(operand_b, _): &(Elem, u32)| {
+            operand_b == b_operands[0].0 && operand_b.is_float() == operand_a.is_float()
+        };
+        let agree = a_operands.iter().all(|other| byte_codes(other) == Some((operand_a, feed)));
+        agree
+            && promotion >= if operand_a.is_float() { PROMOTION_K } else { 32 }
+            && b_operands.iter().all(pairs)
     });
-    let fits_halves = lefts.iter().all(|left| left.analysis.has_exact_codes(Half::F16));
+    let fits_halves =
+        a_operands.iter().all(|operand_a| operand_a.analysis.has_exact_codes(Half::F16));
     match in_bytes {
-        Some((left, feed)) => Some(([left, rights[0].0], feed, Some(drain))),
-        None => fits_halves.then_some(([Elem::F16; 2], Feed::HalfCodes, Some(drain))),
+        Some((operand_a, feed)) => Some(([operand_a, b_operands[0].0], feed, Some(promotion))),
+        None => fits_halves.then_some(([Elem::F16; 2], Feed::HalfCodes, Some(promotion))),
     }
 }
 
-/// The 8-bit type that holds a left operand's codes exactly.
+/// The 8-bit type that holds an A operand's codes exactly.
 fn byte_codes(source: &Source) -> Option<(Elem, Feed)> {
     let analysis = &source.analysis;
     match (source.dense_elem(), analysis.code) {

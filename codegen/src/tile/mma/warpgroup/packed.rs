@@ -5,7 +5,7 @@ use gemmc_bundle::Check;
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Alu, Value};
 
-use super::tiling::BAND;
+use super::tiling::WARP_ROWS;
 use crate::decode::{Decoder, Lines, Matrix};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
@@ -17,9 +17,9 @@ use crate::tile::pipeline::Stage;
 use crate::tile::shared::padded_pitch;
 
 /// Three warps copy packed tiles.
-pub const COPIERS: u32 = 96;
+pub const PRODUCERS: u32 = 96;
 /// K must be a multiple of this, the depth by which a last short k-tile advances.
-pub const GRAIN: u32 = 32;
+pub const K_ALIGN: u32 = 32;
 /// A bulk copy is worth starting for a run of this many bytes.
 const BULK_BYTES: u32 = 512;
 
@@ -39,22 +39,22 @@ pub struct PackedPosition<'a> {
 
 /// Whether a buffer's lines run along the rows, and how they are made up.
 pub fn lines_of(source: &Source, buffer: usize, [row, k]: [DimId; 2]) -> Option<(bool, Lines)> {
-    let across = match *source.dims.last_chunk()? {
+    let mn_major = match *source.dims.last_chunk()? {
         last if last == [row, k] => false,
         last if last == [k, row] && source.dense_elem().is_some() => true,
         _ => return None,
     };
-    let along = source.lines(buffer, if across { row } else { k }).map(|lines| (across, lines));
+    let along = source.lines(buffer, if mn_major { row } else { k }).map(|lines| (mn_major, lines));
     along.or_else(|| Some((true, source.analysis.lines_across(buffer)?)))
 }
 
 fn tile_of(source: &Source, buffer: usize, dims: [DimId; 2], size: [u32; 2]) -> Option<PackedTile> {
     let (is_mn_major, layout) = lines_of(source, buffer, dims)?;
     let tile =
-        PackedTile::new(source, (buffer, is_mn_major, layout), dims, size, [size[0], GRAIN])?;
+        PackedTile::new(source, (buffer, is_mn_major, layout), dims, size, [size[0], K_ALIGN])?;
     let [outer, inner] = if is_mn_major { [size[1], size[0]] } else { size };
     let suits =
-        if is_mn_major { tile.align == COPY_BYTES } else { BAND.is_multiple_of(layout.rows) };
+        if is_mn_major { tile.align == COPY_BYTES } else { WARP_ROWS.is_multiple_of(layout.rows) };
     // A warp reads from eight lines at once, or from four if it takes whole words across.
     let step = if is_mn_major && layout.unit_bits == 32 { 2 * COPY_BYTES } else { COPY_BYTES };
     (suits && nests(outer, layout.rows) && nests(inner, layout.unit_depth))
@@ -77,14 +77,14 @@ impl PackedOperand {
                 return None;
             }
             whole_bands &=
-                tile.as_ref().is_some_and(|it| !it.is_mn_major && it.layout.rows == BAND);
+                tile.as_ref().is_some_and(|it| !it.is_mn_major && it.layout.rows == WARP_ROWS);
             tiles.extend(tile.map(|tile| tile.placed(end, BOX_ALIGN)));
         }
         let needs = distinct(tiles.iter().flat_map(|tile| tile.needs.clone()));
         let mut made = PackedOperand { source: source.clone(), tiles, needs };
         if made.is_banded() && !whole_bands {
-            let text = format!("{} has a multiple of {BAND} rows", source.name);
-            made.needs.push(Check { holds: dim(dims[0]).is_multiple_of(BAND), text });
+            let text = format!("{} has a multiple of {WARP_ROWS} rows", source.name);
+            made.needs.push(Check { holds: dim(dims[0]).is_multiple_of(WARP_ROWS), text });
         }
         (!made.tiles.is_empty()).then_some(made)
     }
@@ -100,7 +100,7 @@ impl PackedOperand {
 
     /// Whether one decoder serves all of a warp's rows.
     pub fn shares_lines(&self) -> bool {
-        self.tiles.iter().all(|tile| tile.is_mn_major || tile.layout.rows == BAND)
+        self.tiles.iter().all(|tile| tile.is_mn_major || tile.layout.rows == WARP_ROWS)
     }
 
     fn may_use_tma(&self, tile: &PackedTile) -> bool {
@@ -109,7 +109,7 @@ impl PackedOperand {
 
     fn is_bulk(&self, tile: &PackedTile) -> bool {
         let has_long_runs = tile.align == COPY_BYTES && tile.run_bytes >= BULK_BYTES;
-        has_long_runs && tile.lines <= COPIERS && !self.may_use_tma(tile)
+        has_long_runs && tile.lines <= PRODUCERS && !self.may_use_tma(tile)
     }
 
     /// Arrivals at a stage's barrier, each to expect the bytes of one tile.
@@ -117,7 +117,7 @@ impl PackedOperand {
         self.tiles.iter().filter(|tile| self.may_use_tma(tile) || self.is_bulk(tile)).count() as u32
     }
 
-    /// Whether the copiers must also arrive for their `cp.async`s.
+    /// Whether the producers must also arrive for their `cp.async`s.
     pub fn copies_chunks(&self) -> bool {
         !self.tiles.iter().all(|tile| self.is_bulk(tile))
     }
@@ -127,12 +127,12 @@ impl PackedOperand {
     }
 
     /// Starts one copier's share of the tiles at a position inside the matrix.
-    pub fn load(&self, launch: &Launch, at: &PackedPosition, copier: Value, streamed: bool) {
+    pub fn load(&self, launch: &Launch, at: &PackedPosition, producer: Value, streamed: bool) {
         let (b, source, stage) = (&launch.b, &self.source, at.stage);
         for (tile, &origin) in self.tiles.iter().zip(at.origins) {
             let (corner, streamed) = (tile.corner(b, at.corner), streamed && source.is_const);
             let copy = PackedCopy { launch, source, tile, origin, corner, stage, streamed };
-            let is_first = b.eq(copier, 0);
+            let is_first = b.eq(producer, 0);
             if self.is_bulk(tile) {
                 b.when(is_first, || stage.expect(b, copy.in_bulk(copy.lines(), b.word(0))));
                 continue;
@@ -142,7 +142,7 @@ impl PackedOperand {
                 stage.expect(b, b.select(has_map, b.word(tile.bytes()), 0));
                 b.when(has_map, || copy.by_tma());
             });
-            b.when(b.not(has_map), || copy.by_cp_async(copier, COPIERS));
+            b.when(b.not(has_map), || copy.by_cp_async(producer, PRODUCERS));
         }
     }
 

@@ -1,45 +1,45 @@
-//! Scales the unit's own sums and adds them to the true ones. Where that takes as long as
-//! multiplying, one half of the columns is drained while the unit has the other.
+//! Scales the tensor core's own accumulators and adds them to the true ones. Where that takes as long as
+//! multiplying, one half of the columns is drained while the tensor core has the other.
 
 use gemmc_ir::{Access, Alu, Builder, HopperOp, Space, Type, Value, Var};
 
-use super::operands::DRAIN_DEPTH;
+use super::operands::PROMOTION_K;
 use super::stages::StageLayout;
 use crate::tile::feed::Factors;
 use crate::tile::pipeline::PipelineState;
 use crate::tile::thread::issue;
 
-/// A thread's accumulators of each `dot`, by slab, in the order of the instruction.
+/// A thread's accumulators of each `dot`, by MMA row, in the order of the instruction.
 pub type WarpgroupAccumulators = Vec<Vec<Vec<Var>>>;
 
 /// Which product instruction of a round.
 #[derive(Clone, Copy)]
 pub struct Site {
     pub dot: [usize; 2],
-    pub slab: usize,
+    pub mma_row: usize,
     pub slice: usize,
     pub first_column: u32,
 }
 
-/// What some of the unit's sums are to be scaled by.
+/// What some of the tensor core's accumulators are to be scaled by.
 pub struct Scaling {
     pub of_rows: [Factors; 2],
-    /// Where the thread's first scales of columns are, and its first sums of them.
+    /// Where the thread's first scales of columns are, and its first accumulators of them.
     pub of_columns: Vec<Value>,
 }
 
 /// It serves one stretch of straight-line code.
 pub struct Promotion<'a> {
     b: &'a Builder,
-    design: &'a StageLayout<'a>,
-    panels: &'a PipelineState<'a>,
+    layout: &'a StageLayout<'a>,
+    tma_tiles: &'a PipelineState<'a>,
     pending: Option<Pending<'a>>,
 }
 
-/// Products that have been started into the unit's own sums, and where those are to go.
+/// Products that have been started into the tensor core's own accumulators, and where those are to go.
 struct Pending<'a> {
     partial: &'a [Var],
-    sums: &'a [Var],
+    accumulators: &'a [Var],
     of_rows: [Value; 2],
     of_columns: Option<Vec<Value>>,
     ends_stage: bool,
@@ -53,39 +53,39 @@ fn column(index: usize) -> usize {
 impl<'a> Promotion<'a> {
     pub fn new(
         b: &'a Builder,
-        design: &'a StageLayout<'a>,
-        panels: &'a PipelineState<'a>,
+        layout: &'a StageLayout<'a>,
+        tma_tiles: &'a PipelineState<'a>,
     ) -> Promotion<'a> {
-        Promotion { b, design, panels, pending: None }
+        Promotion { b, layout, tma_tiles, pending: None }
     }
 
-    /// Has `start` begin the products of each part of `sums`, into that part of `partial`. The
-    /// stage of panels is released after them if they end it.
+    /// Has `start` begin the products of each part of `accumulators`, into that part of `partial`. The
+    /// stage of TMA tiles is released after them if they end it.
     pub fn round(
         &mut self,
-        sums: &'a WarpgroupAccumulators,
+        accumulators: &'a WarpgroupAccumulators,
         partial: &'a [Var],
         ends_stage: bool,
         start: impl Fn(Site, &[Var]) -> Scaling,
     ) {
-        let (b, design) = (self.b, self.design);
-        let halved = design.round_depth < DRAIN_DEPTH && design.shape.columns.is_multiple_of(32);
+        let (b, layout) = (self.b, self.layout);
+        let halved = layout.round_k < PROMOTION_K && layout.shape.columns.is_multiple_of(32);
         let width = partial.len() / if halved { 2 } else { 1 };
-        let mut remaining = sums.iter().flatten().flatten().count();
-        for (&dot, slabs) in design.operands.dots.iter().zip(sums) {
-            let parts = slabs.iter().enumerate().flat_map(|(slab, sums)| {
-                let parts = sums.chunks(width).zip(partial.chunks(width));
-                parts.zip((0..).step_by(2 * width)).map(move |part| (slab, part))
+        let mut remaining = accumulators.iter().flatten().flatten().count();
+        for (&dot, mma_rows) in layout.operands.dots.iter().zip(accumulators) {
+            let parts = mma_rows.iter().enumerate().flat_map(|(mma_row, accumulators)| {
+                let parts = accumulators.chunks(width).zip(partial.chunks(width));
+                parts.zip((0..).step_by(2 * width)).map(move |part| (mma_row, part))
             });
-            for (slab, ((sums, partial), first_column)) in parts {
+            for (mma_row, ((accumulators, partial), first_column)) in parts {
                 issue(b, HopperOp::WgmmaFence, &[]);
-                let scaling = start(Site { dot, slab, slice: 0, first_column }, partial);
+                let scaling = start(Site { dot, mma_row, slice: 0, first_column }, partial);
                 issue(b, HopperOp::WgmmaCommit, &[]);
                 remaining -= width;
-                self.add_offsets(sums, &scaling);
+                self.add_offsets(accumulators, &scaling);
                 let started = Pending {
                     partial,
-                    sums,
+                    accumulators,
                     of_rows: scaling.of_rows.map(|(scale, _)| scale),
                     of_columns: scaling.of_columns.first().map(|&at| self.load(at, width)),
                     ends_stage: ends_stage && remaining == 0,
@@ -100,17 +100,17 @@ impl<'a> Promotion<'a> {
         self.pending.take().into_iter().for_each(|last| self.add(last, 0));
     }
 
-    /// The factors of the columns that `count` of a thread's sums are in.
+    /// The factors of the columns that `count` of a thread's accumulators are in.
     fn load(&self, at: Value, count: usize) -> Vec<Value> {
         let four = |number| self.b.load(Access::aligned(Space::Shared, 16).at(64 * number), at);
         (0..count as u32 / 8).flat_map(four).map(|word| self.b.bitcast(word)).collect()
     }
 
-    /// Their part does not wait for the unit.
-    fn add_offsets(&self, sums: &[Var], scaling: &Scaling) {
+    /// Their part does not wait for the tensor core.
+    fn add_offsets(&self, accumulators: &[Var], scaling: &Scaling) {
         let Some(&at) = scaling.of_columns.get(1) else { return };
-        let (b, totals) = (self.b, self.load(at, sums.len()));
-        for (index, &sum) in sums.iter().enumerate() {
+        let (b, totals) = (self.b, self.load(at, accumulators.len()));
+        for (index, &sum) in accumulators.iter().enumerate() {
             if let Some(offset) = scaling.of_rows[index / 2 % 2].1 {
                 b.set(sum, b.fma(totals[column(index)], offset, b.get(sum)));
             }
@@ -121,8 +121,10 @@ impl<'a> Promotion<'a> {
     fn add(&self, pending: Pending, later: u8) {
         let b = self.b;
         issue(b, HopperOp::WgmmaWait(later), &[]);
-        self.panels.release(1 + u32::from(later), b.bool(pending.ends_stage));
-        for (index, (&sum, &partial)) in pending.sums.iter().zip(pending.partial).enumerate() {
+        self.tma_tiles.release(1 + u32::from(later), b.bool(pending.ends_stage));
+        for (index, (&sum, &partial)) in
+            pending.accumulators.iter().zip(pending.partial).enumerate()
+        {
             let mut partial = b.get(partial);
             if b.type_of(partial) == Type::Word {
                 partial = b.alu(Alu::SignedToFloat, &[partial]);
