@@ -188,7 +188,8 @@ fn test_bench_and_devices_print_their_promised_fields() {
 fn a_kind_of_device_stands_for_its_target() {
     let folder = Folder::with(SMALL);
     let built = folder.gemmc(&format!("{BUILD} --target cuda,vulkan,metal --json")).json();
-    assert_eq!(archs(&folder), ["sm_75", "sm_80", "sm_90a", "vulkan1_2", "metal3"]);
+    let names = gemmc_codegen::Arch::ALL.map(|arch| arch.name).into_iter();
+    assert_eq!(archs(&folder), Vec::from_iter(names.filter(|name| !name.starts_with("gfx"))));
     assert_eq!(built[0]["archs"], serde_json::json!(archs(&folder)));
 }
 

@@ -58,7 +58,7 @@ impl PackedTile {
         size: [u32; 2],
         grain: [u32; 2],
     ) -> Option<PackedTile> {
-        let [mn_major, along] = if is_mn_major { [1, 0] } else { [0, 1] };
+        let [outer_side, along] = if is_mn_major { [1, 0] } else { [0, 1] };
         let run_bytes = layout.bytes(size[along].max(layout.unit_depth))?;
         let least = match source.strides {
             _ if is_mn_major && grain[0] < size[0] => 1,
@@ -67,7 +67,7 @@ impl PackedTile {
         };
         let align = gcd(run_bytes.into(), least.into()) as u32;
         let line_bytes = source.line_bytes(&layout, dims[along]);
-        let position = source.dims.iter().position(|&id| id == dims[mn_major]);
+        let position = source.dims.iter().position(|&id| id == dims[outer_side]);
         let (stride, sizes) = match &source.strides {
             Some(strides) => (
                 position.map_or(0.into(), |at| strides[at].clone()),
@@ -101,8 +101,8 @@ impl PackedTile {
             layout,
             stride,
             line_bytes,
-            matrix_lines: dim(dims[mn_major]).ceil_div(layout.rows),
-            lines: size[mn_major].div_ceil(layout.rows) + u32::from(straddles),
+            matrix_lines: dim(dims[outer_side]).ceil_div(layout.rows),
+            lines: size[outer_side].div_ceil(layout.rows) + u32::from(straddles),
             run_bytes,
             align,
             skew_mask: 0,

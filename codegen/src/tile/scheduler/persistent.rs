@@ -17,7 +17,7 @@ use crate::tile::thread::issue;
 const MAX_PIECES: u32 = 8;
 /// A wave covers this many rows before it moves on along the columns, so that what it reads at
 /// once is roughly square and stays in L2.
-const WARP_ROWS_ROWS: u32 = 2048;
+const RASTER_ROWS: u32 = 2048;
 /// Nanoseconds that a worker loses by handing over in the middle of a run.
 const RUNS_DELAY: u32 = 4000;
 /// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
@@ -110,7 +110,7 @@ impl Persistent {
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
         let load = whole.min(in_pieces).min(runs.select(in_runs, &whole));
-        let height = (WARP_ROWS_ROWS / (grid.tile[0] * cluster)).max(1);
+        let height = (RASTER_ROWS / (grid.tile[0] * cluster)).max(1);
         // One wave reads everything at once, so the tiles that share the wider operand go together.
         grid.group =
             Some(if flat { tiles.at_most(&available).select(1, height) } else { height.into() });
@@ -139,10 +139,10 @@ impl Persistent {
 
     /// Whether all that read a TMA tile of a side do so at about the same time.
     pub fn reads_at_once(&self, side: usize) -> Formula {
-        let [down, mn_major] = &self.grid.counts;
+        let [down, along] = &self.grid.counts;
         let height = self.grid.group.as_ref().unwrap_or(down);
         let together = match side {
-            0 => (down.min(height) * mn_major).at_most(&self.workers),
+            0 => (down.min(height) * along).at_most(&self.workers),
             _ => down.at_most(height),
         };
         together & self.grid.batches.equals(1) & self.shared_tiles.equals(0)

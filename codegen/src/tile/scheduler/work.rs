@@ -74,15 +74,15 @@ impl TileGrid {
         entry: Option<RoutedTile>,
     ) -> WorkTile<'l> {
         let (b, problem, one) = (&launch.b, launch.problem, Formula::Const(1));
-        let (down, mn_major) =
+        let (down, beside) =
             (&self.counts[0], if entry.is_some() { &one } else { &self.counts[1] });
         let (flat_batch, in_batch) = match problem.batches.is_empty() {
             true => (b.word(0), index),
-            false => divide(b, index, launch.word(down * mn_major)),
+            false => divide(b, index, launch.word(down * beside)),
         };
         let coordinate = match &self.group {
             Some(height) => {
-                let (group, within) = divide(b, in_batch, launch.word(down.min(height) * mn_major));
+                let (group, within) = divide(b, in_batch, launch.word(down.min(height) * beside));
                 let (top, height) = (b.mul(group, launch.word(height)), launch.word(height));
                 let (column, row) = divide(b, within, b.min(b.sub(launch.word(down), top), height));
                 [b.add(top, row), column]

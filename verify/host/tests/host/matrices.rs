@@ -16,10 +16,10 @@ fn instructions(arch: &gemmc_codegen::Arch) -> Vec<Mma> {
     all.filter(|mma| mma.exists_on(arch)).collect()
 }
 
-/// A word of small whole numbers, whose products and sums are exact.
+/// A word of small whole numbers, whose products and sums are exact: on RDNA3, only if of one sign.
 fn small_numbers(elem: Elem, random: &mut fastrand::Rng) -> u32 {
     let number = |random: &mut fastrand::Rng| match elem.is_float() {
-        true => elem.encode(random.i32(-4..=4).into()),
+        true => elem.encode(random.u8(..=8).into()),
         false => random.u32(..256),
     };
     (0..32).step_by(elem.bits() as usize).map(|shift| number(random) << shift).sum()

@@ -100,9 +100,9 @@ impl Held<'_> {
         };
         let own = b.mul(b.rem(b.no_hoist(b.special(Special::LaneIndex)), 4), 2);
         let of_column = |sum: usize| {
-            let mn_major = ACCUMULATORS.offset(sum)[1];
-            let word = self.words[(mn_major / WARP_SIZE) as usize];
-            float(b.shuffle(Shuffle::Index, word, b.add(own, mn_major % WARP_SIZE)))
+            let beside = ACCUMULATORS.offset(sum)[1];
+            let word = self.words[(beside / WARP_SIZE) as usize];
+            float(b.shuffle(Shuffle::Index, word, b.add(own, beside % WARP_SIZE)))
         };
         let four = |first: usize| match self.input.along_columns {
             true => [first, first + 1].map(of_column).repeat(2),

@@ -99,10 +99,10 @@ impl Inputs {
                 for (number, position) in chunks.clone().zip(0..) {
                     let (.., view) = &self.tensors[(number / self.staging.chunks()) as usize];
                     let along = number % self.staging.chunks() * self.staging.columns;
-                    let (mma_row, mn_major) =
+                    let (mma_row, beside) =
                         (along / self.shape.columns, along % self.shape.columns);
                     let corner =
-                        [b.add(row, mma_row * WGMMA_M), b.add(place.origin[1].value(b), mn_major)];
+                        [b.add(row, mma_row * WGMMA_M), b.add(place.origin[1].value(b), beside)];
                     let mut args = vec![b.add(own, position * self.row_of_chunks()), stage.full];
                     args.extend(view.coordinates(
                         launch,

@@ -107,8 +107,8 @@ impl Scatter {
         let corner = b.sum(own, [b.mul(b.rem(lane, 4), 2 * PITCH), b.mul(b.div(lane, 4), 4)]);
         b.effect(Op::SubgroupBarrier, &[]);
         for (index, &sum) in accumulators.iter().enumerate() {
-            let [down, mn_major] = ACCUMULATORS.offset(index);
-            let access = Access::aligned(Space::Shared, 4).at(mn_major * PITCH + 4 * down);
+            let [down, along] = ACCUMULATORS.offset(index);
+            let access = Access::aligned(Space::Shared, 4).at(along * PITCH + 4 * down);
             b.store(access, corner, &[b.bitcast(b.get(sum))]);
         }
         b.effect(Op::SubgroupBarrier, &[]);

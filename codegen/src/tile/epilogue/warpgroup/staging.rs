@@ -164,10 +164,10 @@ impl Staging {
             let (fixed, low) = (gemmc_ir::swizzled(fixed, line_bytes), 8 * line_bytes - 1);
             b.add(b.add(b.xor(at, fixed & low), own), past + (fixed & !low))
         };
-        let (down, mn_major) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
+        let (down, beside) = (b.and(lane, 8), b.mul(b.div(lane, 16), 8));
         let (corner, together) = match (self.elem_bytes, self.turned) {
-            (2, true) => ([down, b.add(mn_major, b.rem(lane, 8))], 8),
-            (2, false) => ([b.rem(lane, 16), mn_major], 8),
+            (2, true) => ([down, b.add(beside, b.rem(lane, 8))], 8),
+            (2, false) => ([b.rem(lane, 16), beside], 8),
             (_, turned) => ([b.div(lane, 4), b.mul(b.rem(lane, 4), 2)], if turned { 1 } else { 2 }),
         };
         let firsts = (0..self.columns as usize / 2).step_by(together);

@@ -227,13 +227,13 @@ impl TileStore {
             };
             let columns = band.columns(|past| own(first, past / run, runs) * run + past % run);
             let element = |index: usize| {
-                let [down, mn_major] = ACCUMULATORS.offset(index);
+                let [down, along] = ACCUMULATORS.offset(index);
                 let start = band
                     .place
                     .batch
                     .and(&launch.unflatten(&launch.problem.rows, &own(row, down, rows)));
                 let is_inside =
-                    b.and(b.lt(b.add(row, down), rows), b.lt(b.add(first, mn_major), runs));
+                    b.and(b.lt(b.add(row, down), rows), b.lt(b.add(first, along), runs));
                 let accumulators = band
                     .accumulators
                     .iter()

@@ -131,12 +131,12 @@ impl SkinnyAccumulators<'_> {
         let access = Access::aligned(Space::Shared, self.lane_bytes() as u8);
         let load = |warp| b.load(access.at(first + warp * self.warp_bytes()), at);
         let parts: Vec<_> = (0..self.share.mma.shape.warps).map(load).collect();
-        let mn_major = &[1, 2][2 - k_order.scaling.groups().ilog2() as usize..];
+        let beside = &[1, 2][2 - k_order.scaling.groups().ilog2() as usize..];
         let total = |i: usize| {
             let own = parts[1..].iter().map(|part| b.bitcast(part[i]));
             let own = own.fold(b.bitcast(parts[0][i]), |sum, part| b.add(sum, part));
             let own = b.mul(own, k_order.gain);
-            mn_major
+            beside
                 .iter()
                 .fold(own, |sum, &distance| b.add(sum, b.shuffle(Shuffle::Xor, sum, distance)))
         };
