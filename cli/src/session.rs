@@ -5,7 +5,7 @@ use gemmc_build::tuning::Tuning;
 use gemmc_build::{Cache, Compiler, VariantFilter};
 use gemmc_codegen::Target;
 use gemmc_dsl::{Program, model};
-use gemmc_harness::bench::{Suite, cases_for};
+use gemmc_harness::bench::{Suite, cases_for, survey};
 use gemmc_harness::model::Shape;
 use gemmc_harness::{DimList, Error, NamedDevice, Result, Select, Subject};
 use std::collections::BTreeSet;
@@ -105,6 +105,18 @@ impl<'c> Session<'c> {
             false => gemmc_build::instances(&program, &listed)?,
         };
         Ok(Session::new(program, kernels, &source.file, how, console))
+    }
+
+    /// The survey's own kernels, or those of them that are `named`.
+    pub fn of_survey(
+        named: &[String],
+        how: &CompileArgs,
+        console: &'c Console,
+    ) -> Result<Session<'c>> {
+        let (program, all) = survey::program()?;
+        let kernels = if named.is_empty() { all } else { gemmc_build::instances(&program, named)? };
+        let how = CompileArgs { untuned: true, ..how.clone() };
+        Ok(Session::new(program, kernels, Path::new(""), &how, console))
     }
 
     fn new(

@@ -185,6 +185,33 @@ fn test_bench_and_devices_print_their_promised_fields() {
 }
 
 #[test]
+fn the_survey_needs_no_file_and_is_drawn_for_each_architecture() {
+    let (folder, survey) = (Folder::with(""), "bench --suite survey --dims M=1,2,3,N=128");
+    let timed = folder.gemmc(&format!("{survey} --device sim:sm_90a --json --report new"));
+    let lines = timed.says("Share of the floor").json();
+    assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["dims"]["M"])), [1, 2]);
+    assert_eq!(lines[0]["layer"], "qwen2.5-0.5b key");
+    assert!(lines[0]["floor_us"].as_f64() > Some(1.0));
+    assert!(lines[0]["llama_cpp_us"].is_null() && !folder.path("new/survey.svg").exists());
+
+    let named = format!("{survey} --device sim:sm_90a --variant tiled.small --json");
+    let other = folder
+        .gemmc(&named)
+        .succeeds()
+        .stdout
+        .replace(r#""arch":"sm_90a""#, r#""arch":"a<b","llama_cpp_us":9"#);
+    folder.write("old.jsonl", other);
+    folder.gemmc("report new/results.jsonl old.jsonl --out both").succeeds();
+    assert!(folder.text("both/README.md").contains("by `tiled.small`"));
+    assert!(
+        ["sm_90a code", "a&lt;b code"].iter().all(|it| folder.text("both/floor.svg").contains(it))
+    );
+    assert!(!folder.text("both/survey.svg").contains("sm_90a code"));
+    folder.gemmc("bench --suite decode").refuses(".gemm file");
+    folder.gemmc("bench --suite survey --dims N=1 --device sim").refuses("no case");
+}
+
+#[test]
 fn a_kind_of_device_stands_for_its_target() {
     let folder = Folder::with(SMALL);
     let built = folder.gemmc(&format!("{BUILD} --target cuda,vulkan,metal --json")).json();

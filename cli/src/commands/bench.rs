@@ -3,6 +3,7 @@ use crate::model::rows_of;
 use crate::session::{CompileArgs, Session, SourceArgs, no_such_variant, open_device};
 use gemmc_build::Observer;
 use gemmc_dsl::model;
+use gemmc_harness::bench::survey::Summary;
 use gemmc_harness::bench::{self, Contenders, Job, Measurement, Method, Suite};
 use gemmc_harness::model::{Shape, weights_of};
 use gemmc_harness::{DimList, Error, NamedDevice, Result, Subject, is_emulated};
@@ -13,9 +14,13 @@ use std::path::{Path, PathBuf};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("shapes").required(true).multiple(true))]
 pub struct Args {
-    #[command(flatten)]
-    source: SourceArgs,
-    /// decode, prefill, speech, dense or moe
+    /// The .gemm file, which the survey does not need
+    #[arg(required_unless_present = "suite")]
+    file: Option<PathBuf>,
+    /// Only this instance, such as 'linear<q4_k>', or all those of a kernel; may be repeated
+    #[arg(long = "kernel", short, value_name = "NAME")]
+    kernels: Vec<String>,
+    /// survey, decode, prefill, speech, dense or moe
     #[arg(long, group = "shapes")]
     suite: Option<Suite>,
     /// Sizes, such as M=1,8,N=4096,K=4096; with --suite, a filter; may be repeated
@@ -25,7 +30,7 @@ pub struct Args {
     #[arg(long, group = "shapes", value_name = "MODEL", conflicts_with_all = ["suite", "all_variants", "report", "quick"])]
     step: Option<PathBuf>,
     /// Write a table and plots to this folder
-    #[arg(long, value_name = "DIR", conflicts_with = "no_baselines")]
+    #[arg(long, value_name = "DIR")]
     report: Option<PathBuf>,
     /// cuda, cuda:ARCH, vulkan, hip, metal or sim:ARCH [default: the best GPU, else sim]
     #[arg(long)]
@@ -36,7 +41,7 @@ pub struct Args {
     /// Three replays of 1 ms instead of seven of 3 ms
     #[arg(long)]
     quick: bool,
-    /// Leave out the probe, cuBLASLt and the time without overlap
+    /// Leave out the probe, cuBLASLt, and the times without overlap and after another library's kernel
     #[arg(long)]
     no_baselines: bool,
     /// Set quantized kernels beside cuBLASLt with f16 weights
@@ -50,8 +55,16 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
-    let open = if args.step.is_some() { Session::open_for_model } else { Session::open };
-    let mut session = open(&args.source, &args.how, console)?;
+    let mut session = match (&args.file, &args.step) {
+        (None, _) if args.is_survey() => Session::of_survey(&args.kernels, &args.how, console)?,
+        (None, _) => {
+            return Err(Error::Input(
+                "only the survey has kernels of its own; name a .gemm file".into(),
+            ));
+        }
+        (_, Some(_)) => Session::open_for_model(&args.source(), &args.how, console)?,
+        (_, None) => Session::open(&args.source(), &args.how, console)?,
+    };
     args.report.as_deref().map_or(Ok(()), gemmc_harness::report::require_room)?;
     let device = open_device(args.device.as_deref())?;
     if is_emulated(&device.device) {
@@ -83,7 +96,7 @@ fn time_step(
         .iter()
         .map(|weight| weight.shape(rows))
         .collect();
-    session.add_formats_of(&args.source, &shapes);
+    session.add_formats_of(&args.source(), &shapes);
     let link = |shape: &Shape| {
         let found = session
             .kernels
@@ -122,7 +135,7 @@ fn time_cases(
     device: &NamedDevice,
     console: &Console,
 ) -> Result<()> {
-    session.keep_fitting(&args.source, args.suite, &args.dims)?;
+    session.keep_fitting(&args.source(), args.suite, &args.dims)?;
     let options = args.options();
     let contenders = |kernel: &model::Kernel, chooser: &Chooser| {
         let each =
@@ -140,11 +153,17 @@ fn time_cases(
         args.print(&case, console);
         cases.push(case);
     })?;
-    let summary = format!(
-        "\ngeometric means on {}:\n{}",
-        device.device.info().name,
-        bench::summarise(&cases).trim_end()
-    );
+    if cases.is_empty() {
+        return Err(Error::Input("no variant of that name can serve any of the cases".into()));
+    }
+    let summary = match Summary::of(cases.iter().flatten()).first() {
+        Some(survey) => format!("\n{survey}"),
+        None => format!(
+            "\ngeometric means on {}:\n{}",
+            device.device.info().name,
+            bench::summarise(&cases).trim_end()
+        ),
+    };
     match (cases.concat().len() > 1, args.json) {
         (true, true) => console.note(summary),
         (true, false) => console.print(summary),
@@ -190,6 +209,14 @@ fn unsupported(subject: &Subject, how: &CompileArgs) -> Option<Error> {
 }
 
 impl Args {
+    fn source(&self) -> SourceArgs {
+        SourceArgs { file: self.file.clone().unwrap_or_default(), kernels: self.kernels.clone() }
+    }
+
+    fn is_survey(&self) -> bool {
+        self.suite == Some(Suite::Survey)
+    }
+
     fn cases(&self, kernel: &model::Kernel) -> Result<Vec<Vec<u64>>> {
         bench::cases_for(kernel, self.suite, &self.dims)
     }
@@ -204,7 +231,10 @@ impl Args {
         bench::Options {
             method,
             contenders,
-            baselines: !self.no_baselines,
+            // The survey has its floor and llama.cpp, and these would double its time.
+            baselines: self.cublas || !(self.no_baselines || self.is_survey()),
+            after_other: !self.no_baselines,
+            is_survey: self.is_survey(),
             dense_stand_in: self.cublas || self.report.is_some(),
         }
     }

@@ -64,8 +64,19 @@ pub struct Arch {
     /// Of its tensor cores. Where devices differ, it is the coarsest that all are held to.
     pub rounding: Rounding,
     pub tuning: Tuning,
-    /// What a typical device does in a nanosecond, for the cost model.
+    pub card: Card,
+    /// What that card does in a nanosecond, for the cost model.
     pub rates: Rates,
+}
+
+/// A typical device of an architecture, which stands in where there is none to ask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Card {
+    pub name: &'static str,
+    /// As its driver counts them, which for RDNA is in pairs.
+    pub sms: u32,
+    /// The most that was measured in 16 bits with each kind of atom, fastest first.
+    pub peak_tflops: &'static [(AtomKind, u32)],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,6 +1,8 @@
 //! Every architecture. To add one, write its record and put it in [`Arch::ALL`].
 
-use crate::{Arch, Atom, AtomKind, Capabilities, MatrixUnit, Rates, Rounding, Target, Tuning};
+use crate::{
+    Arch, Atom, AtomKind, Capabilities, Card, MatrixUnit, Rates, Rounding, Target, Tuning,
+};
 use gemmc_element::Elem::{self, BF16, E4M3, F16, F32, TF32};
 
 impl Arch {
@@ -48,6 +50,10 @@ const fn cooperative(elem: Elem, shape: [u32; 3], lanes: u32) -> Atom {
     Atom::new(AtomKind::Cooperative, elem, shape, lanes)
 }
 
+const fn card(name: &'static str, sms: u32) -> Card {
+    Card { name, sms, peak_tflops: &[] }
+}
+
 pub const SM_75: Arch = Arch {
     name: "sm_75",
     target: Target::Ptx,
@@ -88,6 +94,7 @@ pub const SM_75: Arch = Arch {
         copies_constants: true,
         checks_bounds: false,
     },
+    card: card("T4", 40),
     rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
 };
 
@@ -99,6 +106,7 @@ pub const SM_80: Arch = Arch {
     has: Capabilities { async_copy: true, bf16: true, ..SM_75.has },
     atoms: MMA_SYNC.split_at(1).1,
     tuning: Tuning { sm_shared_bytes: 99 * 1024, stages: [3, 4], ..SM_75.tuning },
+    card: card("A100", 108),
     rates: Rates { memory_bytes: 1500, lane_instructions: 180, matrix_fmas: 1300 },
     ..SM_75
 };
@@ -108,6 +116,7 @@ pub const SM_89: Arch = Arch {
     cards: 89..=u32::MAX,
     has: Capabilities { fp8_conversion: true, ..SM_80.has },
     atoms: MMA_SYNC,
+    card: card("RTX 4090", 128),
     rates: Rates { memory_bytes: 950, lane_instructions: 320, matrix_fmas: 640 },
     ..SM_80
 };
@@ -149,6 +158,10 @@ pub const SM_90A: Arch = Arch {
     ],
     rounding: Rounding::Hopper,
     tuning: Tuning { sm_shared_bytes: 227 * 1024, ..SM_80.tuning },
+    card: Card {
+        peak_tflops: &[(AtomKind::Wgmma, 790), (AtomKind::Mma(MatrixUnit::Nvidia), 490)],
+        ..card("H100", 132)
+    },
     rates: Rates { memory_bytes: 3200, lane_instructions: 225, matrix_fmas: 2200 },
     ..SM_80
 };
@@ -169,6 +182,7 @@ pub const GFX1100: Arch = Arch {
         copies_constants: false,
         ..SM_75.tuning
     },
+    card: card("RX 7900 XTX", 48),
     rates: Rates { memory_bytes: 900, lane_instructions: 300, matrix_fmas: 1200 },
     ..SM_75
 };
@@ -183,6 +197,7 @@ pub const GFX1201: Arch = Arch {
         wmma(MatrixUnit::Rdna4, BF16),
     ],
     rounding: Rounding::Nearest,
+    card: card("RX 9070 XT", 32),
     rates: Rates { memory_bytes: 620, lane_instructions: 350, matrix_fmas: 2800 },
     ..GFX1100
 };
@@ -193,6 +208,7 @@ pub const GFX942: Arch = Arch {
     subgroup_size: Some(64),
     atoms: &[mfma(I8, 32), mfma(F16, 16), mfma(BF16, 16), mfma(F32, 4)],
     rounding: Rounding::Nearest,
+    card: card("MI300X", 304),
     rates: Rates { memory_bytes: 4500, lane_instructions: 130, matrix_fmas: 1500 },
     ..GFX1100
 };
@@ -229,6 +245,7 @@ pub const VULKAN: Arch = Arch {
         checks_bounds: true,
         ..SM_75.tuning
     },
+    card: SM_80.card,
     rates: Rates { memory_bytes: 1500, lane_instructions: 200, matrix_fmas: 1300 },
     ..SM_75
 };
@@ -247,6 +264,7 @@ pub const METAL: Arch = Arch {
         copies_constants: false,
         ..SM_75.tuning
     },
+    card: card("M3 Max", 30),
     rates: Rates { memory_bytes: 300, lane_instructions: 170, matrix_fmas: 170 },
     ..SM_75
 };

@@ -54,6 +54,15 @@ impl NamedDevice {
         Ok(NamedDevice { name: device.info().kind.into(), device })
     }
 
+    /// The same GPU with its own architecture, where the name asks for an older one's code.
+    pub(crate) fn card(&self) -> Result<NamedDevice> {
+        let parts = Vec::from_iter(self.name.split(':').filter(|part| Arch::named(part).is_none()));
+        match parts.join(":") {
+            name if name == self.name || is_emulated(&self.device) => Ok(self.clone()),
+            name => NamedDevice::open(&name),
+        }
+    }
+
     pub fn arch(&self) -> Result<&'static Arch> {
         Ok(gemmc_build::architectures(&[self.device.arch()])?[0])
     }

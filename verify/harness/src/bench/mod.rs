@@ -1,5 +1,6 @@
 //! The benchmark: kernels, the probe and cuBLASLt, timed in one process by one method.
 
+mod baselines;
 mod chain;
 mod clock;
 mod cublas;
@@ -7,6 +8,7 @@ mod method;
 mod probe;
 mod suite;
 mod summary;
+pub mod survey;
 mod workload;
 
 pub use chain::{ChainTime, Link, Part, time_chain};
@@ -16,14 +18,12 @@ pub use suite::{Product, Suite, cases_for};
 pub use summary::{Measurement, geometric_mean, summarise};
 pub(crate) use workload::{Workload, require_memory};
 
-use crate::data::Generator;
 use crate::staged::Staged;
-use crate::subject::{NamedDevice, Subject, is_emulated};
+use crate::subject::{NamedDevice, Subject};
 use crate::{Error, Result, Sizes, watchdog};
-use cublas::{Cublas, Gemm};
+use baselines::Baselines;
 use gemmc_build::{Observer, Stage, VariantFilter};
 use gemmc_runtime::{Chooser, Stream, Verdict};
-use probe::Probe;
 use rayon::prelude::*;
 use std::time::Instant;
 
@@ -75,6 +75,10 @@ pub struct Options {
     pub contenders: Contenders,
     /// Also times the probe, cuBLASLt, and the fastest variant without overlap.
     pub baselines: bool,
+    /// Also times the fastest variant after another library's kernel.
+    pub after_other: bool,
+    /// The cases are the survey's, and get its floor and llama.cpp's times.
+    pub is_survey: bool,
     /// Gives quantized kernels cuBLASLt's time with `f16` weights.
     pub dense_stand_in: bool,
 }
@@ -83,6 +87,19 @@ pub struct Options {
 pub struct Job<'s> {
     pub subject: &'s Subject,
     pub cases: Vec<Vec<u64>>,
+}
+
+impl<'s> Job<'s> {
+    /// Without the cases at which there would be nothing to time.
+    fn served_by(&self, contenders: &Contenders) -> Result<Job<'s>> {
+        let mut cases = Vec::new();
+        for dims in &self.cases {
+            if !contenders.of(&self.subject.kernel.chooser(), dims)?.is_empty() {
+                cases.push(dims.clone());
+            }
+        }
+        Ok(Job { subject: self.subject, cases })
+    }
 }
 
 /// Times every case, and hands each one's measurements to `report` as they are made.
@@ -94,10 +111,12 @@ pub fn bench(
     mut report: impl FnMut(Vec<Measurement>),
 ) -> Result<()> {
     let method = options.method.on(&device.device);
+    let jobs =
+        &jobs.iter().map(|job| job.served_by(&options.contenders)).collect::<Result<Vec<_>>>()?;
     let workloads = prepare(jobs)?;
     require_memory(&device.device, peak_memory(jobs, &workloads, &method))?;
-    let mut baselines = Baselines::new(device, method, options, observer)?;
     let clock = &Clock::new(device)?;
+    let mut baselines = Baselines::new(device, method, clock, options, observer)?;
     let stage = Stage::start(observer, "timing", workloads.iter().map(Vec::len).sum());
     for (Job { subject, .. }, workloads) in jobs.iter().zip(&workloads) {
         let mut earlier = None;
@@ -117,14 +136,7 @@ pub fn bench(
 
 /// Every case's data and sampled reference, made on all cores before anything is timed.
 pub(crate) fn prepare(jobs: &[Job]) -> Result<Vec<Vec<Workload>>> {
-    let prepare = |job: &Job| {
-        let generator = Generator::new(&job.subject.model);
-        job.cases
-            .par_iter()
-            .map(|dims| Workload::new(&job.subject.model, &generator, dims))
-            .collect()
-    };
-    jobs.par_iter().map(prepare).collect()
+    jobs.par_iter().map(|job| Workload::all(&job.subject.model, &job.cases)).collect()
 }
 
 /// The device memory that the largest case takes.
@@ -222,68 +234,5 @@ impl Timer<'_> {
             us,
             workload.check(subject, variant, staged)?,
         ))
-    }
-}
-
-/// What a case's times are set beside.
-struct Baselines<'b> {
-    options: &'b Options,
-    observer: &'b dyn Observer,
-    probe: Option<Probe>,
-    /// `None` until it is first wanted, and then `Some(None)` if it does not open.
-    cublas: Option<Option<Cublas>>,
-}
-
-impl<'b> Baselines<'b> {
-    fn new(
-        device: &NamedDevice,
-        method: Method,
-        options: &'b Options,
-        observer: &'b dyn Observer,
-    ) -> Result<Self> {
-        let is_gpu = !is_emulated(&device.device);
-        let mut probe =
-            (is_gpu && options.baselines).then(|| Probe::new(device, &method)).transpose()?;
-        if let Some(probe) = &mut probe {
-            // This raises the clocks of a card that was idle.
-            probe.time(&Method::QUICK, &Clock::NONE, 256 << 20)?;
-        }
-        Ok(Baselines { options, observer, probe, cublas: None })
-    }
-
-    fn add_to(&mut self, timer: &Timer, measurements: &mut [Measurement]) -> Result<()> {
-        let (Some(probe), Some(fastest)) = (&mut self.probe, measurements.first_mut()) else {
-            return Ok(());
-        };
-        let (kernel, variant) = (&timer.subject.kernel, fastest.index);
-        let isolated = |stream: &Stream, turn| {
-            timer.staged.with_args(turn, |args| {
-                kernel.launch_variant(variant, &stream.without_overlap(), args)
-            })
-        };
-        let overlaps = timer.subject.variant(variant).steps.iter().any(|step| step.overlaps);
-        fastest.isolated_us =
-            Some(if overlaps { timer.time(fastest.us, &isolated)? } else { fastest.us });
-        let estimate = fastest.us;
-        let probe_us = probe.time(&timer.method, timer.clock, timer.workload.bytes)?;
-        let cublas = timer.rested(estimate, || self.cublas(timer));
-        for measurement in measurements {
-            measurement.probe_us = Some(probe_us);
-            measurement.cublas_us = cublas.filter(|time| time.1).map(|time| time.0);
-            measurement.cublas_f16_us = cublas.filter(|time| !time.1).map(|time| time.0);
-        }
-        Ok(())
-    }
-
-    /// Its time, and whether it did the kernel's own product.
-    fn cublas(&mut self, timer: &Timer) -> Option<(f64, bool)> {
-        let (gemm, is_own) = Gemm::like(&timer.subject.model, &timer.staged.dims)?;
-        if timer.device().info().kind != "cuda" || !(is_own || self.options.dense_stand_in) {
-            return None;
-        }
-        let warn = |error: Error| self.observer.warning(&format!("cuBLASLt is not timed: {error}"));
-        let cublas =
-            self.cublas.get_or_insert_with(|| Cublas::open(timer.device()).map_err(warn).ok());
-        Some((cublas.as_mut()?.time(&timer.method, gemm).map_err(warn).ok()?, is_own))
     }
 }

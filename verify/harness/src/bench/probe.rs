@@ -11,7 +11,7 @@ use gemmc_bundle::{self as bundle, Arg, Formula, Input, Step, Tensor, Variant};
 use gemmc_codegen::Arch;
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Builder, Caching, Function, Op, Param, Space, Special, Type};
-use gemmc_runtime::{Kernel, Recording};
+use gemmc_runtime::{Kernel, Recording, Stream};
 use std::collections::HashMap;
 
 const MOST_THREADS: u32 = 256;
@@ -32,13 +32,24 @@ pub(super) struct Probe {
 
 impl Probe {
     pub fn new(named: &NamedDevice, method: &Method) -> Result<Probe> {
-        Probe::over(named, method.rotation_bytes + LARGEST)
+        Probe::over(named, method.rotation_bytes + LARGEST, named.arch()?.has.dependent_launch)
     }
 
-    fn over(named: &NamedDevice, bytes: u64) -> Result<Probe> {
+    /// One that reads next to nothing, and neither starts early nor lets the next launch do so.
+    pub fn plain(named: &NamedDevice) -> Result<Probe> {
+        Probe::over(named, 1024, false)
+    }
+
+    /// Reads all of its memory once.
+    pub fn launch(&self, stream: &Stream) -> gemmc_runtime::Result<()> {
+        let staged = self.staged(self.memory.bytes);
+        staged.with_args(0, |args| self.kernel.launch_variant(0, stream, args))
+    }
+
+    fn over(named: &NamedDevice, bytes: u64, overlaps: bool) -> Result<Probe> {
         let device = &named.device;
         let threads = MOST_THREADS.min(device.info().limits.threads);
-        let kernel = Kernel::load(device, compile(named.arch()?, threads)?)?;
+        let kernel = Kernel::load(device, compile(named.arch()?, threads, overlaps)?)?;
         let memory = Slot::upload(device, &Bytes::random(Elem::F32, bytes / 4))?;
         Ok(Probe {
             kernel,
@@ -50,14 +61,8 @@ impl Probe {
 
     /// About a millisecond of launches that read too little for memory to matter.
     pub fn small_launches(named: &NamedDevice) -> Result<Recording> {
-        let (bytes, count) = (64 << 10, 256);
-        let probe = Probe::over(named, bytes)?;
-        let staged = probe.staged(bytes);
-        Ok(named.device.record(|stream| {
-            let launch =
-                |_| staged.with_args(0, |args| probe.kernel.launch_variant(0, stream, args));
-            (0..count).try_for_each(launch)
-        })?)
+        let probe = Probe::over(named, 64 << 10, false)?;
+        Ok(named.device.record(|stream| (0..256).try_for_each(|_| probe.launch(stream)))?)
     }
 
     fn staged(&self, bytes: u64) -> Staged {
@@ -69,6 +74,11 @@ impl Probe {
             result_strides: Vec::new(),
             workspace: None,
         }
+    }
+
+    /// The rate of a long read. Measuring it also raises the clocks of a card that was idle.
+    pub fn bytes_per_us(&mut self, clock: &Clock) -> Result<f64> {
+        Ok(LARGEST as f64 / self.time(&Method::STANDARD, clock, LARGEST)?)
     }
 
     /// Microseconds to read `bytes`, with launches overlapping.
@@ -98,7 +108,7 @@ impl Probe {
 
 /// Parameters: the number of blocks, the data, a word that is almost never written, and the
 /// number of vectors.
-fn lower(arch: &Arch, threads: u32) -> Function {
+fn lower(arch: &Arch, threads: u32, overlaps: bool) -> Function {
     let (b, round) = (Builder::new(threads), threads * DEPTH);
     b.configure(|function| function.narrow_addresses = arch.narrow_addresses);
     let data = b.add_param(Param::Buffer { writable: false });
@@ -111,7 +121,7 @@ fn lower(arch: &Arch, threads: u32) -> Function {
         base_align: bytes,
         caching,
     };
-    if arch.has.dependent_launch {
+    if overlaps {
         b.effect(Op::ReleaseNext, &[]);
     }
     let seen = b.var(b.word(0));
@@ -128,7 +138,7 @@ fn lower(arch: &Arch, threads: u32) -> Function {
         let words: Vec<_> = words.collect();
         b.set(seen, words.into_iter().fold(b.get(seen), |seen, word| b.xor(seen, word)));
     });
-    if arch.has.dependent_launch {
+    if overlaps {
         b.effect(Op::WaitForPrevious, &[]);
     }
     // A store that depends on every word keeps the loads from being dropped.
@@ -138,8 +148,9 @@ fn lower(arch: &Arch, threads: u32) -> Function {
     b.finish()
 }
 
-fn compile(arch: &'static Arch, threads: u32) -> Result<bundle::Kernel> {
-    let mut program = bundle::Program { ir: lower(arch, threads).to_bytes(), ..Default::default() };
+fn compile(arch: &'static Arch, threads: u32, overlaps: bool) -> Result<bundle::Kernel> {
+    let mut program =
+        bundle::Program { ir: lower(arch, threads, overlaps).to_bytes(), ..Default::default() };
     gemmc_build::Compiler::default().emit(vec![(arch, &mut program)])?;
     let vectors = Formula::from(Input::Dim(0)) / (VECTOR_BYTES / 4);
     let rounds = vectors.ceil_div(threads * DEPTH);
@@ -151,9 +162,8 @@ fn compile(arch: &'static Arch, threads: u32) -> Result<bundle::Kernel> {
             buffer(Tensor::Result),
             Arg::U32(vectors.clone()),
         ];
-        let (program, overlaps) = (program.clone(), arch.has.dependent_launch);
         let step = Step {
-            program,
+            program: program.clone(),
             blocks,
             threads,
             cluster: 1,

@@ -1,5 +1,6 @@
 //! The standard suites of shapes, and how each fits a kernel.
 
+use super::survey;
 use crate::dims::DimList;
 use crate::roles::{Extents, Roles};
 use crate::{Error, Result};
@@ -23,6 +24,7 @@ pub enum Suite {
     Speech,
     Dense,
     Moe,
+    Survey,
 }
 
 /// A product that is not yet any kernel's.
@@ -77,14 +79,9 @@ impl FromStr for Suite {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Suite, String> {
-        match name {
-            "decode" => Ok(Suite::Decode),
-            "prefill" => Ok(Suite::Prefill),
-            "speech" => Ok(Suite::Speech),
-            "dense" => Ok(Suite::Dense),
-            "moe" => Ok(Suite::Moe),
-            _ => Err("the suites are decode, prefill, speech, dense and moe".into()),
-        }
+        let found = Suite::ALL.into_iter().find(|(known, _)| *known == name);
+        let names = || Suite::ALL.map(|(name, _)| name).join(", ");
+        found.map(|(_, suite)| suite).ok_or_else(|| format!("the suites are {}", names()))
     }
 }
 
@@ -93,8 +90,20 @@ fn linear(layers: &[(u64, u64)], rows: &[u64]) -> Vec<Product> {
 }
 
 impl Suite {
-    /// Its cases for operands of 8 bits, or for wider ones.
-    pub fn products(self, is_eight_bit: bool) -> Vec<Product> {
+    pub const ALL: [(&'static str, Suite); 6] = [
+        ("decode", Suite::Decode),
+        ("prefill", Suite::Prefill),
+        ("speech", Suite::Speech),
+        ("dense", Suite::Dense),
+        ("moe", Suite::Moe),
+        ("survey", Suite::Survey),
+    ];
+
+    /// Its cases for the types of `kernel`.
+    fn products(self, kernel: &Kernel) -> Vec<Product> {
+        let is_eight_bit = kernel.dots[0].operands.iter().all(|operand| {
+            matches!(kernel.params[operand.param].storage, Storage::Dense(elem) if elem.bits() == 8)
+        });
         let squares = |transposes| {
             [1024, 2048, 4096, 8192].map(|size| Product::new(size, size, size, transposes))
         };
@@ -121,6 +130,7 @@ impl Suite {
                     .chain(batched)
                     .collect()
             }
+            Suite::Survey => survey::Case::all_for(kernel).map(|case| case.product).collect(),
         }
     }
 
@@ -130,7 +140,9 @@ impl Suite {
             || kernel.dots[0].operands.iter().map(|operand| &kernel.params[operand.param]);
         let is_plain = Roles::of(kernel).batches.is_empty();
         match self {
-            Suite::Decode | Suite::Prefill => is_plain && operands().any(|param| param.is_const),
+            Suite::Decode | Suite::Prefill | Suite::Survey => {
+                is_plain && operands().any(|param| param.is_const)
+            }
             Suite::Speech => {
                 let takes_f32 = operands()
                     .any(|param| param.storage == Storage::Dense(gemmc_element::Elem::F32));
@@ -142,22 +154,18 @@ impl Suite {
     }
 
     /// The sizes of its cases that fit `kernel` and one of `filters`, if there are any filters.
-    /// A filter may also ask for numbers of rows that the suite does not have.
+    /// A filter may also ask for numbers of rows that a suite of layers does not have.
     pub fn dims_for(self, kernel: &Kernel, filters: &[DimList]) -> Vec<Vec<u64>> {
-        let elems =
-            kernel.dots[0].operands.iter().map(|operand| &kernel.params[operand.param].storage);
-        let is_eight_bit = elems
-            .into_iter()
-            .all(|storage| matches!(storage, Storage::Dense(elem) if elem.bits() == 8));
-        let all: Vec<_> = self
-            .products(is_eight_bit)
-            .iter()
-            .filter_map(|product| product.dims_for(kernel))
-            .collect();
+        let all: Vec<_> =
+            self.products(kernel).iter().filter_map(|product| product.dims_for(kernel)).collect();
         if filters.is_empty() {
             return all;
         }
-        let rows = Roles::of(kernel).rows.first().copied().filter(|_| self != Suite::Dense);
+        let rows = Roles::of(kernel)
+            .rows
+            .first()
+            .copied()
+            .filter(|_| !matches!(self, Suite::Dense | Suite::Survey));
         let mut kept = Vec::new();
         for (dims, filter) in
             all.iter().flat_map(|dims| filters.iter().map(move |filter| (dims, filter)))

@@ -31,6 +31,9 @@ pub struct Measurement {
     /// Without overlapping launches.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolated_us: Option<f64>,
+    /// After a kernel that lets no launch start early, as another library's does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_other_us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probe_us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,6 +41,13 @@ pub struct Measurement {
     /// cuBLASLt on the same shape with `f16` operands, for a quantized kernel.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cublas_f16_us: Option<f64>,
+    /// In the survey: the model and its product.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layer: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor_us: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub llama_cpp_us: Option<f64>,
     /// It was so much slower than another that only a few launches were timed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rough: bool,
@@ -69,9 +79,13 @@ impl Measurement {
             tflops: workload.flops / us / 1e6,
             model_us: chooser.explain(dims).map_or(0.0, |verdicts| verdicts[index].1 as f64 / 1e3),
             isolated_us: None,
+            after_other_us: None,
             probe_us: None,
             cublas_us: None,
             cublas_f16_us: None,
+            layer: None,
+            floor_us: None,
+            llama_cpp_us: None,
             rough: false,
             wrong: wrong.map(|mismatch| mismatch.to_string()),
         }
@@ -112,8 +126,17 @@ impl fmt::Display for Figures<'_> {
         if let Some(cublas) = self.mean(|it| it.cublas_f16_us) {
             write!(f, "  {:.2}x cuBLAS f16", cublas / us)?;
         }
-        self.mean(|it| it.isolated_us)
-            .map_or(Ok(()), |isolated| write!(f, "  isolated {isolated:.2}"))
+        if let Some(floor) = self.mean(|it| it.floor_us) {
+            write!(f, " {:3.0}% of floor", 100.0 * floor / us)?;
+        }
+        if let Some(peer) = self.mean(|it| it.llama_cpp_us) {
+            write!(f, "  {:.2}x llama.cpp", peer / us)?;
+        }
+        if let Some(isolated) = self.mean(|it| it.isolated_us) {
+            write!(f, "  isolated {isolated:.2}")?;
+        }
+        self.mean(|it| it.after_other_us)
+            .map_or(Ok(()), |after| write!(f, "  after other {after:.2}"))
     }
 }
 

@@ -9,6 +9,7 @@ use crate::subject::Subject;
 use crate::{Error, Result};
 use gemmc_dsl::model::{Kernel, ParamId, Storage};
 use gemmc_runtime::{Device, cuda};
+use rayon::prelude::*;
 use std::collections::BTreeSet;
 
 /// Elements of the result that are compared with the reference, besides its first and last.
@@ -35,6 +36,13 @@ fn weights(kernel: &Kernel) -> Vec<ParamId> {
     let pairs = kernel.dots.iter().map(|dot| dot.operands.each_ref().map(|operand| operand.param));
     let weights = pairs.map(|[a, b]| [b, a].into_iter().find(is_weight).unwrap_or(b));
     weights.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+fn have_like_weights(kernel: &Kernel, a: &[u64], b: &[u64]) -> bool {
+    weights(kernel)
+        .iter()
+        .flat_map(|&param| &kernel.params[param].dims)
+        .all(|&dim| a[dim] == b[dim])
 }
 
 /// The bytes of a parameter that a launch reads: of routed weights, only the experts named.
@@ -80,9 +88,27 @@ fn require_possible(kernel: &Kernel, dims: &[u64]) -> Result<()> {
 }
 
 impl Workload {
-    pub fn new(kernel: &Kernel, generator: &Generator, dims: &[u64]) -> Result<Workload> {
-        require_possible(kernel, dims)?;
-        let inputs = generator.inputs(dims, Data::Timing, 0);
+    /// One for each of `cases`, on all cores. Neighbours whose weights have one shape share them,
+    /// since some formats have no short pattern, and take seconds to make.
+    pub fn all(kernel: &Kernel, cases: &[Vec<u64>]) -> Result<Vec<Workload>> {
+        cases.iter().try_for_each(|dims| require_possible(kernel, dims))?;
+        let (generator, weights) = (Generator::new(kernel), weights(kernel));
+        let runs = cases.par_chunk_by(|a, b| have_like_weights(kernel, a, b)).flat_map(|run| {
+            let first = generator.inputs(&run[0], Data::Timing, 0);
+            let (generator, weights) = (&generator, &weights);
+            run.par_iter().map(move |dims| {
+                let params = (0..kernel.params.len()).map(|param| match weights.contains(&param) {
+                    true => first.params[param].clone(),
+                    false => generator.param(param, dims, Data::Timing, 0),
+                });
+                Workload::new(kernel, Inputs { dims: dims.clone(), params: params.collect() })
+            })
+        });
+        Ok(runs.collect())
+    }
+
+    fn new(kernel: &Kernel, inputs: Inputs) -> Workload {
+        let dims = &inputs.dims[..];
         let count = elements(&shape_of(&kernel.result_dims, dims));
         let mut rng = seeded(dims);
         let positions = (0..SAMPLES).map(|_| rng.u64(..count)).chain([0, count - 1]);
@@ -90,14 +116,14 @@ impl Workload {
         let (weights, read) = (weights(kernel), |param| bytes_read(kernel, &inputs, param));
         let product = Roles::of(kernel).extents(dims);
         let terms = elements(&[product.batch, product.m, product.n, product.k]);
-        Ok(Workload {
+        Workload {
             weight_bytes: weights.iter().map(|&param| read(param)).sum(),
             bytes: (0..kernel.params.len()).map(read).sum::<u64>() + result_bytes(kernel, dims),
             flops: 2.0 * terms as f64 * kernel.dots.len() as f64,
             weights,
             expected,
             inputs,
-        })
+        }
     }
 
     pub fn copies(&self, method: &Method) -> u64 {
@@ -128,8 +154,7 @@ impl Workload {
         let (kernel, model, dims) = (&subject.kernel, &*subject.model, &self.inputs.dims);
         let device = kernel.device();
         let is_alike = |earlier: &Staged| {
-            let mut own = self.weights.iter().flat_map(|&param| &model.params[param].dims);
-            own.all(|&dim| earlier.dims[dim] == dims[dim]) && Roles::of(model).experts.is_none()
+            have_like_weights(model, &earlier.dims, dims) && Roles::of(model).experts.is_none()
         };
         let earlier = earlier.filter(is_alike).map(|earlier| earlier.params);
         let params = (0..model.params.len()).map(|param| {

@@ -15,6 +15,8 @@ pub(super) enum Mark {
     Line,
     Dashes,
     Points,
+    /// Points that are small and faint, since there are hundreds.
+    Cloud,
 }
 
 pub(super) struct Series {
@@ -84,11 +86,15 @@ impl Series {
                     &format!(r#"stroke="{colour}" stroke-width="1.4" stroke-dasharray="5 4""#),
                 );
             }
-            Mark::Points => {}
+            Mark::Points | Mark::Cloud => {}
         }
-        let opacity = if self.mark == Mark::Points { 0.7 } else { 1.0 };
+        let (radius, opacity) = match self.mark {
+            Mark::Points => (3.2, 0.7),
+            Mark::Cloud => (2.4, 0.35),
+            _ => (3.2, 1.0),
+        };
         dots.iter().try_for_each(|[x, y]| {
-            writeln!(svg, r#"<circle cx="{x:.1}" cy="{y:.1}" r="3.2" fill="{colour}" fill-opacity="{opacity}"/>"#)
+            writeln!(svg, r#"<circle cx="{x:.1}" cy="{y:.1}" r="{radius}" fill="{colour}" fill-opacity="{opacity}"/>"#)
         })
     }
 }

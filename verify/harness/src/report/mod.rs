@@ -1,7 +1,9 @@
 //! A folder that shows measurements: a table, plots of time against rows, and a roofline.
 
 mod chart;
+mod survey;
 
+use crate::bench::survey::Summary;
 use crate::bench::{Measurement, geometric_mean};
 use crate::{Error, Result};
 use chart::{Chart, Mark, Series};
@@ -38,12 +40,11 @@ const RESULTS: &str = "results.jsonl";
 /// Refuses a folder in which a report would replace the user's files, before anything is timed.
 pub fn require_room(folder: &Path) -> Result<()> {
     let folder = OutputFolder::open(folder)?;
-    let names = [PAGE, RESULTS, "time.svg", "roofline.svg"];
+    let names = [PAGE, RESULTS, "time.svg", "roofline.svg", "survey.svg", "floor.svg"];
     Ok(names.iter().try_for_each(|name| folder.require_replaceable(name))?)
 }
 
-/// Writes `README.md`, `results.jsonl`, `time.svg`, `roofline.svg`, and `time-KERNEL.svg` for each
-/// kernel if there are several, and gives the paths. The measurements were read from `inputs`.
+/// Writes `README.md`, `results.jsonl` and the plots, and gives the paths. The measurements were read from `inputs`.
 pub fn write(
     measurements: &[Measurement],
     inputs: &[PathBuf],
@@ -51,20 +52,10 @@ pub fn write(
 ) -> Result<Vec<PathBuf>> {
     let all = by_kernel(measurements)?;
     let device = &all[0].cases[0].device;
-    let mut charts = vec![
-        ("time".to_owned(), time_chart(&all, device)),
-        ("roofline".into(), roofline(&all, device)),
-    ];
-    let mut names = DistinctNames::default();
-    for results in all.chunks(1).filter(|_| all.len() > 1) {
-        let name = names.take(file_name(results[0].kernel));
-        charts.push((format!("time-{name}"), time_chart(results, device)));
-    }
-    let mut page =
-        format!("# Measured on {device}\n\n![Time](time.svg)\n\n![Roofline](roofline.svg)\n");
-    for results in &all {
-        page += &results.table();
-    }
+    let (page, charts) = match measurements.iter().all(|it| it.floor_us.is_some()) {
+        true => survey::page_and_charts(&Summary::of(measurements.iter().filter(is_sound)), device),
+        false => page_and_charts(&all, device),
+    };
     let lines =
         measurements.iter().filter_map(|it| serde_json::to_string(it).ok()).map(|line| line + "\n");
     let mut files = vec![(PAGE.to_owned(), page)];
@@ -77,14 +68,30 @@ pub fn write(
     Ok(OutputFolder::open(folder)?.write(&Vec::from_iter(files))?)
 }
 
+/// `time.svg`, `roofline.svg`, and `time-KERNEL.svg` for each kernel if there are several.
+fn page_and_charts(all: &[Results], device: &str) -> (String, Vec<(String, Chart)>) {
+    let mut charts = vec![
+        ("time".to_owned(), time_chart(all, device)),
+        ("roofline".into(), roofline(all, device)),
+    ];
+    let mut names = DistinctNames::default();
+    for results in all.chunks(1).filter(|_| all.len() > 1) {
+        let name = names.take(file_name(results[0].kernel));
+        charts.push((format!("time-{name}"), time_chart(results, device)));
+    }
+    let mut page =
+        format!("# Measured on {device}\n\n![Time](time.svg)\n\n![Roofline](roofline.svg)\n");
+    page.extend(all.iter().map(Results::table));
+    (page, charts)
+}
+
+fn is_sound(it: &&Measurement) -> bool {
+    let others = [it.probe_us, CUBLAS(it), it.floor_us, it.llama_cpp_us].into_iter().flatten();
+    let mut figures = [it.us, it.gbps, it.tflops, it.rows as f64].into_iter().chain(others);
+    it.wrong.is_none() && figures.all(|figure| (1e-12..1e15).contains(&figure))
+}
+
 fn by_kernel(measurements: &[Measurement]) -> Result<Vec<Results<'_>>> {
-    let is_sound = |it: &&Measurement| {
-        let figures = [it.us, it.gbps, it.tflops, it.rows as f64]
-            .into_iter()
-            .chain(it.probe_us)
-            .chain(CUBLAS(it));
-        it.wrong.is_none() && figures.into_iter().all(|figure| (1e-12..1e15).contains(&figure))
-    };
     let mut all: Vec<Results> = Vec::new();
     for measurement in measurements.iter().filter(is_sound) {
         let known = all

@@ -3,7 +3,6 @@
 
 use super::{Finding, Job, Report};
 use crate::bench::{Workload, require_memory};
-use crate::data::Generator;
 use crate::roles::{Roles, elements, shape_of};
 use crate::subject::Subject;
 use crate::{Result, Sizes, watchdog};
@@ -106,7 +105,7 @@ fn run(
         return Ok(Vec::new());
     }
     let (model, kernel, device) = (&*subject.model, &subject.kernel, subject.kernel.device());
-    let workload = Workload::new(model, &Generator::new(model), dims)?;
+    let workload = Workload::all(model, &[dims.to_vec()])?.remove(0);
     require_memory(device, workload.memory(subject, 1))?;
     let staged = workload.stage(subject, 1, None)?;
     let check = |variant| {

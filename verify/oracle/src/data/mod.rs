@@ -9,6 +9,7 @@ use fastrand::Rng;
 use gemmc_dsl::model::{Kernel, ParamId, Storage};
 use gemmc_element::Elem;
 use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
 
 /// A kind of data. Each shows faults that the others hide.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,13 +41,13 @@ pub enum Data {
 /// The contents of one buffer: a pattern, repeated up to a length.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bytes {
-    pattern: Vec<u8>,
+    pattern: Arc<[u8]>,
     length: u64,
 }
 
 impl From<Vec<u8>> for Bytes {
     fn from(pattern: Vec<u8>) -> Bytes {
-        Bytes { length: pattern.len() as u64, pattern }
+        Bytes { length: pattern.len() as u64, pattern: pattern.into() }
     }
 }
 
@@ -152,7 +153,8 @@ impl<'k> Generator<'k> {
         Inputs { dims: dims.to_vec(), params: params.collect() }
     }
 
-    fn param(&self, param: ParamId, dims: &[u64], data: Data, seed: u64) -> Vec<Bytes> {
+    /// The buffers of one parameter of [`Generator::inputs`].
+    pub fn param(&self, param: ParamId, dims: &[u64], data: Data, seed: u64) -> Vec<Bytes> {
         let shape = shape_of(&self.kernel.params[param].dims, dims);
         let mut rng = seeded((seed, param, data, &shape));
         match &self.fillers[param] {

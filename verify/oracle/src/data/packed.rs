@@ -62,7 +62,9 @@ impl<'f> Filler<'f> {
             (0..made).map(|_| self.matrix([made_rows, depth], data, rng)).collect();
         let buffers = self.anatomy.format.buffers.iter().enumerate();
         let stacked = buffers.map(|(index, buffer)| Bytes {
-            pattern: matrices.iter().flat_map(|matrix| &matrix.buffers[index]).copied().collect(),
+            pattern: Vec::from_iter(matrices.iter().map(|it| &it.buffers[index][..]))
+                .concat()
+                .into(),
             length: buffer.bits.eval(rows, depth).div_ceil(8).saturating_mul(count),
         });
         stacked.collect()
