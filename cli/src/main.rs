@@ -1,5 +1,6 @@
 //! The `gemmc` program. It parses arguments and prints; the libraries do the work.
 
+mod card;
 mod commands;
 mod console;
 mod memory;

@@ -107,12 +107,17 @@ impl<'c> Session<'c> {
         Ok(Session::new(program, kernels, &source.file, how, console))
     }
 
-    /// The survey's own kernels, or those of them that are `named`.
-    pub fn of_survey(
+    /// A suite's own kernels, or those of them that are `named`.
+    pub fn of_suite(
+        suite: Suite,
         named: &[String],
         how: &CompileArgs,
         console: &'c Console,
     ) -> Result<Session<'c>> {
+        if suite != Suite::Survey {
+            let why = "only the survey has kernels of its own; name a .gemm file";
+            return Err(Error::Input(why.into()));
+        }
         let (program, all) = survey::program()?;
         let kernels = if named.is_empty() { all } else { gemmc_build::instances(&program, named)? };
         let how = CompileArgs { untuned: true, ..how.clone() };

@@ -63,3 +63,19 @@ fn explain_draws_a_format_and_says_which_variant_serves() {
     assert_eq!(choice.matches("is chosen").count(), 1, "{choice}");
     assert!(choice.contains("needs that K is a multiple of"), "{choice}");
 }
+
+#[test]
+fn explain_models_a_card_that_is_not_there_at_the_cases_of_a_suite() {
+    let folder = Folder::with("");
+    let survey = "explain --suite survey --kernel linear<f16,q6_k> --variant tiled.*";
+    for device in ["gfx942", "sim:gfx942"] {
+        let printed = folder.gemmc(&format!("{survey} --device {device}")).succeeds().stdout;
+        assert!(printed.contains("a model of the MI300X (gfx942, 304 processors)"), "{printed}");
+    }
+    let lines = folder.gemmc(&format!("{survey} --dims M=3,N=3072 --device hip:gfx942 --json"));
+    let chosen = Vec::from_iter(lines.json().into_iter().filter(|line| line["chosen"] == true));
+    let dims = serde_json::json!({"M": 3, "N": 3072, "K": 2048});
+    assert_eq!((&chosen[0]["arch"], &chosen[0]["dims"]), (&"gfx942".into(), &dims));
+    folder.gemmc("explain --suite decode").refuses("only the survey has kernels of its own");
+    folder.gemmc(&format!("{survey} --device hip:sm_80")).refuses("hip");
+}

@@ -55,15 +55,10 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
-    let mut session = match (&args.file, &args.step) {
-        (None, _) if args.is_survey() => Session::of_survey(&args.kernels, &args.how, console)?,
-        (None, _) => {
-            return Err(Error::Input(
-                "only the survey has kernels of its own; name a .gemm file".into(),
-            ));
-        }
-        (_, Some(_)) => Session::open_for_model(&args.source(), &args.how, console)?,
-        (_, None) => Session::open(&args.source(), &args.how, console)?,
+    let mut session = match (&args.file, args.suite, &args.step) {
+        (None, Some(suite), _) => Session::of_suite(suite, &args.kernels, &args.how, console)?,
+        (.., Some(_)) => Session::open_for_model(&args.source(), &args.how, console)?,
+        (.., None) => Session::open(&args.source(), &args.how, console)?,
     };
     args.report.as_deref().map_or(Ok(()), gemmc_harness::report::require_room)?;
     let device = open_device(args.device.as_deref())?;

@@ -1,10 +1,12 @@
+use crate::card::Card;
 use crate::console::Console;
-use crate::session::{CompileArgs, DeviceArgs, Session, SourceArgs};
+use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_bundle::Variant;
 use gemmc_codegen::repack::Repacking;
 use gemmc_codegen::{explain, signature};
 use gemmc_dsl::Program;
 use gemmc_dsl::model::{Format, Kernel, Storage};
+use gemmc_harness::bench::Suite;
 use gemmc_harness::{DimList, Error, NamedDevice, Result, Sizes};
 use gemmc_runtime::{Chooser, Verdict};
 use serde_json::json;
@@ -12,24 +14,30 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").args(["file", "suite"]).multiple(true))]
 pub struct Args {
-    /// The .gemm file, which a standard format does not need
-    #[arg(required_unless_present = "formats")]
+    /// The .gemm file, which a standard format and the survey do not need
+    #[arg(required_unless_present_any = ["formats", "suite"])]
     file: Option<PathBuf>,
     /// Only this instance, such as 'linear<q4_k>', or all those of a kernel; may be repeated
-    #[arg(long = "kernel", short, value_name = "NAME", requires = "file")]
+    #[arg(long = "kernel", short, value_name = "NAME", requires = "source")]
     kernels: Vec<String>,
     /// Draw this format, such as q4_k or 'awq<64>'; may be repeated [default: those in the file]
     #[arg(long = "format", value_name = "FORMAT")]
     formats: Vec<String>,
     /// Say which variant serves these sizes and why, such as M=1,N=4096,K=4096
-    #[arg(long, value_name = "SIZES", requires = "file")]
+    #[arg(long, value_name = "SIZES", requires = "source")]
     dims: Option<DimList>,
+    /// Say the same of each case of survey, decode, prefill, speech, dense or moe; --dims filters them
+    #[arg(long)]
+    suite: Option<Suite>,
     /// One JSON line for each format, and for each variant at each size
     #[arg(long)]
     json: bool,
-    #[command(flatten)]
-    devices: DeviceArgs,
+    /// A GPU, such as cuda or vulkan, or an architecture, such as sm_89, for a model of its typical
+    /// card; may be repeated [default: the best GPU, else every architecture]
+    #[arg(long = "device", value_name = "DEVICE", value_delimiter = ',')]
+    devices: Vec<String>,
     #[command(flatten)]
     compile: CompileArgs,
 }
@@ -38,6 +46,14 @@ impl Args {
     fn named_formats(&self, program: &Program) -> Result<Vec<Arc<Format>>> {
         let named = self.formats.iter().map(|name| program.format(name));
         Ok(named.collect::<Result<_, _>>().map_err(gemmc_build::Error::from)?)
+    }
+
+    fn cards(&self) -> Result<Vec<Card>> {
+        if self.devices.is_empty() {
+            return Card::open(&NamedDevice::best()?.name);
+        }
+        let each = self.devices.iter().map(|name| Card::open(name));
+        Ok(each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
     }
 
     fn draw(&self, formats: &[Arc<Format>], console: &Console) {
@@ -56,13 +72,18 @@ impl Args {
 }
 
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
-    let Some(file) = args.file.clone() else {
-        let standard = Program::from_text("").map_err(gemmc_build::Error::from)?;
-        return args.named_formats(&standard).map(|formats| args.draw(&formats, console));
+    let source =
+        SourceArgs { file: args.file.clone().unwrap_or_default(), kernels: args.kernels.clone() };
+    let mut session = match (&args.file, args.suite) {
+        (Some(_), _) => Session::open(&source, &args.compile, console)?,
+        (None, Some(suite)) => Session::of_suite(suite, &args.kernels, &args.compile, console)?,
+        (None, None) => {
+            let standard = Program::from_text("").map_err(gemmc_build::Error::from)?;
+            return args.named_formats(&standard).map(|formats| args.draw(&formats, console));
+        }
     };
-    let source = SourceArgs { file, kernels: args.kernels.clone() };
-    let mut session = Session::open(&source, &args.compile, console)?;
-    let about_kernels = args.dims.is_some() || !args.kernels.is_empty();
+    let has_cases = args.dims.is_some() || args.suite.is_some();
+    let about_kernels = has_cases || !args.kernels.is_empty();
     let mut formats = args.named_formats(&session.program)?;
     if formats.is_empty() && !about_kernels {
         let own =
@@ -89,18 +110,17 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     if !about_kernels {
         return Ok(());
     }
-    let cases = match &args.dims {
-        Some(dims) => session.keep_fitting(&source, None, std::slice::from_ref(dims))?,
-        None => vec![Vec::new(); session.kernels.len()],
+    let cases = match has_cases {
+        true => session.keep_fitting(&source, args.suite, args.dims.as_slice())?,
+        false => vec![Vec::new(); session.kernels.len()],
     };
-    for device in args.devices.open()? {
-        for (kernel, cases) in session.kernels.iter().zip(&cases) {
-            let build =
-                session.compiler.plan(&session.program, &[(kernel, device.arch()?)])?.remove(0);
-            let signature = &signature(kernel);
-            let chooser = Chooser { signature, build: &build, device: device.device.info() };
+    for card in args.cards()? {
+        let jobs = Vec::from_iter(session.kernels.iter().map(|kernel| (kernel, card.arch)));
+        let builds = session.compiler.plan(&session.program, &jobs)?;
+        for ((kernel, cases), build) in session.kernels.iter().zip(&cases).zip(&builds) {
+            let (signature, device) = (&signature(kernel), &card.info_for(build));
             let print = if args.json { choices_as_json } else { choices };
-            print(kernel, &device, &chooser, cases, console)?;
+            print(kernel, &card, &Chooser { signature, build, device }, cases, console)?;
         }
     }
     Ok(())
@@ -108,7 +128,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 
 fn choices_as_json(
     kernel: &Kernel,
-    device: &NamedDevice,
+    card: &Card,
     chooser: &Chooser,
     cases: &[Vec<u64>],
     console: &Console,
@@ -116,7 +136,7 @@ fn choices_as_json(
     let line = |variant: &Variant| {
         let (it, needs) = (&variant.geometry, variant.needs.iter().map(|need| &need.text));
         json!({
-            "kernel": kernel.name, "device": device.name, "variant": variant.name,
+            "kernel": kernel.name, "device": card.name, "arch": card.arch.name, "variant": variant.name,
             "family": it.family, "tile": it.tile, "split_k": it.split_k, "warps": it.warps,
             "stages": it.stages, "unit": it.unit, "launches": variant.steps.len(),
             "needs": Vec::from_iter(needs),
@@ -141,16 +161,20 @@ fn choices_as_json(
 /// With no cases, it lists the variants and their needs.
 fn choices(
     kernel: &Kernel,
-    device: &NamedDevice,
+    card: &Card,
     chooser: &Chooser,
     cases: &[Vec<u64>],
     console: &Console,
 ) -> Result<()> {
-    let (arch, build) = (device.arch()?, chooser.build);
+    let (arch, build) = (card.arch, chooser.build);
+    let place = match card.is_model {
+        true => format!("a model of the {}", arch.card.name),
+        false => card.name.clone(),
+    };
     let processors = chooser.device.processors;
     console.print(format!(
-        "kernel {} on {} ({}, {processors} processors)",
-        kernel.name, device.name, arch.name
+        "kernel {} on {place} ({}, {processors} processors)",
+        kernel.name, arch.name
     ));
     for (id, param) in kernel.params.iter().enumerate() {
         if let Some(repacking) = Repacking::of(kernel, id) {

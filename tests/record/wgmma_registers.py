@@ -1,12 +1,10 @@
 """Checks that no SASS instruction writes the A registers of a wgmma that may still be running.
 
 Before CUDA 13.3, ptxas can reuse them too early (https://github.com/triton-lang/triton/issues/9433).
-The argument is a folder with `.sass` files from `nvdisasm --print-code`.
+It reads the output of `nvdisasm --print-code`.
 """
 
 import re
-import sys
-from pathlib import Path
 
 INSTRUCTION = re.compile(r"\s*(?:/\*\w+\*/)?\s*(@\S+ )?([A-Z][\w.]*)\s*(.*?)\s*;")
 REGISTER = re.compile(r"R(\d+)")
@@ -16,9 +14,10 @@ A_WORDS = 4
 MOST_GROUPS = 8
 
 
-def parse(text):
+def parse(text: str) -> tuple[list[tuple[bool, str, list[str]]], dict[str, int]]:
     """The instructions as (is guarded, opcode, operands), and the position of each label."""
-    code, labels = [], {}
+    code = []
+    labels = {}
     for line in text.splitlines():
         if found := INSTRUCTION.match(line):
             code.append((bool(found[1]), found[2], found[3].split(", ")))
@@ -27,12 +26,12 @@ def parse(text):
     return code, labels
 
 
-def registers(operand, count):
+def registers(operand: str, count: int) -> frozenset[int]:
     found = REGISTER.fullmatch(operand)
     return frozenset(range(int(found[1]), int(found[1]) + count) if found else ())
 
 
-def written(opcode, operands):
+def written(opcode: str, operands: list[str]) -> frozenset[int]:
     """A result is the first operand, or follows a predicate that is one too."""
     name, *parts = opcode.split(".")
     has_two = name in ("SHFL", "LOP3") or name.startswith("ATOM")
@@ -45,7 +44,7 @@ def written(opcode, operands):
     return registers(result, 2 if is_pair or opcode == "CS2R" else 1)
 
 
-def hazards(text):
+def hazards(text: str) -> tuple[list[str], int]:
     """The instructions that write such registers on any path, and how many wgmmas have them.
 
     >>> loop = '''.L_x_0:
@@ -62,7 +61,7 @@ def hazards(text):
     code, labels = parse(text)
     found, products, seen = set(), set(), set()
     # The A registers of each group that may be running, oldest first. The last is still open.
-    work = [(0, (frozenset(),))]
+    work: list[tuple[int, tuple[frozenset[int], ...]]] = [(0, (frozenset(),))]
     while work:
         at, groups = state = work.pop()
         if state in seen or at == len(code):
@@ -91,17 +90,3 @@ def hazards(text):
             work.append((at + 1, groups))
     texts = [f"{code[at][1]} {', '.join(code[at][2])}" for at in sorted(found)]
     return texts, len(products)
-
-
-def main(folder):
-    results = {path: hazards(path.read_text()) for path in folder.rglob("*.sass")}
-    wrong = {path: found for path, (found, _) in results.items() if found}
-    for path, found in wrong.items():
-        print(f"{path}: a running wgmma reads what these write:", *found, sep="\n  ")
-    counts = [count for _, count in results.values()]
-    print(f"{sum(counts)} wgmmas take A from registers, in {len(counts)} programs")
-    return bool(wrong) or not counts or not all(counts)
-
-
-if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
