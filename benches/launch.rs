@@ -4,8 +4,8 @@
 
 use gemmc::cuda::cudarc::driver::{DriverError, result, sys};
 use gemmc::runtime::backend::{Launch, Queue, Value};
-use gemmc::runtime::bundle::{ENTRY_POINT, Step};
 use gemmc::{Device, Packed, Stream, Tensor, cuda, gemm};
+use gemmc_bundle::{ENTRY_POINT, Step};
 use std::ffi::{CString, c_void};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;

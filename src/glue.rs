@@ -50,20 +50,22 @@ pub fn workspace_bytes(kernel: &Kernel, dims: &[(&str, usize)]) -> Result<u64> {
     kernel.chooser().workspace_bound(&kernel.dims(&named)?)
 }
 
-/// `tensors` are the parameters, and then the result.
+/// `tensors` are the parameters, and then the results.
 pub fn launch(kernel: &Kernel, stream: &Stream, tensors: &[Bound], room: &Workspace) -> Result<()> {
-    let Some((Bound { kind: Kind::Dense(Loan(result, _)), .. }, params)) = tensors.split_last()
-    else {
-        unreachable!("a generated launch ends with a dense result");
-    };
+    let (params, written) = tensors.split_at(kernel.signature().params.len());
     // These are filled in place: moving them would be a good part of a launch's time.
     let mut dims = SmallVec::<[u64; 16]>::new();
     let mut operands = SmallVec::<[Operand; 16]>::new();
+    let mut results = SmallVec::<[View; 8]>::new();
     dims.resize(kernel.signature().dims.len(), UNKNOWN);
     find_dims(kernel.signature(), tensors, &mut dims)?;
     operands.extend(params.iter().map(Bound::operand));
-    let (dims, params) = (&dims[..], &operands[..]);
-    kernel.launch(stream, &Args { dims, params, result: *result, workspace: Some(room.view()) })
+    results.extend(written.iter().map(|tensor| match tensor.kind {
+        Kind::Dense(Loan(view, _)) => view,
+        _ => unreachable!("a generated launch ends with dense results"),
+    }));
+    let (dims, params, result) = (&dims[..], &operands[..], &results[..]);
+    kernel.launch(stream, &Args { dims, params, result, workspace: Some(room.view()) })
 }
 
 const UNKNOWN: u64 = u64::MAX;
@@ -71,7 +73,7 @@ const UNKNOWN: u64 = u64::MAX;
 /// Finds the size of each dimension, on which all tensors must agree.
 fn find_dims(signature: &Signature, tensors: &[Bound], sizes: &mut [u64]) -> Result<()> {
     let params = signature.params.iter().map(|param| (param.name.as_str(), &param.dims));
-    let named = params.chain([("out", &signature.result_dims)]);
+    let named = params.chain(signature.results.iter().map(|it| (it.name.as_str(), &it.dims)));
     for ((name, dims), tensor) in named.clone().zip(tensors) {
         for (dim, &size) in dims.iter().zip(tensor.shape) {
             let known = mem::replace(&mut sizes[*dim as usize], size.min(UNKNOWN - 1));

@@ -13,6 +13,12 @@
 extern "C" {
 #endif
 
+/* The version of this header. Later ones only add to it. */
+#define GEMMC_API_VERSION 2
+
+/* The library's. It serves this header if it is at least GEMMC_API_VERSION. */
+uint32_t gemmc_api_version(void);
+
 typedef enum gemmc_status {
   GEMMC_OK = 0,
   GEMMC_BAD_ARGUMENT = 1, /* nothing was launched or written */
@@ -86,6 +92,25 @@ gemmc_status gemmc_kernel_load(const gemmc_device *device, const gemmc_bundle *b
 /* Dimensions are in the order in which the kernel's declaration first names them. NULL past the last. */
 const char *gemmc_kernel_dim_name(const gemmc_kernel *kernel, size_t index);
 const char *gemmc_kernel_param_name(const gemmc_kernel *kernel, size_t index);
+const char *gemmc_kernel_result_name(const gemmc_kernel *kernel, size_t index);
+
+/* What a parameter or a result must be. Only the library makes one, and later ones add to its end. */
+typedef struct gemmc_tensor_info {
+  const char *name;
+  const char *type; /* an element type such as "f16", or a format such as "awq<64>" */
+  size_t rank;      /* 0 for a scalar */
+  const uint32_t *dims; /* `rank` indices of the kernel's dimensions, outermost first */
+  size_t buffer_count;  /* the views of its declared bytes; 0 for a scalar */
+  uint32_t elem_bytes;  /* 0 for a format */
+  uint32_t is_const, is_repacked;
+  uint32_t is_written; /* a result, or a `mut` parameter */
+} gemmc_tensor_info;
+
+/* Tensors are numbered through the parameters and then the results. NULL past the last. */
+const gemmc_tensor_info *gemmc_kernel_tensor(const gemmc_kernel *kernel, size_t tensor);
+/* The size of one of a tensor's declared buffers, when it is contiguous. */
+gemmc_status gemmc_kernel_tensor_bytes(const gemmc_kernel *kernel, size_t tensor, size_t buffer, const uint64_t *dims,
+                                       size_t dim_count, uint64_t *bytes);
 /* Enough at these sizes, whatever the strides and alignments. */
 gemmc_status gemmc_kernel_workspace_bytes(const gemmc_kernel *kernel, const uint64_t *dims, size_t dim_count,
                                           uint64_t *bytes);
@@ -113,6 +138,10 @@ typedef struct gemmc_operand {
 gemmc_status gemmc_launch(const gemmc_kernel *kernel, const gemmc_stream *stream, const uint64_t *dims,
                           size_t dim_count, const gemmc_operand *params, size_t param_count, gemmc_view result,
                           gemmc_view workspace);
+/* The same for a kernel with any number of results. */
+gemmc_status gemmc_launch_results(const gemmc_kernel *kernel, const gemmc_stream *stream, const uint64_t *dims,
+                                  size_t dim_count, const gemmc_operand *params, size_t param_count,
+                                  const gemmc_view *results, size_t result_count, gemmc_view workspace);
 
 /* ---- A caller's Vulkan device. Each void pointer is the Vulkan handle that it is named for. ---- */
 

@@ -1,7 +1,7 @@
 //! Bundles, kernels and launches.
 
 use crate::boundary::*;
-use crate::{NamedDevice, RawView};
+use crate::{NamedDevice, RawView, TensorInfo};
 use gemmc_runtime::bundle::{self, Archive, Storage};
 use gemmc_runtime::{Args, Error, Kernel, Operand, Repacked, Stream, View};
 use smallvec::SmallVec;
@@ -14,16 +14,17 @@ pub struct NamedBundle {
 }
 
 pub struct NamedKernel {
-    kernel: Kernel,
-    dims: Vec<CString>,
-    params: Vec<CString>,
+    pub(crate) kernel: Kernel,
+    pub(crate) dims: Vec<CString>,
+    /// The parameters, and then the results.
+    pub(crate) tensors: Vec<TensorInfo>,
 }
 
 destructors!(gemmc_bundle_free: NamedBundle, gemmc_kernel_free: NamedKernel, gemmc_repacked_free: Repacked);
 
 fn named(archive: std::result::Result<Archive, bundle::Error>) -> Result<NamedBundle> {
     let archive = archive.map_err(Error::from)?;
-    let kernels = c_strings(archive.entries.iter().map(|entry| &entry.signature.name));
+    let kernels = c_strings(archive.entries().iter().map(|entry| &entry.signature.name));
     Ok(NamedBundle { archive, kernels })
 }
 
@@ -64,25 +65,8 @@ pub unsafe extern "C" fn gemmc_kernel_load(
         let name = unsafe { text(name, "name")? };
         let kernel = Kernel::from_archive(&device.device, &bundle.archive, name)?;
         let dims = c_strings(&kernel.signature().dims);
-        let params = c_strings(kernel.signature().params.iter().map(|param| &param.name));
-        Ok(NamedKernel { kernel, dims, params })
+        Ok(NamedKernel { tensors: TensorInfo::all(kernel.signature()), kernel, dims })
     })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn gemmc_kernel_dim_name(
-    kernel: Option<&NamedKernel>,
-    index: usize,
-) -> *const c_char {
-    or_null(kernel.and_then(|kernel| kernel.dims.get(index)))
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn gemmc_kernel_param_name(
-    kernel: Option<&NamedKernel>,
-    index: usize,
-) -> *const c_char {
-    or_null(kernel.and_then(|kernel| kernel.params.get(index)))
 }
 
 #[unsafe(no_mangle)]
@@ -158,6 +142,34 @@ pub unsafe extern "C" fn gemmc_launch(
     result: RawView,
     workspace: RawView,
 ) -> Status {
+    // SAFETY: the header asks the same of both.
+    unsafe {
+        gemmc_launch_results(
+            kernel,
+            stream,
+            dims,
+            dim_count,
+            params,
+            param_count,
+            &result,
+            1,
+            workspace,
+        )
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gemmc_launch_results(
+    kernel: Option<&NamedKernel>,
+    stream: Option<&Stream>,
+    dims: *const u64,
+    dim_count: usize,
+    params: *const RawOperand,
+    param_count: usize,
+    results: *const RawView,
+    result_count: usize,
+    workspace: RawView,
+) -> Status {
     // SAFETY: the header asks for arrays of these lengths, and views of the device.
     status(|| unsafe {
         let (kernel, params) =
@@ -169,8 +181,9 @@ pub unsafe extern "C" fn gemmc_launch(
             }
         }
         let (dims, params) = (array(dims, dim_count, "dims")?, &operands(kernel, params, &views));
-        let args =
-            Args { dims, params, result: result.view()?, workspace: Some(workspace.view()?) };
+        let results = array(results, result_count, "results")?.iter().map(|view| view.view());
+        let result = results.collect::<Result<SmallVec<[View; 8]>>>()?;
+        let args = Args { dims, params, result, workspace: Some(workspace.view()?) };
         Ok(kernel.launch(given(stream, "stream")?, &args)?)
     })
 }

@@ -7,11 +7,19 @@
 mod boundary;
 mod device;
 mod kernel;
+mod signature;
 #[cfg(feature = "vulkan")]
 mod vulkan;
 
 pub use boundary::{Status, gemmc_last_error};
 pub use device::*;
 pub use kernel::*;
+pub use signature::*;
 #[cfg(feature = "vulkan")]
 pub use vulkan::*;
+
+/// `GEMMC_API_VERSION` of the header. It rises with each release that adds to that.
+#[unsafe(no_mangle)]
+pub extern "C" fn gemmc_api_version() -> u32 {
+    2
+}

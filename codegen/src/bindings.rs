@@ -2,15 +2,15 @@
 //!
 //! Launches before it copy its smallest inputs into the workspace, and it reads them there.
 
-use crate::Error;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim, product};
 use crate::lower::scratch::workspace;
 use crate::lower::source::Source;
+use crate::lower::{Step, Variant};
 use crate::repack::Repacking;
-use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Input, Step, Tensor, Variant};
+use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Input, Tensor};
 use gemmc_dsl::model::DimId;
-use gemmc_ir::{Access, Function, Param, Space, Special};
+use gemmc_ir::{Access, Param, Space, Special};
 
 /// The variant that takes any shape, and the name of its twin that reads copies.
 pub const GENERAL: &str = "tiled.general";
@@ -90,7 +90,7 @@ impl InputBuffer {
 }
 
 /// `variant`, with no launch that binds more buffers than the architecture guarantees.
-pub fn with_copies(problem: &Problem, mut variant: Variant) -> Result<Variant, Error> {
+pub fn with_copies(problem: &Problem, mut variant: Variant) -> Variant {
     let most = problem.arch.guaranteed_buffers.unwrap_or(usize::MAX);
     let mut inputs = inputs(problem);
     inputs.sort_by_key(|input| input.bytes_from(0).eval(&|_| NOMINAL_SIZE));
@@ -102,7 +102,7 @@ pub fn with_copies(problem: &Problem, mut variant: Variant) -> Result<Variant, E
         }
         let (offset, bytes) = (end, input.bytes_from(0));
         for step in &mut variant.steps {
-            read_copy(step, input, &offset)?;
+            read_copy(step, input, &offset);
         }
         copies.push(input.copy(problem, &offset));
         variant.cost = variant.cost + &bytes * 2 / problem.arch.rates.memory_bytes + 1;
@@ -110,27 +110,24 @@ pub fn with_copies(problem: &Problem, mut variant: Variant) -> Result<Variant, E
         variant.workspace = end.clone();
     }
     variant.steps.splice(..0, copies);
-    Ok(variant)
+    variant
 }
 
 /// Makes `step` read `input` from `offset` in the workspace. Its parameter becomes that offset.
-fn read_copy(step: &mut Step, input: &InputBuffer, offset: &Formula) -> Result<(), Error> {
-    let Some(param) = step.args.iter().position(|arg| *arg == input.arg) else { return Ok(()) };
-    let mut function = Function::from_bytes(&step.program.ir)
-        .map_err(|error| Error::Internal(error.to_string()))?;
+fn read_copy(step: &mut Step, input: &InputBuffer, offset: &Formula) {
+    let Some(param) = step.args.iter().position(|arg| *arg == input.arg) else { return };
     let workspace = step.args.iter().position(|arg| *arg == Arg::Workspace).unwrap_or_else(|| {
         step.args.push(Arg::Workspace);
-        function.params.push(Param::Buffer { writable: true });
+        step.program.params.push(Param::Buffer { writable: true });
         step.args.len() - 1
     });
-    step.program.ir = gemmc_ir::nest_buffer(&function, param as u32, workspace as u32).to_bytes();
+    step.program = gemmc_ir::nest_buffer(&step.program, param as u32, workspace as u32);
     step.args[param] = Arg::Wide(offset.clone());
     for arg in &mut step.args {
         if let Arg::U32(formula) | Arg::Wide(formula) = arg {
             *formula = of_copy(formula, input);
         }
     }
-    Ok(())
 }
 
 /// `formula` with the copy's strides and alignment in place of the input's.

@@ -2,11 +2,11 @@
 
 use crate::bindings;
 use crate::lower::problem::{Problem, dim};
+use crate::lower::{Variant, stored};
 use crate::repack::{Gather, layouts};
 use crate::{Arch, Error, Target, kernels};
-use gemmc_bundle::{Build, Formula, NO_RULE, Operator, Variant};
+use gemmc_bundle::{Build, Formula, NO_RULE, Operator};
 use gemmc_dsl::model::{Binary, DimId, Expr, Graph, Kernel, Knobs, Rule, Unary};
-use gemmc_ir::Function;
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -125,17 +125,18 @@ pub fn plan_picked(
     let picked = pick(&Vec::from_iter(jobs.iter().map(|(_, job)| &*job.name)));
     let mut positions = 0..;
     jobs.retain(|_| positions.next().is_some_and(|position| picked.contains(&position)));
-    let variants: Vec<_> =
-        jobs.into_par_iter().map(|(rule, job)| realise(job, rule, arch)).collect();
-    let surround = |variant: Result<Variant, Error>| match &gather {
-        Some(gather) => with_features(gather.surround(variant?)?, arch),
-        None => variant,
+    let finish = |(rule, job)| {
+        let mut variant = realise(job, rule)?;
+        if let Some(gather) = &gather {
+            variant = gather.surround(variant);
+        }
+        if variant.name == bindings::COPIED {
+            variant = bindings::with_copies(&problem, variant);
+        }
+        Ok(with_features(variant, arch).map(stored))
     };
-    let copy = |variant: Result<Variant, Error>| match variant? {
-        twin if twin.name == bindings::COPIED => bindings::with_copies(&problem, twin),
-        variant => Ok(variant),
-    };
-    let variants = variants.into_iter().map(surround).map(copy).collect::<Result<_, _>>()?;
+    let variants: Vec<_> = jobs.into_par_iter().map(finish).collect();
+    let variants = variants.into_iter().collect::<Result<_, Error>>()?;
     Ok(Build { arch: arch.name.into(), variants, layouts: layouts(&problem), tuned: Vec::new() })
 }
 
@@ -206,28 +207,22 @@ fn bounds_rows(when: &Graph<DimId>, node: usize, problem: &Problem) -> bool {
 }
 
 /// Adds the optional features that a variant's programs turn out to use.
-fn with_features(mut variant: Variant, arch: &Arch) -> Result<Variant, Error> {
+fn with_features(mut variant: Variant, arch: &Arch) -> Variant {
     for step in
         variant.steps.iter().filter(|_| arch.has.optional_features || arch.has.fp8_conversion)
     {
-        let function = Function::from_bytes(&step.program.ir)
-            .map_err(|error| Error::Internal(error.to_string()))?;
-        for feature in crate::emit::features(&function, arch) {
+        for feature in crate::emit::features(&step.program, arch) {
             if !variant.features.contains(&feature) {
                 variant.features.push(feature);
             }
         }
     }
-    Ok(variant)
+    variant
 }
 
-fn realise(
-    candidate: Candidate,
-    rule: Option<(&Rule, u32)>,
-    arch: &Arch,
-) -> Result<Variant, Error> {
+fn realise(candidate: Candidate, rule: Option<(&Rule, u32)>) -> Result<Variant, Error> {
     let name = candidate.name;
-    let lowered = (candidate.lower)().and_then(|variant| with_features(variant, arch));
+    let lowered = (candidate.lower)();
     let Some((rule, position)) = rule else {
         return Ok(Variant { name, rule: NO_RULE, ..lowered? });
     };

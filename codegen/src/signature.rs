@@ -4,7 +4,7 @@ use crate::index::MAX_EXTENT;
 use crate::lower::problem::{Problem, dim, product};
 use crate::lower::source::Source;
 use crate::repack::Repacking;
-use gemmc_bundle::{Check, PackedBuffer, Param, Signature, Storage};
+use gemmc_bundle::{Check, Output, PackedBuffer, Param, Signature, Storage};
 use gemmc_dsl::model::{self, DimId, EpilogueLeaf, Expr, Kernel};
 
 pub fn signature(kernel: &Kernel) -> Signature {
@@ -12,9 +12,11 @@ pub fn signature(kernel: &Kernel) -> Signature {
         name: kernel.name.clone(),
         dims: kernel.dims.clone(),
         params: (0..kernel.params.len()).map(|id| param(kernel, id)).collect(),
-        result_elem: kernel.result_elem,
-        result_dims: numbers(&kernel.result_dims),
-        summed: kernel.summed as u32,
+        results: vec![Output {
+            name: "out".into(),
+            elem: kernel.result_elem,
+            dims: numbers(&kernel.result_dims),
+        }],
         checks: checks(kernel),
     }
 }
@@ -54,6 +56,7 @@ fn param(kernel: &Kernel, id: usize) -> Param {
         storage,
         dims: numbers(&param.dims),
         is_const: param.is_const,
+        is_mut: false,
         may_alias_result: !is_operand && !routes(kernel).flatten().any(|routed| routed == id),
     }
 }

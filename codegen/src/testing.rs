@@ -1,10 +1,10 @@
 //! Runs single steps on the simulator, for this crate's own tests.
 
-use gemmc_bundle::{Arg, Formula, Input, Step};
+use crate::lower::Step;
+use gemmc_bundle::{Arg, Formula, Input};
 use gemmc_dsl::Program;
 use gemmc_dsl::model::{Format, Kernel};
 use gemmc_element::Elem;
-use gemmc_ir::Function;
 use gemmc_sim::{Argument, Buffer, Launch, Memory};
 
 /// Formats that reach rules which no standard one does.
@@ -124,6 +124,10 @@ impl Bench {
         bytes
     }
 
+    pub fn run_stored(&mut self, step: &gemmc_bundle::Step) -> Result<(), gemmc_sim::Fault> {
+        self.run(&step.clone().map(|it| gemmc_ir::Function::from_bytes(&it.ir).unwrap()))
+    }
+
     pub fn run(&mut self, step: &Step) -> Result<(), gemmc_sim::Fault> {
         let args = step.args.iter().map(|arg| match arg {
             Arg::U32(formula) | Arg::Wide(formula) => Argument::Scalar(self.eval(formula)),
@@ -133,7 +137,6 @@ impl Bench {
             _ => Argument::Buffer(self.buffer(arg)),
         });
         let launch = Launch::new(args.collect());
-        let function = Function::from_bytes(&step.program.ir).unwrap();
-        gemmc_sim::Program::new(&function)?.run(&mut self.memory, &launch)
+        gemmc_sim::Program::new(&step.program)?.run(&mut self.memory, &launch)
     }
 }

@@ -67,7 +67,8 @@ impl Diagnostic {
         let lower = written.to_lowercase();
         let scored = candidates.into_iter().map(|candidate| {
             let candidate = candidate.as_ref();
-            (edit_distance(&lower, &candidate.to_lowercase()), candidate.to_owned())
+            let start: String = candidate.chars().take(128).collect();
+            (strsim::osa_distance(&lower, &start.to_lowercase()), candidate.to_owned())
         });
         let near =
             scored.filter(|(distance, name)| *distance <= (length + 1) / 3 && name != written);
@@ -93,25 +94,6 @@ impl Diagnostic {
         });
         Renderer::plain().render(&[first].into_iter().chain(notes).collect::<Vec<_>>())
     }
-}
-
-/// Insertions, deletions, replacements and swaps of neighbours.
-fn edit_distance(a: &str, b: &str) -> usize {
-    let (a, b): (Vec<char>, Vec<char>) = (a.chars().collect(), b.chars().take(128).collect());
-    let mut rows = vec![(0..=b.len()).collect::<Vec<_>>()];
-    for i in 1..=a.len() {
-        let mut row = vec![i];
-        for j in 1..=b.len() {
-            let replaced = rows[i - 1][j - 1] + usize::from(a[i - 1] != b[j - 1]);
-            let mut best = replaced.min(rows[i - 1][j] + 1).min(row[j - 1] + 1);
-            if i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1] {
-                best = best.min(rows[i - 2][j - 2] + 1);
-            }
-            row.push(best);
-        }
-        rows.push(row);
-    }
-    rows[a.len()][b.len()]
 }
 
 impl Diagnostics {

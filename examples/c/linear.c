@@ -30,10 +30,30 @@ static gemmc_buffer *upload(const gemmc_device *device, const void *data, size_t
   return buffer;
 }
 
+/* Prints what the kernel takes, and gives the bytes of all its buffers. */
+static uint64_t describe(const gemmc_kernel *kernel, const uint64_t *dims, size_t dim_count) {
+  uint64_t total = 0, bytes;
+  const gemmc_tensor_info *tensor;
+  for (size_t i = 0; (tensor = gemmc_kernel_tensor(kernel, i)); i++) {
+    printf("%s%s: %s", tensor->is_written ? "-> " : "", tensor->name, tensor->type);
+    for (size_t axis = 0; axis < tensor->rank; axis++) printf("[%s]", gemmc_kernel_dim_name(kernel, tensor->dims[axis]));
+    for (size_t buffer = 0; buffer < tensor->buffer_count; buffer++, total += bytes) {
+      check(gemmc_kernel_tensor_bytes(kernel, i, buffer, dims, dim_count, &bytes));
+      printf(", %llu bytes", (unsigned long long)bytes);
+    }
+    printf("\n");
+  }
+  return total;
+}
+
 int main(int argc, char **argv) {
   if (argc < 2) {
     fprintf(stderr, "usage: %s BUNDLE [DEVICE]\n", argv[0]);
     return 2;
+  }
+  if (gemmc_api_version() < GEMMC_API_VERSION) {
+    fprintf(stderr, "error: libgemmc_c is older than its header\n");
+    return 1;
   }
   gemmc_device *device;
   gemmc_stream *stream;
@@ -64,7 +84,7 @@ int main(int argc, char **argv) {
   check(gemmc_launch(linear, stream, dims, 3, params, 3, views[2], views[3]));
   check(gemmc_buffer_read(buffers[2], 0, y, sizeof y));
 
-  int wrong = 0;
+  int wrong = describe(linear, dims, 3) != sizeof x + sizeof w + sizeof y;
   for (int m = 0; m < M; m++) {
     for (int n = 0; n < N; n++) {
       float expected = 0;

@@ -10,16 +10,14 @@ use std::sync::LazyLock;
 const BUNDLE: &[u8] = include_bytes!("../../tests/versions/0.1.0/k.bundle");
 const REPACKED: &[u8] = include_bytes!("../../tests/versions/0.1.0/w.repacked");
 
-/// One build without its programs, and the IR of one of those.
-static SMALL: LazyLock<(Bundle, Vec<u8>)> = LazyLock::new(|| {
+/// One build without its programs, and the IR of one of those in each version.
+static SMALL: LazyLock<(Bundle, [Vec<u8>; 2])> = LazyLock::new(|| {
     let mut bundle = Bundle::from_bytes(BUNDLE).unwrap();
     bundle.kernels[0].builds.truncate(1);
     let build = &mut bundle.kernels[0].builds[0];
-    let ir = build.layouts[0].pack[0].program.ir.clone();
-    let conversions =
-        build.layouts.iter_mut().flat_map(|it| it.pack.iter_mut().chain(&mut it.unpack));
-    let steps = build.variants.iter_mut().flat_map(|it| &mut it.steps).chain(conversions);
-    steps.for_each(|step| step.program = Default::default());
+    let old = build.layouts[0].pack[0].program.ir.clone();
+    let ir = [Function::from_bytes(&old).unwrap().to_bytes(), old];
+    build.programs_mut(|_| true).for_each(|program| *program = Default::default());
     (bundle, ir)
 });
 static FILE: LazyLock<Vec<u8>> = LazyLock::new(|| SMALL.0.to_bytes().unwrap());
@@ -54,10 +52,13 @@ fn unpack(bundle: &Bundle, tensor: &[u8]) {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((part, edits)) = input.split_first() else { return };
+    let version = usize::from(part / 4 % 2);
     match part % 4 {
-        0 => drop(Bundle::from_bytes(&resealed(&FILE, MAGIC.len() + 4, edits))),
+        0 => drop(Bundle::from_bytes(&resealed([&FILE, BUNDLE][version], MAGIC.len() + 4, edits))),
         1 => unpack(&SMALL.0, &resealed(REPACKED, REPACKED_MAGIC.len(), edits)),
-        2 => drop(Function::from_bytes(&edited(&SMALL.1, edits)).map(|it| gemmc_ir::verify(&it))),
+        2 => drop(
+            Function::from_bytes(&edited(&SMALL.1[version], edits)).map(|it| gemmc_ir::verify(&it)),
+        ),
         _ => {
             let plain = edited(&postcard::to_stdvec(&SMALL.0).unwrap(), edits);
             let Ok(bundle) = postcard::from_bytes::<Bundle>(&plain) else { return };

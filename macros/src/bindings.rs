@@ -51,8 +51,8 @@ pub fn type_name(instance: &str) -> String {
 }
 
 /// Lower case, so that no constant of the caller's turns it into a pattern.
-fn parameter_name(param: &Param) -> String {
-    startable("tensor_", words(&param.name).collect::<Vec<_>>().join("_").to_lowercase())
+fn parameter_name(name: &str) -> String {
+    startable("tensor_", words(name).collect::<Vec<_>>().join("_").to_lowercase())
 }
 
 pub fn format_type(name: &str) -> String {
@@ -93,12 +93,22 @@ fn repacked_type(format: &str, param: &Param) -> String {
     format!("::gemmc::Repacked<{}, {}>", format_type(format), param.dims.len())
 }
 
+/// The type of a tensor that is written, and the expression that binds it.
+fn written(elem: Elem, rank: usize, name: &str, stream: &str) -> Result<(String, String)> {
+    let elem = element_type(elem, name)?;
+    let ty = format!("&mut ::gemmc::Tensor<{elem}, {rank}, impl ::gemmc::Writable<{elem}>>");
+    Ok((ty, format!("{name}.bind_mut({stream})?")))
+}
+
 /// A parameter's type, and the expression that binds it.
 fn parameter(param: &Param, name: &str, stream: &str) -> Result<(String, String)> {
     let ty = match &param.storage {
         Storage::Dense(elem) if param.dims.is_empty() => {
             let ty = if elem.is_float() { "f32".into() } else { element_type(*elem, &param.name)? };
             return Ok((ty, format!("::gemmc::glue::Bound::scalar({name} as f32)")));
+        }
+        Storage::Dense(elem) if param.is_mut => {
+            return written(*elem, param.dims.len(), name, stream);
         }
         Storage::Dense(elem) => {
             let (elem, rank) = (element_type(*elem, &param.name)?, param.dims.len());
@@ -113,31 +123,35 @@ fn parameter(param: &Param, name: &str, stream: &str) -> Result<(String, String)
 fn launch(signature: &Signature) -> Result<String> {
     let mut taken = Names::default();
     let names: Vec<_> =
-        signature.params.iter().map(|it| taken.fresh(&parameter_name(it))).collect();
-    let [stream, out, workspace] = ["stream", "out", "workspace"].map(|name| taken.fresh(name));
+        signature.params.iter().map(|it| taken.fresh(&parameter_name(&it.name))).collect();
+    let outs: Vec<_> =
+        signature.results.iter().map(|it| taken.fresh(&parameter_name(&it.name))).collect();
+    let [stream, workspace] = ["stream", "workspace"].map(|name| taken.fresh(name));
     let shape = |dims: &[u32]| {
         dims.iter().map(|&dim| &signature.dims[dim as usize][..]).collect::<Vec<_>>().join(", ")
     };
     let (mut declared, mut bound, mut doc) = (String::new(), String::new(), String::new());
-    for (param, name) in signature.params.iter().zip(&names) {
-        let (ty, binding) = parameter(param, name, &stream)?;
+    let params = signature.params.iter().zip(&names);
+    let params = params.map(|(it, name)| (name, &it.dims, parameter(it, name, &stream)));
+    let results = signature.results.iter().zip(&outs);
+    let results =
+        results.map(|(it, name)| (name, &it.dims, written(it.elem, it.dims.len(), name, &stream)));
+    for (name, dims, parameter) in params.chain(results) {
+        let (ty, binding) = parameter?;
         declared += &format!("{name}: {ty}, ");
         bound += &format!("{binding}, ");
-        doc += &format!("`{name}[{}]`, ", shape(&param.dims));
+        doc += &format!("`{name}[{}]`, ", shape(dims));
     }
-    let doc =
-        format!("Checks {doc}`{out}[{}]`, and enqueues the kernel.", shape(&signature.result_dims));
-    let (elem, rank) = (element_type(signature.result_elem, "out")?, signature.result_dims.len());
+    let doc = format!("Checks {doc}and enqueues the kernel.");
     Ok(format!(
         "#[doc = {doc:?}]
         pub fn launch(
             &self,
             {stream}: &::gemmc::Stream,
             {declared}
-            {out}: &mut ::gemmc::Tensor<{elem}, {rank}, impl ::gemmc::Writable<{elem}>>,
             {workspace}: &::gemmc::Workspace,
         ) -> ::gemmc::Result<()> {{
-            ::gemmc::glue::launch(&self.0, {stream}, &[{bound} {out}.bind_mut({stream})?], {workspace})
+            ::gemmc::glue::launch(&self.0, {stream}, &[{bound}], {workspace})
         }}"
     ))
 }
@@ -146,7 +160,7 @@ fn repackers(signature: &Signature) -> String {
     let mut taken = Names::default();
     let repacker = |param: &Param| {
         let Storage::Packed { format, repacked: true, .. } = &param.storage else { return None };
-        let method = taken.fresh(&format!("repack_{}", parameter_name(param)));
+        let method = taken.fresh(&format!("repack_{}", parameter_name(&param.name)));
         let (from, to, name) =
             (packed_type(format, param), repacked_type(format, param), &param.name);
         Some(format!(
@@ -184,7 +198,7 @@ pub fn methods(name: &str, signature: &Signature) -> Result<String> {
                 ::gemmc::Workspace::new(self.0.device(), self.workspace_bytes(dims)?)
             }}
 
-            /// The same kernel without its types, to force or explain a variant.
+            /// The same kernel without its types.
             pub fn untyped(&self) -> &::gemmc::Kernel {{
                 &self.0
             }}

@@ -223,5 +223,5 @@ fn braced(tokens: TokenStream) -> TokenTree {
 }
 
 fn drop_ir(build: &mut Build) {
-    gemmc_build::programs_of(build, |_| true).for_each(|program| program.ir.clear());
+    build.programs_mut(|_| true).for_each(|program| program.ir.clear());
 }

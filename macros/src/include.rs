@@ -19,7 +19,7 @@ pub fn expand(input: TokenStream) -> Result<TokenStream> {
     let archive = Archive::read(&path).map_err(Failure::new)?;
     let (mut names, mut declarations, mut methods) =
         (Names::default(), String::new(), String::new());
-    for signature in archive.entries.iter().map(|entry| &entry.signature) {
+    for signature in archive.entries().iter().map(|entry| &entry.signature) {
         let name = names.fresh(&bindings::type_name(&signature.name));
         let doc = format!("The kernel `{}`.", signature.name);
         declarations += &format!("#[doc = {doc:?}] {}", bindings::declaration("pub struct", &name));

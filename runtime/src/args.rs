@@ -1,7 +1,7 @@
 //! The arguments of a launch, and the facts about them that a bundle's formulas read.
 
 use crate::{Repacked, View};
-use gemmc_bundle::{Formula, Input, Operator, Signature, Storage, Tensor};
+use gemmc_bundle::{Formula, Input, Operator, Signature, Tensor};
 
 /// The value of one parameter.
 #[derive(Clone, Copy, Debug)]
@@ -34,16 +34,22 @@ impl<'a> Operand<'a> {
 
 /// Everything that one launch is given.
 #[derive(Clone, Copy, Debug)]
-pub struct Args<'a> {
+pub struct Args<'a, R = View<'a>> {
     /// The size of each of the signature's dimensions.
     pub dims: &'a [u64],
     /// One for each of the signature's parameters.
     pub params: &'a [Operand<'a>],
-    /// Where the result goes.
-    pub result: View<'a>,
+    /// Where the result goes: a view, or an array or slice with one for each result.
+    pub result: R,
     /// Memory aligned to 256 bytes that was zeroed when it was made, and that no launch on another
     /// stream uses meanwhile. [`crate::Kernel::workspace_bytes`] says how much.
     pub workspace: Option<View<'a>>,
+}
+
+impl<'a> AsRef<[View<'a>]> for View<'a> {
+    fn as_ref(&self) -> &[View<'a>] {
+        std::slice::from_ref(self)
+    }
 }
 
 /// What the choice of a variant depends on: a launch's [`Args`], or only its dimensions, which
@@ -51,18 +57,25 @@ pub struct Args<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct Problem<'a> {
     pub(crate) dims: &'a [u64],
-    pub(crate) args: Option<&'a Args<'a>>,
+    pub(crate) params: &'a [Operand<'a>],
+    pub(crate) results: &'a [View<'a>],
 }
 
-impl<'a> From<&'a Args<'a>> for Problem<'a> {
-    fn from(args: &'a Args<'a>) -> Problem<'a> {
-        Problem { dims: args.dims, args: Some(args) }
+impl<'a, 'v: 'a, R: AsRef<[View<'v>]>> From<&'a Args<'v, R>> for Problem<'a> {
+    fn from(args: &'a Args<'v, R>) -> Problem<'a> {
+        Problem { dims: args.dims, params: args.params, results: args.result.as_ref() }
     }
 }
 
 impl<'a> From<&'a [u64]> for Problem<'a> {
     fn from(dims: &'a [u64]) -> Problem<'a> {
-        Problem { dims, args: None }
+        Problem { dims, params: &[], results: &[] }
+    }
+}
+
+impl<'a> Problem<'a> {
+    pub(crate) fn views(&self) -> impl Iterator<Item = View<'a>> {
+        self.params.iter().flat_map(Operand::views).chain(self.results.iter().copied())
     }
 }
 
@@ -115,24 +128,13 @@ impl<'a> Facts<'a> {
     }
 
     pub fn dims_of(&self, tensor: Tensor) -> &'a [u32] {
-        match tensor {
-            Tensor::Param(param) => &self.signature.params[param as usize].dims,
-            Tensor::Result => &self.signature.result_dims,
-        }
-    }
-
-    pub fn name_of(&self, tensor: Tensor) -> &'a str {
-        match tensor {
-            Tensor::Param(param) => &self.signature.params[param as usize].name,
-            Tensor::Result => "out",
-        }
+        self.signature.dims_of(tensor)
     }
 
     pub fn view(&self, tensor: Tensor, buffer: u32) -> Option<View<'a>> {
-        let args = self.problem.args?;
         match tensor {
-            Tensor::Param(param) => args.params.get(param as usize)?.view(buffer as usize),
-            Tensor::Result => Some(args.result),
+            Tensor::Param(param) => self.problem.params.get(param as usize)?.view(buffer as usize),
+            Tensor::Result(result) => self.problem.results.get(result as usize).copied(),
         }
     }
 
@@ -151,13 +153,7 @@ impl<'a> Facts<'a> {
 
     /// Bytes in an element of a dense tensor; `None` for a format.
     pub fn elem_bytes(&self, tensor: Tensor) -> Option<u32> {
-        match tensor {
-            Tensor::Result => Some(self.signature.result_elem.bytes()),
-            Tensor::Param(param) => match self.signature.params[param as usize].storage {
-                Storage::Dense(elem) => Some(elem.bytes()),
-                Storage::Packed { .. } => None,
-            },
-        }
+        self.signature.elem_of(tensor).map(|elem| elem.bytes())
     }
 
     /// Bytes from a dense tensor's first element to the end of its last.

@@ -48,11 +48,13 @@ pub enum Verdict<'a> {
 
 impl<'a> Chooser<'a> {
     /// The variant that serves `problem`.
-    pub fn choose<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<usize> {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn choose<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<usize> {
         self.choose_for(&self.facts(problem.into())?)
     }
 
     /// Every variant's verdict and estimated nanoseconds, in order.
+    #[cfg(feature = "internals")]
     pub fn explain<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<Vec<(Verdict<'a>, u64)>> {
         let facts = self.facts(problem.into())?;
         let winner = self.winner(&facts);
@@ -71,7 +73,8 @@ impl<'a> Chooser<'a> {
     }
 
     /// Why the device can never run a variant, if it cannot.
-    pub fn unsupported(&self, variant: &'a Variant) -> Option<Obstacle<'a>> {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn unsupported(&self, variant: &'a Variant) -> Option<Obstacle<'a>> {
         let has = |feature| self.device.features.as_ref().is_none_or(|all| all.contains(feature));
         let lacking = variant.features.iter().find(|feature| !has(feature));
         let limit = || variant.steps.iter().find_map(|step| self.block_limit(step));
@@ -79,6 +82,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// Why a variant cannot be forced on `problem`, if it cannot.
+    #[cfg(feature = "internals")]
     pub fn obstacle<'p>(
         &self,
         variant: &'a Variant,
@@ -88,7 +92,8 @@ impl<'a> Chooser<'a> {
     }
 
     /// Bytes of workspace that a variant needs for `problem`.
-    pub fn workspace_bytes<'p>(
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn workspace_bytes<'p>(
         &self,
         variant: &Variant,
         problem: impl Into<Problem<'p>>,
@@ -121,6 +126,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// The index of the variant called `name`.
+    #[cfg(feature = "internals")]
     pub fn find(&self, name: &str) -> Result<usize> {
         let names = || self.build.variants.iter().map(|variant| &variant.name);
         let missing =

@@ -120,12 +120,14 @@ impl Device {
     }
 
     /// A device of any kind, such as one defined outside this crate.
-    pub fn from_backend(backend: impl Backend) -> Device {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn from_backend(backend: impl Backend) -> Device {
         Device(Arc::new(Shared { turns: Turns::default(), backend }))
     }
 
     /// The implementation, for [`crate::backend::downcast`].
-    pub fn backend(&self) -> &dyn Backend {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn backend(&self) -> &dyn Backend {
         &self.0.backend
     }
 

@@ -72,12 +72,14 @@ pub enum Error {
 
 impl Error {
     /// A failed call into a driver.
-    pub fn driver(call: &'static str, message: impl ToString) -> Error {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn driver(call: &'static str, message: impl ToString) -> Error {
         Error::Driver { call, message: message.to_string() }
     }
 
     /// A device that cannot be opened.
-    pub fn unavailable(device: &str, reason: impl ToString) -> Error {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn unavailable(device: &str, reason: impl ToString) -> Error {
         Error::Unavailable { device: device.into(), reason: reason.to_string() }
     }
 }

@@ -1,10 +1,11 @@
 //! A kernel on a device: one build, and the programs loaded from it.
 
 use crate::backend::Module;
+use crate::choice::Chooser;
 use crate::error::list;
 use crate::memo::Memo;
-use crate::{Chooser, Device, DeviceInfo, Error, Problem, Result, validate};
-use gemmc_bundle::{self as bundle, Archive, Build, Signature, Step, Variant};
+use crate::{Device, DeviceInfo, Error, Problem, Result, validate};
+use gemmc_bundle::{self as bundle, Archive, Build, Signature, Step, Storage, Tensor, Variant};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, panic, thread};
 
@@ -40,7 +41,7 @@ impl Kernel {
     /// [`Kernel::load`] for one kernel of a bundle file. Only the builds that are tried are decoded.
     pub fn from_archive(device: &Device, archive: &Archive, name: &str) -> Result<Kernel> {
         let entry = archive.entry(name)?;
-        let archs: Vec<_> = entry.builds.iter().map(|build| build.arch()).collect();
+        let archs: Vec<_> = entry.archs().collect();
         let order = suitable_builds(device, &entry.signature, &archs)?;
         let decode = |index: usize| Ok((Arc::new(entry.decode(|arch| arch == archs[index])?), 0));
         Kernel::load_first(device, &entry.signature, order.into_iter().map(decode))
@@ -70,6 +71,7 @@ impl Kernel {
 
     /// Takes the best build but loads nothing yet: call [`Kernel::load_variant`] for each variant
     /// that will be launched. Only those need to have code.
+    #[cfg(feature = "internals")]
     pub fn unloaded(device: &Device, source: impl Into<Arc<bundle::Kernel>>) -> Result<Kernel> {
         let source = source.into();
         let build = checked_builds(device, &source)?[0];
@@ -89,13 +91,15 @@ impl Kernel {
 
     /// The same kernel, sharing what is loaded, but dividing its work as if the device had this
     /// many processors.
+    #[cfg(feature = "internals")]
     pub fn with_processors(&self, processors: u32) -> Kernel {
         let info = DeviceInfo { processors: processors.max(1), ..(*self.info).clone() };
         Kernel { loaded: self.loaded.clone(), memo: Arc::default(), info: Arc::new(info) }
     }
 
     /// Loads one variant, unless it is loaded. Many threads may do so at once.
-    pub fn load_variant(&self, index: usize) -> Result<()> {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn load_variant(&self, index: usize) -> Result<()> {
         let variant = self.variant(index)?;
         if let Some(obstacle) = self.chooser().unsupported(variant) {
             let reason = format!("it {obstacle}");
@@ -144,11 +148,13 @@ impl Kernel {
     }
 
     /// The build that serves this device.
-    pub fn build(&self) -> &Build {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn build(&self) -> &Build {
         &self.loaded.source.builds[self.loaded.build]
     }
 
-    /// Says which variant serves a launch, and why.
+    /// What picks the variant of each launch. Its `workspace_bound(dims)` gives the bytes of workspace
+    /// that are enough at those sizes, whatever the strides and alignments.
     pub fn chooser(&self) -> Chooser<'_> {
         Chooser { signature: self.signature(), build: self.build(), device: &self.info }
     }
@@ -163,6 +169,21 @@ impl Kernel {
             given.ok_or_else(|| Error::Shape { kernel: name.clone(), problem: problem() })
         };
         dims.iter().map(size).collect()
+    }
+
+    /// The bytes of each declared buffer at these dimensions, when it is contiguous: for each
+    /// parameter, and then for each result. A scalar has none.
+    pub fn buffer_bytes(&self, dims: &[u64]) -> Result<Vec<Vec<u64>>> {
+        let (facts, signature) = (self.chooser().facts(dims.into())?, self.signature());
+        let params = (0..).zip(&signature.params).map(|(index, param)| match &param.storage {
+            Storage::Packed { buffers, .. } => {
+                buffers.iter().map(|it| facts.size(&it.bytes)).collect()
+            }
+            Storage::Dense(_) if param.dims.is_empty() => Vec::new(),
+            Storage::Dense(_) => vec![facts.span(Tensor::Param(index))],
+        });
+        let results = (0..signature.results.len() as u32).map(Tensor::Result);
+        Ok(params.chain(results.map(|tensor| vec![facts.span(tensor)])).collect())
     }
 
     /// Bytes of workspace that the variant which serves `problem` needs.

@@ -3,36 +3,53 @@
 use crate::args::Facts;
 use crate::backend::{Launch, Module, Region, TiledView, Value};
 use crate::memo::Tape;
-use crate::{Args, Error, Kernel, Operand, Result, Stream, View, validate};
+use crate::{Args, Error, Kernel, Operand, Problem, Result, Stream, View, validate};
 use gemmc_bundle::{Arg, Step, Tensor, TensorMap};
 use smallvec::SmallVec;
 
 impl Kernel {
     /// Checks `args`, chooses a variant and enqueues it.
-    pub fn launch(&self, stream: &Stream, args: &Args) -> Result<()> {
-        self.launch_as(None, stream, args)
+    pub fn launch<'a>(
+        &self,
+        stream: &Stream,
+        args: &Args<'a, impl AsRef<[View<'a>]>>,
+    ) -> Result<()> {
+        self.launch_as(None, stream, args.into(), args.workspace)
     }
 
     /// Launches the variant with this index in the build, whatever its rule and cost say. What it
     /// needs is still checked.
-    pub fn launch_variant(&self, variant: usize, stream: &Stream, args: &Args) -> Result<()> {
-        self.launch_as(Some(variant), stream, args)
+    #[cfg(feature = "internals")]
+    pub fn launch_variant<'a>(
+        &self,
+        variant: usize,
+        stream: &Stream,
+        args: &Args<'a, impl AsRef<[View<'a>]>>,
+    ) -> Result<()> {
+        self.launch_as(Some(variant), stream, args.into(), args.workspace)
     }
 
-    fn launch_as(&self, forced: Option<usize>, stream: &Stream, args: &Args) -> Result<()> {
+    fn launch_as(
+        &self,
+        forced: Option<usize>,
+        stream: &Stream,
+        problem: Problem,
+        workspace: Option<View>,
+    ) -> Result<()> {
         let (device, chooser) = (self.device(), self.chooser());
         device.require_same(&stream.device, "the stream")?;
-        let facts = chooser.facts(args.into())?;
+        let facts = chooser.facts(problem)?;
         let mut bound = validate::Bound::default();
-        validate::tensors(device, self.build(), &facts, args, &mut bound)?;
-        if bound.result.bytes == 0 {
+        validate::tensors(device, self.build(), &facts, &mut bound)?;
+        if facts.signature.written().all(|tensor| bound.region(tensor, 0).bytes == 0) {
             return Ok(());
         }
-        let mut launch =
-            |tape: &mut Tape| self.launch_checked(forced, stream, args, &facts, &mut bound, tape);
+        let mut launch = |tape: &mut Tape| {
+            self.launch_checked(forced, stream, workspace, &facts, &mut bound, tape)
+        };
         match forced {
             Some(_) => launch(&mut Tape::default()),
-            None => self.memo.run(args, launch),
+            None => self.memo.run(problem, launch),
         }
     }
 
@@ -40,7 +57,7 @@ impl Kernel {
         &self,
         forced: Option<usize>,
         stream: &Stream,
-        args: &Args,
+        workspace: Option<View>,
         facts: &Facts,
         bound: &mut validate::Bound,
         tape: &mut Tape,
@@ -53,38 +70,36 @@ impl Kernel {
             return Err(Error::Unsuitable { variant: name(), reason: format!("it {obstacle}") });
         }
         let needed = tape.size(facts, &variant.workspace);
-        bound.workspace =
-            validate::workspace(device, bound, &variant.name, needed, args.workspace)?;
+        bound.workspace = validate::workspace(device, bound, &variant.name, needed, workspace)?;
         let modules = self.loaded.variants[index].get();
         let modules = modules.ok_or_else(|| Error::NotLoaded { variant: name() })?;
 
-        let settled = self.constants_are_settled(args);
-        self.note_uses(stream, args, bound.workspace);
+        let settled = self.constants_are_settled(facts.problem);
+        self.note_uses(stream, facts, workspace, bound.workspace);
         let workspace = [bound.workspace];
         let _turn = (needed > 0).then(|| device.turns().take(&workspace));
         let region = |arg: &Arg| match *arg {
-            Arg::Buffer { tensor: Tensor::Result, .. } => bound.result,
-            Arg::Buffer { tensor: Tensor::Param(param), buffer }
-            | Arg::Repacked { param, buffer } => bound.input(param, buffer),
+            Arg::Buffer { tensor, buffer } => bound.region(tensor, buffer),
+            Arg::Repacked { param, buffer } => bound.region(Tensor::Param(param), buffer),
             _ => bound.workspace,
         };
         // SAFETY: every region has been checked against its view and the stream's device.
         unsafe { enqueue(stream, &variant.steps, modules, facts, tape, &region, settled) }
     }
 
-    fn constants_are_settled(&self, args: &Args) -> bool {
-        let params = self.signature().params.iter().zip(args.params);
+    fn constants_are_settled(&self, problem: Problem) -> bool {
+        let params = self.signature().params.iter().zip(problem.params);
         let mut constants = params.filter(|(param, _)| param.is_const);
         constants.all(|(_, operand)| operand.views().all(|view| view.is_settled()))
     }
 
-    fn note_uses(&self, stream: &Stream, args: &Args, workspace: Region) {
-        [args.result].iter().chain(&args.workspace).for_each(View::mark_as_writable);
+    fn note_uses(&self, stream: &Stream, facts: &Facts, workspace: Option<View>, used: Region) {
+        let written = facts.signature.written().filter_map(|tensor| facts.view(tensor, 0));
+        written.chain(workspace).for_each(|view| view.mark_as_writable());
         if stream.is_recording() {
             stream.retain(self);
-            stream.note_workspace(workspace);
-            let views = args.params.iter().flat_map(Operand::views);
-            let views = views.chain([args.result]).chain(args.workspace);
+            stream.note_workspace(used);
+            let views = facts.problem.views().chain(workspace);
             views.filter_map(|view| view.owner).for_each(|owner| stream.retain(owner));
         }
     }
@@ -138,8 +153,8 @@ pub(crate) unsafe fn enqueue(
 }
 
 fn scalar(facts: &Facts, param: u32) -> f32 {
-    match facts.problem.args.map(|args| args.params[param as usize]) {
-        Some(Operand::Scalar(value)) => value,
+    match facts.problem.params.get(param as usize) {
+        Some(&Operand::Scalar(value)) => value,
         _ => 0.0,
     }
 }

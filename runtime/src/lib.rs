@@ -3,8 +3,12 @@
 //! Open a [`Device`], load a [`Kernel`] on it, and launch that with [`Args`] on a [`Stream`].
 //! A launch checks its arguments, chooses a variant and enqueues it. It never allocates, waits,
 //! loads or tunes.
+//!
+//! The feature `internals` opens what gemmc's own tester and tuner use: the backends' traits, and
+//! forcing and explaining variants. It promises nothing between releases.
 
 #![warn(missing_docs)]
+#![cfg_attr(not(feature = "internals"), allow(dead_code))]
 
 pub mod backend;
 #[cfg(feature = "cuda-driver")]
@@ -41,10 +45,19 @@ mod validate;
 
 pub use args::{Args, Operand, Problem};
 pub use buffer::{Buffer, View};
-pub use choice::{Chooser, Obstacle, Verdict};
 pub use device::{Device, DeviceInfo, Limits};
 pub use error::{Error, Result};
-pub use gemmc_bundle as bundle;
 pub use kernel::Kernel;
 pub use repack::Repacked;
 pub use stream::{Recording, Stream};
+
+#[cfg(feature = "internals")]
+pub use choice::{Chooser, Obstacle, Verdict};
+
+/// Bundle files, and what they say a launch must pass.
+pub mod bundle {
+    pub use gemmc_bundle::{
+        Archive, Bundle, Entry, Error, Feature, Kernel, Output, Param, RepackError, RepackedBytes,
+        Signature, Storage,
+    };
+}

@@ -2,7 +2,7 @@
 //! their formulas again.
 
 use crate::args::Facts;
-use crate::{Args, Operand, Result};
+use crate::{Problem, Result};
 use gemmc_bundle::Formula;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
@@ -62,10 +62,14 @@ impl Default for Memo {
 
 impl Memo {
     /// Runs `launch` with the tape of an earlier one like it, or else with a blank one to keep.
-    pub fn run(&self, args: &Args, launch: impl FnOnce(&mut Tape) -> Result<()>) -> Result<()> {
+    pub fn run(
+        &self,
+        problem: Problem,
+        launch: impl FnOnce(&mut Tape) -> Result<()>,
+    ) -> Result<()> {
         let mut key = Key::new();
-        key.extend_from_slice(args.dims);
-        for view in args.params.iter().flat_map(Operand::views).chain([args.result]) {
+        key.extend_from_slice(problem.dims);
+        for view in problem.views() {
             key.push((view.strides.len() as u64) << 32 | u64::from(view.region.alignment()));
             key.extend_from_slice(view.strides);
         }

@@ -50,12 +50,14 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
 }
 
 /// Seeds the order in which blocks and subgroups run. Each launch after this takes the next seed.
+#[cfg(feature = "internals")]
 pub fn set_seed(device: &Device, seed: u64) -> Result<()> {
     downcast::<Simulator>(device.backend())?.machine.state().seed = seed;
     Ok(())
 }
 
 /// Makes a subgroup count as running away after this many loop iterations.
+#[cfg(feature = "internals")]
 pub fn set_iteration_limit(device: &Device, limit: u64) -> Result<()> {
     downcast::<Simulator>(device.backend())?.machine.state().iteration_limit = Some(limit);
     Ok(())

@@ -33,12 +33,14 @@ impl Stream {
     ///
     /// # Safety
     /// The queue can launch the device's programs on the device's memory.
-    pub unsafe fn from_queue(device: &Device, queue: Arc<dyn Queue>) -> Stream {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) unsafe fn from_queue(device: &Device, queue: Arc<dyn Queue>) -> Stream {
         Stream { device: device.clone(), queue, overlap: true, uses: None }
     }
 
     /// The implementation, for [`crate::backend::downcast`].
-    pub fn queue(&self) -> &dyn Queue {
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn queue(&self) -> &dyn Queue {
         &*self.queue
     }
 

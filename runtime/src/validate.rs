@@ -2,7 +2,7 @@
 
 use crate::args::Facts;
 use crate::backend::Region;
-use crate::{Args, Device, Error, Operand, Result, View};
+use crate::{Device, Error, Operand, Problem, Result, View};
 use gemmc_bundle::{Build, PackedBuffer, Storage, Tensor};
 use smallvec::SmallVec;
 use std::fmt;
@@ -85,7 +85,7 @@ pub(crate) fn packed<'v>(
 }
 
 fn dense(device: &Device, facts: &Facts, tensor: Tensor, view: &View) -> Result<Region> {
-    let name = facts.name_of(tensor);
+    let name = facts.signature.name_of(tensor);
     if !view.strides.is_empty() {
         let expected = facts.dims_of(tensor).len().saturating_sub(1);
         count(name, "strides", expected, view.strides.len())?;
@@ -97,36 +97,38 @@ fn dense(device: &Device, facts: &Facts, tensor: Tensor, view: &View) -> Result<
 /// Exactly the memory that a launch may touch.
 #[derive(Default)]
 pub(crate) struct Bound {
-    /// Each parameter's buffers, in order.
-    pub inputs: SmallVec<[(u32, Region); 16]>,
-    pub result: Region,
+    /// The results, and then each parameter's buffers, in order.
+    pub tensors: SmallVec<[(Tensor, Region); 24]>,
     pub workspace: Region,
 }
 
 impl Bound {
-    pub fn input(&self, param: u32, buffer: u32) -> Region {
-        let mut regions = self.inputs.iter().filter(|(owner, _)| *owner == param);
+    pub fn region(&self, tensor: Tensor, buffer: u32) -> Region {
+        let mut regions = self.tensors.iter().filter(|(owner, _)| *owner == tensor);
         regions.nth(buffer as usize).map_or_else(Region::default, |(_, region)| *region)
     }
 }
 
-/// Checks the parameters and the result, and fills in `bound`, which is too large to return quickly.
+/// Checks the parameters and the results, and fills in `bound`, which is too large to return quickly.
 pub(crate) fn tensors(
     device: &Device,
     build: &Build,
     facts: &Facts,
-    args: &Args,
     bound: &mut Bound,
 ) -> Result<()> {
-    let signature = facts.signature;
-    count(&signature.name, "parameters", signature.params.len(), args.params.len())?;
-    bound.result = dense(device, facts, Tensor::Result, &args.result)?;
-    for (index, (param, operand)) in (0..).zip(signature.params.iter().zip(args.params)) {
+    let (signature, Problem { params, results, .. }) = (facts.signature, facts.problem);
+    count(&signature.name, "parameters", signature.params.len(), params.len())?;
+    count(&signature.name, "results", signature.results.len(), results.len())?;
+    for (tensor, view) in (0..).map(Tensor::Result).zip(results) {
+        bound.tensors.push((tensor, dense(device, facts, tensor, view)?));
+    }
+    for (index, (param, operand)) in (0..).zip(signature.params.iter().zip(params)) {
+        let tensor = Tensor::Param(index);
         let layout = build.layouts.iter().find(|layout| layout.param == index);
         match (&param.storage, operand, layout) {
             (Storage::Dense(_), Operand::Scalar(_), _) if param.dims.is_empty() => {}
             (Storage::Dense(_), Operand::Dense(view), _) if !param.dims.is_empty() => {
-                bound.inputs.push((index, dense(device, facts, Tensor::Param(index), view)?));
+                bound.tensors.push((tensor, dense(device, facts, tensor, view)?));
             }
             (Storage::Packed { buffers, .. }, Operand::Packed(_), _)
             | (Storage::Packed { buffers, .. }, Operand::Repacked(_), Some(_)) => {
@@ -135,12 +137,12 @@ pub(crate) fn tensors(
                 }
                 let buffers = layout.map_or(buffers, |layout| &layout.buffers);
                 let regions = packed(device, facts, &param.name, buffers, operand)?;
-                bound.inputs.extend(regions.iter().map(|&region| (index, region)));
+                bound.tensors.extend(regions.iter().map(|&region| (tensor, region)));
             }
             _ => return Err(kind_error(param, operand)),
         }
     }
-    result_is_apart(facts, bound)
+    signature.written().try_for_each(|written| is_apart(facts, bound, written))
 }
 
 fn kind_error(param: &gemmc_bundle::Param, operand: &Operand) -> Error {
@@ -163,20 +165,24 @@ fn overlap_error(written: &str, other: impl ToString) -> Error {
     Error::Overlap { written: written.into(), other: other.to_string() }
 }
 
-/// No element of the result is another of its elements, or one that another thread reads.
-fn result_is_apart(facts: &Facts, bound: &Bound) -> Result<()> {
-    let is_strided = facts.view(Tensor::Result, 0).is_some_and(|view| !view.strides.is_empty());
-    if bound.result.bytes > 0 && is_strided && repeats_elements(facts) {
-        return Err(overlap_error("out", "itself: a stride is too small"));
+/// No element of `written` is another of its elements, or one that another thread reads or writes.
+fn is_apart(facts: &Facts, bound: &Bound, written: Tensor) -> Result<()> {
+    let (signature, own) = (facts.signature, bound.region(written, 0));
+    let is_strided = facts.view(written, 0).is_some_and(|view| !view.strides.is_empty());
+    if own.bytes > 0 && is_strided && repeats_elements(facts, written) {
+        return Err(overlap_error(signature.name_of(written), "itself: a stride is too small"));
     }
-    for &(index, region) in bound.inputs.iter().filter(|(_, r)| r.overlaps(bound.result)) {
-        let (param, tensor) = (&facts.signature.params[index as usize], Tensor::Param(index));
-        let in_place = param.may_alias_result
-            && region == bound.result
-            && facts.elem_bytes(tensor) == facts.elem_bytes(Tensor::Result)
-            && sorted_axes(facts, tensor) == sorted_axes(facts, Tensor::Result);
-        if !in_place && !are_other_columns(facts, tensor, region, bound.result) {
-            return Err(overlap_error("out", format_args!("`{}`", param.name)));
+    let others = bound.tensors.iter().filter(|(it, region)| *it != written && region.overlaps(own));
+    for &(other, region) in others {
+        let may_alias = matches!((other, written), (Tensor::Param(param), Tensor::Result(_))
+            if signature.params[param as usize].may_alias_result);
+        let in_place = may_alias
+            && region == own
+            && facts.elem_bytes(other) == facts.elem_bytes(written)
+            && sorted_axes(facts, other) == sorted_axes(facts, written);
+        if !in_place && !are_other_columns(facts, (other, region), (written, own)) {
+            let other = format_args!("`{}`", signature.name_of(other));
+            return Err(overlap_error(signature.name_of(written), other));
         }
     }
     Ok(())
@@ -191,24 +197,28 @@ fn sorted_axes(facts: &Facts, tensor: Tensor) -> SmallVec<[(u64, u32); 8]> {
     axes
 }
 
-fn repeats_elements(facts: &Facts) -> bool {
+fn repeats_elements(facts: &Facts, tensor: Tensor) -> bool {
     let mut covered = 1;
-    sorted_axes(facts, Tensor::Result).into_iter().any(|(stride, dim)| {
+    sorted_axes(facts, tensor).into_iter().any(|(stride, dim)| {
         let repeats = stride < covered;
         covered += stride * (facts.dim(dim) - 1);
         repeats
     })
 }
 
-/// Whether an input and the result are different columns of one wider matrix.
-fn are_other_columns(facts: &Facts, tensor: Tensor, input: Region, result: Region) -> bool {
+/// Whether two tensors are different columns of one wider matrix.
+fn are_other_columns(
+    facts: &Facts,
+    (tensor, input): (Tensor, Region),
+    (other, result): (Tensor, Region),
+) -> bool {
     let rows = |tensor| {
         let elem = u64::from(facts.elem_bytes(tensor)?);
         let (&last, outer) = facts.dims_of(tensor).split_last()?;
         let pitch = (0..outer.len()).map(|axis| facts.stride(tensor, axis) * elem).fold(0, gcd);
         Some((pitch, facts.dim(last) * elem))
     };
-    let (Some(read), Some(written)) = (rows(tensor), rows(Tensor::Result)) else { return false };
+    let (Some(read), Some(written)) = (rows(tensor), rows(other)) else { return false };
     let pitch = gcd(read.0, written.0).max(1);
     let gap = (result.offset % pitch + pitch - input.offset % pitch) % pitch;
     read.1 <= gap && gap + written.1 <= pitch
@@ -233,8 +243,7 @@ pub(crate) fn workspace(
     let view = view.filter(|_| found >= needed);
     let view = view.ok_or_else(|| Error::Workspace { variant: variant.into(), needed, found })?;
     let region = memory(device, Name("workspace", None), &view, needed, 256)?;
-    let inputs = bound.inputs.iter().map(|(_, region)| region);
-    if inputs.chain([&bound.result]).any(|tensor| tensor.overlaps(region)) {
+    if bound.tensors.iter().any(|(_, tensor)| tensor.overlaps(region)) {
         return Err(overlap_error("workspace", "a tensor"));
     }
     Ok(region)

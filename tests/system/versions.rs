@@ -8,7 +8,9 @@ use gemmc_build::tuning::Tuning;
 use gemmc_bundle::{Archive, Bundle, RepackedBytes};
 use gemmc_dsl::Program;
 use gemmc_element::Elem;
-use gemmc_harness::data::Inputs;
+use gemmc_harness::data::{Data, Generator, Inputs};
+use gemmc_harness::tester::{Placement, Trial};
+use gemmc_ir::Function;
 use gemmc_runtime::{Args, Device, Kernel, Operand, Repacked, Verdict};
 use std::fs;
 use std::path::PathBuf;
@@ -22,7 +24,8 @@ const DEVICE: &str = "sim:sm_80";
 
 fn releases() -> Vec<PathBuf> {
     let entries = root().join("tests/versions").read_dir().unwrap();
-    let folders = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
+    let folders =
+        Vec::from_iter(entries.map(|entry| entry.unwrap().path()).filter(|it| it.is_dir()));
     assert!(!folders.is_empty());
     folders
 }
@@ -73,6 +76,34 @@ fn old_bundles_run_and_old_repacked_tensors_serve_old_and_new_kernels() {
         let weights = RepackedBytes::from_bytes(&read("w.repacked")).unwrap();
         require_product(&old, &weights);
         require_product(&compiled_now(&device), &weights);
+    }
+}
+
+/// The file holds a variant of each family that uses tensor cores, copies or fragments.
+#[test]
+fn every_old_program_runs_in_the_simulator_and_is_written_again_whole() {
+    let source = "kernel linear(x: f16[M, K], const w: q4_0[N, K], bias: f32[N]) -> f32[M, N] {
+        dot(x, w) + bias
+    }";
+    let bundle = fs::read(root().join("tests/versions/families-0.1.0.bundle")).unwrap();
+    let mut bundle = Bundle::from_bytes(&bundle).unwrap();
+    for program in bundle.kernels[0].builds.iter_mut().flat_map(|it| it.programs_mut(|_| true)) {
+        let function = Function::from_bytes(&program.ir).unwrap();
+        assert_eq!(Function::from_bytes(&function.to_bytes()).unwrap(), function);
+    }
+    assert_eq!(Bundle::from_bytes(&bundle.to_bytes().unwrap()).unwrap(), bundle);
+
+    let model = Program::from_text(source).unwrap().instance("linear").unwrap();
+    let (row, tile) = ([1, 512, 256], [256, 256, 256]);
+    for (arch, sizes) in [("sm_90a", [row, row]), ("vulkan1_2", [row, tile])] {
+        let device = Device::open(&format!("sim:{arch}")).unwrap();
+        let kernel = Kernel::load(&device, bundle.kernels[0].clone()).unwrap();
+        assert_eq!(kernel.build().variants.len(), sizes.len());
+        for (variant, dims) in sizes.iter().enumerate() {
+            let trial = Trial::new(&model, Generator::new(&model).inputs(dims, Data::Exact, 0));
+            let outcome = trial.result(&kernel, variant, &Placement::contiguous(&model, dims), 1);
+            outcome.unwrap_or_else(|fault| panic!("variant {variant} for {arch}: {fault}"));
+        }
     }
 }
 

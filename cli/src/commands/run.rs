@@ -67,7 +67,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     let result = run::launch(&kernel, variant, &inputs)?;
     let shape = run::result_shape(kernel.signature(), &inputs.dims);
     let signature = kernel.signature();
-    write_results(&args.output, &[("out", signature.result_elem, &shape, &result)])?;
+    write_results(&args.output, &[("out", signature.results[0].elem, &shape, &result)])?;
     if args.json {
         console.print_json(&serde_json::json!({
             "kernel": signature.name, "dims": Sizes::new(&signature.dims, &inputs.dims),
@@ -128,7 +128,7 @@ fn from_bundle(args: &Args, named: &NamedDevice) -> Result<(Kernel, usize, Input
     let archive = Archive::read(&args.source.file).map_err(unreadable)?;
     let entry = match &args.source.kernels[..] {
         [name] => archive.entry(name).map_err(unreadable)?,
-        _ => only(&archive.entries, |entry| &entry.signature.name)?,
+        _ => only(archive.entries(), |entry| &entry.signature.name)?,
     };
     let kernel = Kernel::unloaded(&named.device, entry.decode(|_| true).map_err(unreadable)?)?;
     let inputs = args.sources(&[&args.source.file])?.inputs(kernel.signature(), None)?;

@@ -3,7 +3,7 @@
 use crate::native::Tool;
 use crate::tuning::Tuning;
 use crate::{Cache, Error, Observer, Result, Stage, VariantFilter};
-use gemmc_bundle::{self as bundle, Archive, Build, Bundle, CompressedBuild, Entry};
+use gemmc_bundle::{self as bundle, Build, Bundle, Entry, Pack};
 use gemmc_codegen::{self as codegen, Arch, Options, Space, Target};
 use gemmc_dsl::{Program, model};
 use gemmc_ir::Function;
@@ -39,22 +39,6 @@ impl Default for Compiler<'_> {
     }
 }
 
-/// The programs of a build's conversions, and of the variants whose index is `wanted`.
-pub fn programs_of(
-    build: &mut Build,
-    wanted: impl Fn(usize) -> bool,
-) -> impl Iterator<Item = &mut bundle::Program> {
-    let variants = build.variants.iter_mut().enumerate().filter(move |(index, _)| wanted(*index));
-    let conversions = build
-        .layouts
-        .iter_mut()
-        .flat_map(|layout| layout.pack.iter_mut().chain(&mut layout.unpack));
-    variants
-        .flat_map(|(_, variant)| &mut variant.steps)
-        .chain(conversions)
-        .map(|step| &mut step.program)
-}
-
 impl Compiler<'_> {
     /// Builds each of `kernels`, which are instances of `program`, for each of `archs`.
     pub fn bundle(
@@ -69,7 +53,7 @@ impl Compiler<'_> {
             .collect();
         let mut builds = self.plan(program, &jobs)?;
         let programs = builds.iter_mut().zip(&jobs).flat_map(|(build, &(_, arch))| {
-            programs_of(build, |_| true).map(move |program| (arch, program))
+            build.programs_mut(|_| true).map(move |program| (arch, program))
         });
         self.emit(programs.collect())?;
         let mut builds = builds.into_iter();
@@ -97,20 +81,15 @@ impl Compiler<'_> {
     pub fn encode(&self, bundle: &Bundle) -> Result<Vec<u8>> {
         let entries = bundle.kernels.par_iter().map(|kernel| {
             let signature = to_bytes(&kernel.signature)?;
-            let builds = kernel.builds.par_iter().map(|build| {
-                let compress = || to_bytes(&CompressedBuild::new(&kernel.signature, build)?);
-                from_bytes(
-                    &self
-                        .cache
-                        .get_or_make(&[b"compressed", &signature, &to_bytes(build)?], compress)?,
-                )
-            });
-            Ok(Entry {
-                signature: kernel.signature.clone(),
-                builds: builds.collect::<Result<_>>()?,
-            })
+            let packs =
+                Vec::from_iter(Pack::groups(&kernel.builds)).into_par_iter().map(|builds| {
+                    let key = [&b"pack"[..], &signature, &to_bytes(&builds)?];
+                    let compress = || to_bytes(&Pack::new(&kernel.signature, builds)?);
+                    from_bytes(&self.cache.get_or_make(&key, compress)?)
+                });
+            Ok(Entry::new(kernel.signature.clone(), packs.collect::<Result<_>>()?))
         });
-        Ok(Archive { entries: entries.collect::<Result<_>>()? }.to_bytes()?)
+        Ok(bundle::file_of(entries.collect::<Result<_>>()?)?)
     }
 
     /// Lowers the variants of each job to IR, leaving their code empty.

@@ -1,17 +1,11 @@
-//! Drives the compiler: from a checked program to a bundle, on all cores, through a cache, with
-//! a tuning file's winners compiled in. The `gemmc` program and the `gemm!` macro both call it.
+//! Compiles `.gemm` files from a Cargo build script: see [`Script`].
 //!
-//! ```
-//! let text = "kernel plain(a: f32[M, K], b: f32[K, N]) -> f32[M, N] { dot(a, b) }";
-//! let program = gemmc_dsl::Program::from_text(text)?;
-//! let archs = gemmc_build::architectures(&["sm_80"])?;
-//! let compiler = gemmc_build::Compiler::default();
-//! let bundle = compiler.bundle(&program, program.default_instances(), &archs)?;
-//! assert_eq!(bundle.kernels[0].builds[0].arch, "sm_80");
-//! # Ok::<(), gemmc_build::Error>(())
-//! ```
+//! Behind it is the driver that the `gemmc` program and the `gemm!` macro call too: from a checked
+//! program to a bundle, on all cores, through a cache, with a tuning file's winners compiled in.
+//! The feature `internals` opens that to them, and promises nothing between releases.
 
 #![warn(missing_docs)]
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
 
 mod cache;
 mod compiler;
@@ -22,16 +16,23 @@ mod progress;
 mod replace;
 mod script;
 mod select;
+#[cfg(feature = "internals")]
 pub mod tuning;
+#[cfg(not(feature = "internals"))]
+mod tuning;
 
-pub use cache::{COMPILER, Cache};
-pub use compiler::{Compiler, programs_of};
-pub use gemmc_codegen::Arch;
-pub use output::{DistinctNames, file_name, write_programs};
-pub use progress::{Observer, Stage};
-pub use replace::{OutputFolder, is_same_file, require_replaceable, starts_with, write_file};
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+use {
+    cache::{COMPILER, Cache},
+    compiler::Compiler,
+    gemmc_codegen::Arch,
+    output::{DistinctNames, file_name, write_programs},
+    progress::{Observer, Stage},
+    replace::{OutputFolder, is_same_file, require_replaceable, starts_with, write_file},
+    select::{VariantFilter, architectures, available_architectures, instances},
+};
+
 pub use script::Script;
-pub use select::{VariantFilter, architectures, available_architectures, instances};
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -51,10 +51,7 @@ impl Names<'_> {
     }
 
     fn tensor(&self, tensor: Tensor) -> &str {
-        match tensor {
-            Tensor::Param(index) => &self.0.params[index as usize].name,
-            Tensor::Result => "out",
-        }
+        self.0.name_of(tensor)
     }
 
     fn buffer(&self, tensor: Tensor, buffer: u32) -> String {

@@ -83,7 +83,7 @@ impl Builder {
             params: vec![Param::Scalar(Type::Word)],
             threads,
             cluster: 1,
-            resident_blocks: 1,
+            blocks_per_sm: 1,
             ..Function::default()
         };
         let scopes = vec![Scope::default()];
@@ -188,7 +188,6 @@ impl Builder {
             (Special::LaneIndex, Some(lanes)) => lanes - 1,
             (Special::SubgroupIndex, Some(lanes)) => (threads - 1) / lanes,
             (Special::ThreadIndex | Special::LaneIndex | Special::SubgroupIndex, _) => threads - 1,
-            (Special::AddressPhase(_), _) => 15,
             _ => u32::MAX,
         };
         let facts = Facts { possible_bits: up_to(limit.into()), ..Facts::UNKNOWN };

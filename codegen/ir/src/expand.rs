@@ -57,8 +57,8 @@ impl Expander<'_> {
                 };
                 b.or(b.shr(low, amount), upper)
             }
-            (Alu::Dot4 { a_signed }, &[x, y, sum]) => (0..4).fold(sum, |sum, lane| {
-                b.add(sum, b.mul(self.byte(x, lane, a_signed), self.byte(y, lane, true)))
+            (Alu::Dot4, &[x, y, sum]) => (0..4).fold(sum, |sum, lane| {
+                b.add(sum, b.mul(self.signed_byte(x, lane), self.signed_byte(y, lane)))
             }),
             (Alu::Reciprocal, &[x]) => b.div(b.float(1.0), x),
             (Alu::DivExact, &[x, y]) => self.divide(b.bitcast(x), b.bitcast(y)),
@@ -75,13 +75,9 @@ impl Expander<'_> {
         }
     }
 
-    fn byte(&self, word: Value, lane: u32, signed: bool) -> Value {
+    fn signed_byte(&self, word: Value, lane: u32) -> Value {
         let b = self.b;
-        if signed {
-            b.alu(Alu::ShrSigned, &[b.shl(word, 24 - 8 * lane), b.word(24)])
-        } else {
-            b.and(b.shr(word, 8 * lane), 0xff)
-        }
+        b.alu(Alu::ShrSigned, &[b.shl(word, 24 - 8 * lane), b.word(24)])
     }
 
     fn permute(&self, low: Value, high: Value, selector: Value) -> Value {

@@ -30,7 +30,6 @@ pub fn evaluate(alu: Alu, ty: Type, args: [u64; 3]) -> u64 {
         (Alu::Rem, _) => a.checked_rem(b).unwrap_or(u32::MAX),
         (Alu::Min, _) => a.min(b),
         (Alu::Max, _) => a.max(b),
-        (Alu::MinSigned, _) => (a as i32).min(b as i32) as u32,
         (Alu::MaxSigned, _) => (a as i32).max(b as i32) as u32,
         (Alu::And, _) => a & b,
         (Alu::Or, _) => a | b,
@@ -48,7 +47,7 @@ pub fn evaluate(alu: Alu, ty: Type, args: [u64; 3]) -> u64 {
         }
         (Alu::FunnelShr, _) => (pair(a, b) >> (c & 31)) as u32,
         (Alu::Popcount, _) => a.count_ones(),
-        (Alu::Dot4 { a_signed }, _) => dot4(a, b, a_signed).wrapping_add(c),
+        (Alu::Dot4, _) => dot4(a, b).wrapping_add(c),
         (Alu::Widen | Alu::Narrow | Alu::Bitcast, _) => a,
         (Alu::UnsignedToFloat, _) => (a as f32).to_bits(),
         (Alu::SignedToFloat, _) => (a as i32 as f32).to_bits(),
@@ -97,10 +96,9 @@ fn pair(low: u32, high: u32) -> u64 {
 }
 
 #[inline]
-fn dot4(a: u32, b: u32, a_signed: bool) -> u32 {
+fn dot4(a: u32, b: u32) -> u32 {
     let lanes = a.to_le_bytes().into_iter().zip(b.to_le_bytes());
-    let widen = |byte: u8| if a_signed { i32::from(byte as i8) } else { i32::from(byte) };
-    lanes.map(|(a, b)| widen(a) * i32::from(b as i8)).sum::<i32>() as u32
+    lanes.map(|(a, b)| i32::from(a as i8) * i32::from(b as i8)).sum::<i32>() as u32
 }
 
 #[inline]

@@ -1,4 +1,4 @@
-//! Functions, blocks and instructions. Bundles store these, so enums only ever grow at the end.
+//! Functions, blocks and instructions.
 
 use crate::{FragmentType, Op};
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ pub enum Type {
 }
 
 /// An SSA value: an index into [`Function::values`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub u32);
 
 /// A thread's mutable register: an index into [`Function::vars`].
@@ -35,7 +35,7 @@ pub enum Param {
 
 pub type Values = SmallVec<[Value; 4]>;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Inst {
     pub op: Op,
     pub args: Values,
@@ -44,7 +44,7 @@ pub struct Inst {
 
 pub type Block = Vec<Stmt>;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Stmt {
     Inst(Inst),
     If {
@@ -73,16 +73,18 @@ pub struct Function {
     /// Blocks in a cluster; 1 for none.
     pub cluster: u32,
     /// Blocks that must fit on one SM at once, which bounds a thread's registers.
-    pub resident_blocks: u32,
+    pub blocks_per_sm: u32,
     /// Size of the shared array, whose start is aligned to 1024 bytes.
     pub shared_bytes: u32,
     /// `Wide` is 32 bits.
     pub narrow_addresses: bool,
     /// Read-only words, addressed by [`crate::Space::Constant`] and aligned to 16 bytes.
     pub constants: Vec<u32>,
+    #[serde(skip)]
     pub values: Vec<Type>,
     pub vars: Vec<Type>,
     pub fragments: Vec<FragmentType>,
+    #[serde(skip)]
     pub body: Block,
 }
 

@@ -43,10 +43,6 @@ pub enum HopperOp {
     ClusterArrive,
     /// Waits until all threads of the cluster have arrived, and acquires.
     ClusterWait,
-    /// `(shared offset, barrier, rank, words..)`: `st.async` of 1, 2 or 4 words, aligned to their
-    /// size, into a block of the cluster. The bytes count towards that block's barrier like those
-    /// of a copy, and ordinary loads see them after a wait for it.
-    StoreRemote,
     /// Starts to fetch a tensor map parameter. It has no visible effect.
     PrefetchMap { map: u32 },
     /// `(shared offset, barrier, coordinates..)`, then a mask of ranks if `multicast`: copies one

@@ -1,7 +1,7 @@
 //! Moves a buffer that a function only loads from into another of its buffers.
 
 use crate::rebuild::{self, Rewrite};
-use crate::{Access, Builder, Function, Op, Param, Space, Special, Type, Value, Values};
+use crate::{Access, Builder, Function, Op, Param, Space, Type, Value, Values};
 
 /// `function` with the parameter `inner` made an offset into the buffer `outer`, where that buffer's
 /// bytes now start. The offset and the address of `outer` must be multiples of 16.
@@ -25,9 +25,6 @@ impl Rewrite for Nest<'_> {
             Op::Load(access) if access.space == Space::Buffer(inner) => {
                 let offset = b.add(b.param(inner, Type::Wide), args[0]);
                 Some(b.load(Access { space: Space::Buffer(outer), ..access }, offset))
-            }
-            Op::Special(Special::AddressPhase(buffer)) if buffer == inner => {
-                Some(Values::from_elem(b.word(0), 1))
             }
             _ => None,
         }

@@ -72,8 +72,6 @@ pub enum Special {
     /// The same in all lanes, and known to be by the vendor's compiler.
     SubgroupIndex,
     SubgroupSize,
-    /// The low four bits of a buffer's address.
-    AddressPhase(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -181,7 +179,6 @@ pub enum Alu {
     /// Unsigned `Word`s. On `F32`s, a NaN loses to a number.
     Min,
     Max,
-    MinSigned,
     MaxSigned,
     /// `And`, `Or` and `Xor` take two `Word`s or two `Bool`s.
     And,
@@ -208,11 +205,8 @@ pub enum Alu {
     /// `(low, high, amount)`: the low word of the pair shifted right by less than 32.
     FunnelShr,
     Popcount,
-    /// `(a, b, sum)`: adds the products of four byte lanes, `a`'s unsigned unless `a_signed` and
-    /// `b`'s signed.
-    Dot4 {
-        a_signed: bool,
-    },
+    /// `(a, b, sum)`: adds the products of four signed byte lanes.
+    Dot4,
     /// `Word` to `Wide`, unsigned.
     Widen,
     /// `Wide` to `Word`.

@@ -77,7 +77,7 @@ impl Display for Function {
         if let Some(size) = self.subgroup_size {
             write!(f, ", subgroup {size}")?;
         }
-        write!(f, ", cluster {}, resident blocks {}", self.cluster, self.resident_blocks)?;
+        write!(f, ", cluster {}, blocks per SM {}", self.cluster, self.blocks_per_sm)?;
         writeln!(f, "{}", if self.narrow_addresses { ", narrow addresses" } else { "" })?;
         for (index, param) in self.params.iter().enumerate() {
             writeln!(f, "param {index}: {param:?}")?;

@@ -7,7 +7,7 @@
 use crate::Type::{Bool, F32, Wide, Word};
 use crate::{
     Access, Alu, Fragment, FragmentOp, FragmentRole, FragmentType, Function, HopperOp, Inst,
-    MatrixUnit, Mma, Op, Param, Space, Special, Stmt, TileOp, Type, Value, Var, Wgmma,
+    MatrixUnit, Mma, Op, Param, Space, Stmt, TileOp, Type, Value, Var, Wgmma,
 };
 use gemmc_element::Elem;
 use smallvec::{SmallVec, smallvec};
@@ -152,10 +152,6 @@ impl Verifier<'_> {
                 Some(&Param::Scalar(ty)) => plain(&[], &[ty]),
                 _ => Err(format!("parameter {index} is not a scalar")),
             },
-            Op::Special(Special::AddressPhase(buffer)) => {
-                self.offset(Space::Buffer(buffer), false)?;
-                plain(&[], &[Word])
-            }
             Op::Special(_) => plain(&[], &[Word]),
             Op::Alu(alu) => {
                 let takes = alu_arguments(alu, args)?;
@@ -294,7 +290,6 @@ impl Verifier<'_> {
             BarrierInit | BarrierArriveExpect | BarrierWait | BarrierArriveRemote => 2,
             NamedBarrier | NamedArrive => 2,
             Sleep => 1,
-            StoreRemote => with_words(3)?,
             StoreMatrix { .. } => with_words(1)?,
             PrefetchMap { map } => self.tensor_map(map, 1).map(|()| 0)?,
             TensorLoad { map, multicast, .. } => {
@@ -383,10 +378,10 @@ fn alu_arguments(alu: Alu, args: &[Type]) -> Checked<Types> {
         Popcount | Widen | UnsignedToFloat | SignedToFloat | UnpackHalf { .. } | E4m3ToHalves => {
             smallvec![Word]
         }
-        Rem | MinSigned | MaxSigned | ShrSigned | CompareSigned(_) | PairAdd(_) | PairMul(_) => {
+        Rem | MaxSigned | ShrSigned | CompareSigned(_) | PairAdd(_) | PairMul(_) => {
             smallvec![Word; 2]
         }
-        BitSelect | AndOr | Permute | FunnelShr | Dot4 { .. } | PairFma(_) => smallvec![Word; 3],
+        BitSelect | AndOr | Permute | FunnelShr | Dot4 | PairFma(_) => smallvec![Word; 3],
         FloatToSigned | Abs | Neg | Sqrt | Exp2 | Log2 | Reciprocal => smallvec![F32],
         DivExact | PackHalves(_) | PackFp8(Elem::E4M3 | Elem::E5M2) => smallvec![F32; 2],
         PackFp8(_) => return Err("it packs only e4m3 and e5m2".into()),

@@ -3,9 +3,10 @@
 use super::{Decoder, Matrix, Packing, Region};
 use crate::arch::{SM_75, SM_80};
 use crate::index::{Index, Point};
+use crate::lower::Step;
 use crate::lower::{launch::Launch, problem::Problem, source::Source};
 use crate::testing::{Bench, instances, invented, random_matrix};
-use gemmc_bundle::{Arg, Step};
+use gemmc_bundle::Arg;
 use gemmc_dsl::model::Kernel;
 use gemmc_dsl::reference;
 use gemmc_element::Elem;

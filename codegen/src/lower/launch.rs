@@ -1,8 +1,9 @@
 //! One program under construction, with the arguments that the runtime will pass it.
 
+use super::Step;
 use super::problem::{self, Problem};
 use crate::index::{Index, Point};
-use gemmc_bundle::{Arg, Formula, Program, Step, Tensor, TensorMap};
+use gemmc_bundle::{Arg, Formula, Tensor, TensorMap};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Builder, Op, Param, Type, Value};
 use std::cell::RefCell;
@@ -79,7 +80,8 @@ impl<'p> Launch<'p> {
 
     /// The parameter for an address. Only the result and the workspace start out writable.
     pub fn buffer(&self, arg: Arg) -> u32 {
-        let writable = matches!(arg, Arg::Workspace | Arg::Buffer { tensor: Tensor::Result, .. });
+        let writable =
+            matches!(arg, Arg::Workspace | Arg::Buffer { tensor: Tensor::Result(_), .. });
         self.bind(arg, Param::Buffer { writable })
     }
 
@@ -136,13 +138,13 @@ impl<'p> Launch<'p> {
         function.for_each_inst(|inst| overlaps |= inst.op == Op::WaitForPrevious);
         let args = [Arg::U32(blocks.clone())].into_iter().chain(self.args.into_inner()).collect();
         Step {
-            program: Program { ir: function.to_bytes(), ..Program::default() },
             blocks,
             threads: function.threads,
             cluster: function.cluster,
             shared_bytes: function.shared_bytes,
             overlaps,
             args,
+            program: function,
         }
     }
 }

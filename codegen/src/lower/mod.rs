@@ -5,3 +5,12 @@ pub mod launch;
 pub mod problem;
 pub mod scratch;
 pub mod source;
+
+/// A launch whose program is still IR.
+pub type Step = gemmc_bundle::Step<gemmc_ir::Function>;
+pub type Variant = gemmc_bundle::Variant<gemmc_ir::Function>;
+
+/// A function as a bundle holds it, before its code is emitted.
+pub fn stored(function: gemmc_ir::Function) -> gemmc_bundle::Program {
+    gemmc_bundle::Program { ir: function.to_bytes(), ..Default::default() }
+}

@@ -3,7 +3,8 @@
 use super::launch::Launch;
 use super::problem::Problem;
 use super::source::Source;
-use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Geometry, NO_RULE, Numerics, Step, Variant};
+use super::{Step, Variant};
+use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Geometry, NO_RULE, Numerics};
 use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
 use gemmc_ir::Space;

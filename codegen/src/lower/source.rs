@@ -95,7 +95,7 @@ impl Source {
     }
 
     pub fn result(kernel: &Kernel) -> Source {
-        Source::dense("the result", Tensor::Result, kernel.result_elem, &kernel.result_dims)
+        Source::dense("the result", Tensor::Result(0), kernel.result_elem, &kernel.result_dims)
     }
 
     fn dense(name: &str, tensor: Tensor, elem: Elem, dims: &[DimId]) -> Source {

@@ -4,11 +4,12 @@
 //! and from those forward to where the other side has them.
 
 use super::sorted::{self, Table};
+use crate::lower::Step;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim, product};
 use crate::lower::source::Source;
 use gemmc_bundle::{
-    Check, Conversion, Coordinate, Digit, Direction, Formula, Input, Move, Placement, Step,
+    Check, Conversion, Coordinate, Digit, Direction, Formula, Input, Move, Placement,
 };
 use gemmc_ir::{Access, Space, Special, Value};
 use std::collections::BTreeSet;

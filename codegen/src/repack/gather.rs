@@ -6,15 +6,15 @@
 
 use super::Repacking;
 use super::sorted::Table;
-use crate::Error;
 use crate::decode::Matrix;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, product};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
+use crate::lower::{Step, Variant};
 use crate::tile::epilogue::driver::{Epilogue, Run, StandIn};
-use gemmc_bundle::{Arg, Formula, Sorting, Step, Variant};
+use gemmc_bundle::{Arg, Formula, Sorting};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{
     Access, Alu, Comparison, Function, Inst, Op, Param, Space, Special, Stmt, Type, Value,
@@ -64,21 +64,20 @@ impl Gather {
         Some(Gather { step, workspace: scratch.bytes(), tables: terms.iter().map(table).collect() })
     }
 
-    pub fn surround(&self, variant: Variant) -> Result<Variant, Error> {
+    pub fn surround(&self, variant: Variant) -> Variant {
         let guarded = variant.steps.into_iter().map(|step| self.guarded(step));
-        let steps = [Ok(self.step.clone())].into_iter().chain(guarded).collect::<Result<_, _>>()?;
+        let steps = [self.step.clone()].into_iter().chain(guarded).collect();
         // Even an empty sum passes the workspace.
         let workspace = variant.workspace.max(&self.workspace).max(gemmc_bundle::COUNTER_BYTES);
-        Ok(Variant { steps, workspace, ..variant })
+        Variant { steps, workspace, ..variant }
     }
 
     /// `step`, made to do nothing but wait if any table is irregular.
-    fn guarded(&self, mut step: Step) -> Result<Step, Error> {
-        let mut function = Function::from_bytes(&step.program.ir)
-            .map_err(|error| Error::Internal(error.to_string()))?;
+    fn guarded(&self, mut step: Step) -> Step {
+        let function = &mut step.program;
         let then = std::mem::take(&mut function.body);
-        let start = define(&mut function, Op::Const(0), &[], Type::Wide);
-        let zero = define(&mut function, Op::Const(0), &[], Type::Word);
+        let start = define(function, Op::Const(0), &[], Type::Wide);
+        let zero = define(function, Op::Const(0), &[], Type::Word);
         let mut irregular = zero;
         for table in &self.tables {
             let param = step.args.iter().position(|arg| arg == table).unwrap_or_else(|| {
@@ -87,17 +86,16 @@ impl Gather {
                 step.args.len() - 1
             });
             let load = Op::Load(Access::aligned(Space::Buffer(param as u32), 4));
-            let flag = define(&mut function, load, &[start], Type::Word);
-            irregular = define(&mut function, Op::Alu(Alu::Or), &[irregular, flag], Type::Word);
+            let flag = define(function, load, &[start], Type::Word);
+            irregular = define(function, Op::Alu(Alu::Or), &[irregular, flag], Type::Word);
         }
         let compare = Op::Alu(Alu::Compare(Comparison::Eq));
-        let condition = define(&mut function, compare, &[irregular, zero], Type::Bool);
+        let condition = define(function, compare, &[irregular, zero], Type::Bool);
         let wait =
             Inst { op: Op::WaitForPrevious, args: Default::default(), results: Default::default() };
         let otherwise = step.overlaps.then_some(Stmt::Inst(wait)).into_iter().collect();
         function.body.push(Stmt::If { condition, then, otherwise });
-        step.program.ir = function.to_bytes();
-        Ok(step)
+        step
     }
 }
 

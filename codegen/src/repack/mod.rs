@@ -120,7 +120,8 @@ pub fn layouts(problem: &Problem) -> Vec<Layout> {
                 bytes: sources[1].buffer_bytes(index),
                 align: buffer.align,
             });
-        let [pack, unpack] = device::steps(problem, &repacking.conversion, &sources);
+        let [pack, unpack] = device::steps(problem, &repacking.conversion, &sources)
+            .map(|steps| steps.into_iter().map(|step| step.map(crate::lower::stored)).collect());
         Some(Layout {
             param: id as u32,
             name: repacking.name(),

@@ -3,10 +3,11 @@
 use super::declared::Tiling;
 use crate::decode::{Analysis, Code, Decoder, Matrix};
 use crate::index::{Index, Point};
+use crate::lower::Step;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim};
 use crate::lower::source::Source;
-use gemmc_bundle::{Arg, Formula, SORTING_HEADER_BYTES, Sorting, Step};
+use gemmc_bundle::{Arg, Formula, SORTING_HEADER_BYTES, Sorting};
 use gemmc_dsl::model::{
     AXIS_K, Buffer, DimId, Expr, Format, FormatLeaf, Graph, Kernel, NodeId, Size, Storage,
 };

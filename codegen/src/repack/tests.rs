@@ -46,9 +46,9 @@ fn check_conversions(kernel: &Kernel, arch: &Arch, shape: [u64; 2]) {
         let mut bench = Bench::new(&[1, shape[1], shape[0]]);
         from.1.iter().zip(0..).for_each(|(bytes, i)| bench.set(from.0(i), bytes));
         to.1.iter().zip(0..).for_each(|(bytes, i)| bench.set(to.0(i), &vec![0xa5; bytes.len()]));
-        steps
-            .iter()
-            .for_each(|step| bench.run(step).unwrap_or_else(|fault| panic!("{name}: {fault}")));
+        steps.iter().for_each(|step| {
+            bench.run_stored(step).unwrap_or_else(|fault| panic!("{name}: {fault}"))
+        });
         assert!(to.1.iter().zip(0..).all(|(bytes, i)| bench.get(&to.0(i)) == *bytes), "{name}");
     }
 }
@@ -118,10 +118,10 @@ fn sorted_weights_are_right_whether_or_not_their_groups_fill_runs() {
             .iter()
             .zip(0..)
             .for_each(|(it, buffer)| bench.set(Arg::Repacked { param: 1, buffer }, it));
-        let result = Arg::Buffer { tensor: Tensor::Result, buffer: 0 };
+        let result = Arg::Buffer { tensor: Tensor::Result(0), buffer: 0 };
         bench.set(result.clone(), &vec![0xff; 2 * n as usize]);
         bench.set(Arg::Workspace, &vec![0; bench.eval(&variant.workspace) as usize]);
-        variant.steps.iter().for_each(|step| bench.run(step).unwrap());
+        variant.steps.iter().for_each(|step| bench.run_stored(step).unwrap());
         for (&found, row) in bench.get(&result).as_chunks().0.iter().zip(0..) {
             let weights = Decoder::new(&format, n, k).row(row, &declared);
             let expected: f64 = weights.iter().zip(0..).map(|(weight, i)| weight * x(i)).sum();

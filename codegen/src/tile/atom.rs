@@ -123,7 +123,7 @@ impl MmaAtom {
             AtomKind::Mma(unit) => unit,
             AtomKind::Probed => MatrixUnit::Nvidia,
             _ => {
-                let op = if elems[0].is_float() { Alu::Fma } else { Alu::Dot4 { a_signed: true } };
+                let op = if elems[0].is_float() { Alu::Fma } else { Alu::Dot4 };
                 let typed = |word: Value| if op == Alu::Fma { b.bitcast(word) } else { word };
                 let pairs = first.iter().flat_map(|&x| second.iter().map(move |&y| (x, y)));
                 let add = |((x, y), &sum)| b.alu(op, &[typed(x), typed(y), sum]);

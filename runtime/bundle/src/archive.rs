@@ -1,12 +1,11 @@
 //! The bytes of a bundle file.
 //!
 //! A file is [`MAGIC`], [`VERSION`] as four little-endian bytes, the BLAKE3 hash of the rest, and
-//! an [`Archive`] in postcard. Each build is deflated by itself, so a program decodes only the one
-//! that it runs. Equal bundles give equal bytes.
+//! its entries. Each target's builds are compressed apart, so a program decodes only those that it
+//! may run. Equal bundles give equal bytes.
 
-use crate::{Build, Bundle, Error, Kernel, Signature, validate};
-use miniz_oxide::{deflate, inflate};
-use serde::de::DeserializeOwned;
+use crate::wire::{decode, encode};
+use crate::{Build, Bundle, Error, Kernel, Pack, Signature, v1, validate};
 use serde::{Deserialize, Serialize};
 use std::io::Read;
 use std::path::Path;
@@ -15,18 +14,15 @@ use std::path::Path;
 pub const MAGIC: &[u8; 8] = b"GEMMCBDL";
 
 /// The version that this release writes. It reads this one and all before it.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
-/// The most bytes that a bundle file may have, and one build once inflated.
+/// The most bytes that a bundle file may have, and one kernel's builds for a target once decoded.
 pub const MAX_BYTES: usize = 1 << 30;
-
-const DEFLATE_LEVEL: u8 = 4;
 
 /// A bundle whose builds are still compressed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Archive {
-    /// One for each kernel instance.
-    pub entries: Vec<Entry>,
+    entries: Vec<Entry>,
 }
 
 /// A [`Kernel`] whose builds are still compressed.
@@ -34,51 +30,42 @@ pub struct Archive {
 pub struct Entry {
     /// What a caller must pass.
     pub signature: Signature,
-    /// One for each architecture.
-    pub builds: Vec<CompressedBuild>,
-}
-
-/// A deflated [`Build`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CompressedBuild {
-    arch: String,
-    #[serde(with = "serde_bytes")]
-    bytes: Vec<u8>,
-}
-
-impl CompressedBuild {
-    /// Validates and compresses a build of the kernel with this signature.
-    pub fn new(signature: &Signature, build: &Build) -> Result<CompressedBuild, Error> {
-        validate::signature(signature)?;
-        validate::build(signature, build)?;
-        let bytes = deflate::compress_to_vec(&encode(build)?, DEFLATE_LEVEL);
-        Ok(CompressedBuild { arch: build.arch.clone(), bytes })
-    }
-
-    /// The architecture that it is for.
-    pub fn arch(&self) -> &str {
-        &self.arch
-    }
-
-    fn inflate(&self) -> Result<Build, Error> {
-        let bytes = inflate::decompress_to_vec_with_limit(&self.bytes, MAX_BYTES);
-        let build: Build = decode(&bytes.map_err(|why| Error::Malformed(why.to_string()))?)?;
-        if build.arch != self.arch {
-            return Err(Error::Malformed(format!("the build for {} is mislabelled", self.arch)));
-        }
-        Ok(build)
-    }
+    packs: Vec<Pack>,
+    /// The builds of a file of version 1, which has no packs.
+    #[serde(skip)]
+    pub(crate) old_builds: Vec<v1::CompressedBuild>,
 }
 
 impl Entry {
+    /// A kernel whose builds are in `packs`.
+    pub fn new(signature: Signature, packs: Vec<Pack>) -> Entry {
+        Entry { signature, packs, old_builds: Vec::new() }
+    }
+
+    /// The architectures that it was built for.
+    pub fn archs(&self) -> impl Iterator<Item = &str> {
+        let old = self.old_builds.iter().map(|build| &build.arch);
+        self.packs.iter().flat_map(|pack| &pack.archs).chain(old).map(String::as_str)
+    }
+
     /// The kernel, with the builds of those architectures that are `wanted`.
     pub fn decode(&self, wanted: impl Fn(&str) -> bool) -> Result<Kernel, Error> {
-        let builds = self.builds.iter().filter(|build| wanted(&build.arch));
-        let builds = builds.map(CompressedBuild::inflate).collect::<Result<_, _>>()?;
+        let old = self.old_builds.iter().filter(|build| wanted(&build.arch));
+        let mut builds: Vec<Build> = old.map(|build| build.migrate()).collect::<Result<_, _>>()?;
+        for pack in &self.packs {
+            builds.extend(pack.builds(&wanted)?);
+        }
         let kernel = Kernel { signature: self.signature.clone(), builds };
         kernel.validate()?;
         Ok(kernel)
     }
+}
+
+/// The contents of a file with these entries, which are not of version 1.
+pub fn file_of(entries: Vec<Entry>) -> Result<Vec<u8>, Error> {
+    let payload = encode(&Archive { entries })?;
+    let hash = blake3::hash(&payload);
+    Ok([&MAGIC[..], &VERSION.to_le_bytes(), hash.as_bytes(), &payload].concat())
 }
 
 impl Archive {
@@ -99,23 +86,25 @@ impl Archive {
         let rest = bytes.strip_prefix(MAGIC).ok_or(Error::NotABundle)?;
         let (version, rest) = rest.split_first_chunk().ok_or(Error::Damaged)?;
         let version = u32::from_le_bytes(*version);
-        if version != VERSION {
+        if !(1..=VERSION).contains(&version) {
             return Err(Error::Version(version));
         }
         let (hash, payload) = rest.split_first_chunk::<32>().ok_or(Error::Damaged)?;
         if blake3::hash(payload) != *hash {
             return Err(Error::Damaged);
         }
-        let archive: Archive = decode(payload)?;
+        let archive = if version == 1 {
+            Archive { entries: v1::entries(payload)? }
+        } else {
+            decode(payload)?
+        };
         archive.entries.iter().try_for_each(|entry| validate::signature(&entry.signature))?;
         Ok(archive)
     }
 
-    /// The contents of its file.
-    pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
-        let payload = encode(self)?;
-        let hash = blake3::hash(&payload);
-        Ok([&MAGIC[..], &VERSION.to_le_bytes(), hash.as_bytes(), &payload].concat())
+    /// One for each kernel instance.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
     }
 
     /// The kernel instance called `name`, such as `linear<q4_k>`. Spaces do not count.
@@ -143,24 +132,9 @@ impl Bundle {
     pub fn to_bytes(&self) -> Result<Vec<u8>, Error> {
         let entry = |Kernel { signature, builds }: &Kernel| {
             validate::signature(signature)?;
-            let builds = builds.iter().map(|build| CompressedBuild::new(signature, build));
-            Ok(Entry { signature: signature.clone(), builds: builds.collect::<Result<_, _>>()? })
+            let packs = Pack::groups(builds).map(|builds| Pack::new(signature, builds));
+            Ok(Entry::new(signature.clone(), packs.collect::<Result<_, _>>()?))
         };
-        let entries = self.kernels.iter().map(entry).collect::<Result<_, Error>>()?;
-        Archive { entries }.to_bytes()
-    }
-}
-
-fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
-    let bytes = postcard::to_stdvec(value).map_err(|why| Error::Malformed(why.to_string()))?;
-    let header_room = 64;
-    if bytes.len() + header_room > MAX_BYTES { Err(Error::TooLarge) } else { Ok(bytes) }
-}
-
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    match postcard::take_from_bytes(bytes) {
-        Ok((value, [])) => Ok(value),
-        Ok(_) => Err(Error::Malformed("bytes follow its end".into())),
-        Err(why) => Err(Error::Malformed(why.to_string())),
+        file_of(self.kernels.iter().map(entry).collect::<Result<_, Error>>()?)
     }
 }

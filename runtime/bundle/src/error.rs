@@ -21,11 +21,14 @@ pub enum Error {
     #[error("this bundle is cut short or altered: its checksum does not match")]
     Damaged,
     /// It is past [`MAX_BYTES`].
-    #[error("a bundle, and each build in it, may have at most {MAX_BYTES} bytes")]
+    #[error("a bundle, and each kernel in it, may have at most {MAX_BYTES} bytes")]
     TooLarge,
     /// Its parts do not fit together.
     #[error("malformed bundle: {0}")]
     Malformed(String),
+    /// It holds something that this release does not know.
+    #[error("this bundle is malformed, or needs a later release: {0}")]
+    Unknown(String),
     /// It has no kernel of that name.
     #[error("this bundle has no kernel `{name}`; it has: {}", known.join(", "))]
     NoKernel { name: String, known: Vec<String> },

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use std::ops;
 use std::sync::Arc;
 
-/// Names a parameter by its index, or the result.
+/// Names a parameter or a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tensor {
     /// An index into [`crate::Signature::params`].
     Param(u32),
-    /// The result.
-    Result,
+    /// An index into [`crate::Signature::results`].
+    Result(u32),
 }
 
 /// Something that is known only at launch.

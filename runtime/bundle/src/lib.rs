@@ -1,5 +1,9 @@
 //! The artifact that the compiler writes and the runtime reads: signatures, code, dispatch rules
 //! and launch geometry, all as data.
+//!
+//! Fields and enums' variants are stored by name, so the schema grows without a new [`VERSION`].
+//! A new field needs `#[serde(default)]`, and a renamed one `#[serde(alias)]`. An earlier release
+//! skips a field that it does not know, and refuses a variant: what it must not ignore is one of those.
 
 #![warn(missing_docs)]
 
@@ -8,8 +12,10 @@ mod conversion;
 mod error;
 mod file;
 mod formula;
+mod pack;
 mod repacked;
 mod signature;
+mod v1;
 mod validate;
 mod variant;
 mod wire;
@@ -19,6 +25,7 @@ pub use conversion::*;
 pub use error::Error;
 pub use file::{real_path, write_atomically};
 pub use formula::*;
+pub use pack::Pack;
 pub use repacked::*;
 pub use signature::*;
 pub use validate::MAX_FORMULA_TERMS;
@@ -54,6 +61,20 @@ pub struct Build {
     pub layouts: Vec<Layout>,
     /// Measured winners. They replace `cost` on their device, among the same candidates.
     pub tuned: Vec<Tuned>,
+}
+
+impl Build {
+    /// The programs of the variants whose index is `wanted`, and of the conversions.
+    pub fn programs_mut(
+        &mut self,
+        wanted: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = &mut Program> {
+        let variants =
+            self.variants.iter_mut().enumerate().filter(move |(index, _)| wanted(*index));
+        let conversions =
+            self.layouts.iter_mut().flat_map(|it| it.pack.iter_mut().chain(&mut it.unpack));
+        variants.flat_map(|(_, it)| &mut it.steps).chain(conversions).map(|step| &mut step.program)
+    }
 }
 
 /// The derived layout of one `repacked` parameter, with the conversions to and from it.

@@ -1,10 +1,10 @@
 //! What a caller must pass. It is the same on every architecture.
 
-use crate::{Check, Formula};
+use crate::{Check, Formula, Tensor};
 use gemmc_element::Elem;
 use serde::{Deserialize, Serialize};
 
-/// A kernel instance's dimensions, parameters and result.
+/// A kernel instance's dimensions, parameters and results.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Signature {
     /// The instance's name, such as `linear<q4_k>`.
@@ -13,14 +13,57 @@ pub struct Signature {
     pub dims: Vec<String>,
     /// In the order declared.
     pub params: Vec<Param>,
-    /// The result's element type.
-    pub result_elem: Elem,
-    /// The result's dimensions, as indices into `dims`.
-    pub result_dims: Vec<u32>,
-    /// The dimension that the products sum over.
-    pub summed: u32,
+    /// In the order declared. A single one with no name is called `out`.
+    pub results: Vec<Output>,
     /// Limits on the dimensions; a launch that breaks one is refused.
     pub checks: Vec<Check>,
+}
+
+impl Signature {
+    /// A parameter's or a result's name.
+    pub fn name_of(&self, tensor: Tensor) -> &str {
+        match tensor {
+            Tensor::Param(param) => &self.params[param as usize].name,
+            Tensor::Result(result) => &self.results[result as usize].name,
+        }
+    }
+
+    /// Its dimensions, as indices into `dims`.
+    pub fn dims_of(&self, tensor: Tensor) -> &[u32] {
+        match tensor {
+            Tensor::Param(param) => &self.params[param as usize].dims,
+            Tensor::Result(result) => &self.results[result as usize].dims,
+        }
+    }
+
+    /// The type of its elements; `None` for a format.
+    pub fn elem_of(&self, tensor: Tensor) -> Option<Elem> {
+        match tensor {
+            Tensor::Result(result) => Some(self.results[result as usize].elem),
+            Tensor::Param(param) => match self.params[param as usize].storage {
+                Storage::Dense(elem) => Some(elem),
+                Storage::Packed { .. } => None,
+            },
+        }
+    }
+
+    /// What a launch writes: the results, and then the `mut` parameters.
+    pub fn written(&self) -> impl Iterator<Item = Tensor> + Clone {
+        let stored = (0..).zip(&self.params).filter(|(_, param)| param.is_mut);
+        let results = (0..self.results.len() as u32).map(Tensor::Result);
+        results.chain(stored.map(|(index, _)| Tensor::Param(index)))
+    }
+}
+
+/// One result of a kernel: a dense tensor, all of which a launch writes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// As declared.
+    pub name: String,
+    /// The type of its elements.
+    pub elem: Elem,
+    /// Indices into [`Signature::dims`].
+    pub dims: Vec<u32>,
 }
 
 /// One parameter of a kernel.
@@ -34,7 +77,10 @@ pub struct Param {
     pub dims: Vec<u32>,
     /// A kernel may read it before the previous one has ended.
     pub is_const: bool,
-    /// Only the epilogue reads it, so it may be the output buffer.
+    /// It is a dense tensor, of which a launch writes some rows and reads none.
+    #[serde(default)]
+    pub is_mut: bool,
+    /// Each element is read only to make the same one of a result, so it may be that buffer.
     pub may_alias_result: bool,
 }
 

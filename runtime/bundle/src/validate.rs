@@ -72,11 +72,17 @@ struct Scope<'a> {
 impl Scope<'_> {
     fn signature(&self) -> Checked {
         let signature = self.signature;
-        elem(signature.result_elem)?;
-        self.dims(&signature.result_dims)?;
-        self.dims(&[signature.summed])?;
+        for result in &signature.results {
+            elem(result.elem)?;
+            self.dims(&result.dims)?;
+        }
         for param in &signature.params {
             self.dims(&param.dims)?;
+            let is_dense = matches!(param.storage, Storage::Dense(_)) && !param.dims.is_empty();
+            ensure(
+                !param.is_mut || is_dense && !param.is_const,
+                "a `mut` parameter that cannot be one",
+            )?;
             match &param.storage {
                 Storage::Dense(ty) => elem(*ty)?,
                 Storage::Packed { buffers, .. } => self.buffers(buffers)?,
@@ -141,7 +147,9 @@ impl Scope<'_> {
         let converted = self.converting.map(|layout| layout.param);
         let (buffer, count) = match *arg {
             Arg::Workspace if converted.is_none() => (0, 1),
-            Arg::Buffer { tensor: Tensor::Result, buffer } if converted.is_none() => (buffer, 1),
+            Arg::Buffer { tensor: tensor @ Tensor::Result(_), buffer } if converted.is_none() => {
+                (buffer, self.rank(tensor).map(|_| 1)?)
+            }
             Arg::Repacked { param, buffer } if converted.is_none_or(|own| own == param) => {
                 (buffer, self.layout_of(param).map_or(0, |layout| layout.buffers.len()))
             }
@@ -193,7 +201,10 @@ impl Scope<'_> {
     fn rank(&self, tensor: Tensor) -> Result<usize, &'static str> {
         match tensor {
             Tensor::Param(param) => Ok(self.param(param)?.dims.len()),
-            Tensor::Result => Ok(self.signature.result_dims.len()),
+            Tensor::Result(result) => {
+                let result = self.signature.results.get(result as usize);
+                Ok(result.ok_or("an unknown result")?.dims.len())
+            }
         }
     }
 }

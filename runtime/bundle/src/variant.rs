@@ -11,9 +11,9 @@ pub const COUNTER_BYTES: u32 = 64 * 1024;
 /// The `rule` of the compiler's own variants, which serve what no schedule rule does.
 pub const NO_RULE: u32 = u32::MAX;
 
-/// One way to run a kernel.
+/// One way to run a kernel. The compiler has its own type of program, `P`, until it is done.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Variant {
+pub struct Variant<P = Program> {
     /// Unique in its build, and made of letters, digits, `_`, `-` and `.`.
     pub name: String,
     /// The position of the schedule rule that it came from, or [`NO_RULE`].
@@ -28,12 +28,32 @@ pub struct Variant {
     pub cost: Formula,
     /// Bytes of workspace, counters included; 0 if it uses none.
     pub workspace: Formula,
-    /// Launched in order. Nothing is launched when the result has no elements.
-    pub steps: Vec<Step>,
+    /// Launched in order. Nothing is launched when what the kernel writes has no elements.
+    pub steps: Vec<Step<P>>,
     /// How it cuts up the work.
     pub geometry: Geometry,
     /// How it rounds.
     pub numerics: Numerics,
+}
+
+impl<P> Variant<P> {
+    /// The same variant with each program converted.
+    pub fn map<Q>(self, convert: impl Fn(P) -> Q) -> Variant<Q> {
+        let Variant {
+            name,
+            rule,
+            when,
+            needs,
+            features,
+            cost,
+            workspace,
+            steps,
+            geometry,
+            numerics,
+        } = self;
+        let steps = steps.into_iter().map(|step| step.map(&convert)).collect();
+        Variant { name, rule, when, needs, features, cost, workspace, steps, geometry, numerics }
+    }
 }
 
 /// Something that only some devices of an architecture have.
@@ -65,9 +85,9 @@ pub enum Feature {
 
 /// One launch of one program over a one-dimensional grid.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
+pub struct Step<P = Program> {
     /// What each block runs.
-    pub program: Program,
+    pub program: P,
     /// At most 2^31 - 1. A step with none is skipped.
     pub blocks: Formula,
     /// Threads in a block.
@@ -82,7 +102,13 @@ pub struct Step {
     pub args: Vec<Arg>,
 }
 
-impl Step {
+impl<P> Step<P> {
+    /// The same step with its program converted.
+    pub fn map<Q>(self, convert: impl FnOnce(P) -> Q) -> Step<Q> {
+        let Step { program, blocks, threads, cluster, shared_bytes, overlaps, args } = self;
+        Step { program: convert(program), blocks, threads, cluster, shared_bytes, overlaps, args }
+    }
+
     /// How many of its arguments are addresses, each of which takes a binding.
     pub fn buffers(&self) -> usize {
         let is_address =
@@ -99,7 +125,7 @@ pub const AMDGPU_GRID_WIDTH: u32 = 1 << 20;
 pub const ENTRY_POINT: &str = "gemmc_main";
 
 /// The code of one step.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Program {
     /// PTX or MSL text, a SPIR-V module, or an AMDGPU code object.
     #[serde(with = "serde_bytes")]
@@ -147,7 +173,6 @@ pub enum Arg {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorMap {
     /// `Buffer`, `Repacked` or `Workspace`.
-    #[serde(deserialize_with = "crate::wire::address")]
     pub base: Arg,
     /// Bytes from that address to the first element.
     pub offset: Formula,
@@ -192,14 +217,9 @@ pub struct Numerics {
     pub operand_type: Option<Elem>,
     /// How many such roundings, each of half a unit of its own size, one term may pass through.
     pub operand_roundings: u32,
-    /// The greatest code that multiplies a rounded scale, and so magnifies its underflow.
-    pub largest_code: u32,
-    /// Codes enter a sum raised by up to this much, which is then taken out again. Rounding in
-    /// that sum is relative to the raised codes.
-    pub code_bias: u32,
     /// Bits that the multiplying unit keeps in its sums, which it truncates; `None` where they are
     /// exact or rounded `f32`.
     pub truncated_sum_bits: Option<u32>,
-    /// Depth after which those sums are drained into a rounded `f32`; `None` for never.
-    pub drain_depth: Option<u32>,
+    /// Depth after which those sums are promoted to a rounded `f32`; `None` for never.
+    pub promotion_depth: Option<u32>,
 }

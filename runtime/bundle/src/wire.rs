@@ -1,12 +1,16 @@
-//! The stored form of the schema's two recursive types. It is flat, so that no file can make its
-//! reader recurse.
+//! The encoding, which is MessagePack with names. A formula is stored flat, so that no file can
+//! make its reader recurse far.
 
-use crate::{Arg, Formula, Input, Operator, Tensor};
+use crate::{Error, Formula, Input, MAX_BYTES, Operator};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use std::sync::Arc;
 
 /// How deeply a formula may nest.
 pub const MAX_FORMULA_DEPTH: usize = 256;
+
+/// How deeply anything else may.
+const MAX_NESTING: usize = 32;
 
 /// One element of a formula in postfix order.
 #[derive(Serialize, Deserialize)]
@@ -62,17 +66,18 @@ impl<'de> Deserialize<'de> for Formula {
     }
 }
 
-/// Reads a tensor map's base, which is one of the first three kinds of [`Arg`].
-pub(crate) fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arg, D::Error> {
-    #[derive(Deserialize)]
-    enum Address {
-        Buffer { tensor: Tensor, buffer: u32 },
-        Repacked { param: u32, buffer: u32 },
-        Workspace,
-    }
-    Ok(match Address::deserialize(deserializer)? {
-        Address::Buffer { tensor, buffer } => Arg::Buffer { tensor, buffer },
-        Address::Repacked { param, buffer } => Arg::Repacked { param, buffer },
-        Address::Workspace => Arg::Workspace,
-    })
+pub(crate) fn malformed(why: impl ToString) -> Error {
+    Error::Malformed(why.to_string())
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
+    let bytes = rmp_serde::to_vec_named(value).map_err(malformed)?;
+    let header_room = 64;
+    if bytes.len() + header_room > MAX_BYTES { Err(Error::TooLarge) } else { Ok(bytes) }
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
+    reader.set_max_depth(MAX_NESTING);
+    T::deserialize(&mut reader).map_err(|why| Error::Unknown(why.to_string()))
 }

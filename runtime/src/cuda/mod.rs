@@ -68,17 +68,20 @@ unsafe fn wrap_stream(
 
 /// The driver's handle for a stream, to enqueue other work on it. In [`Device::record`] that work
 /// is recorded too.
-pub fn raw_stream(stream: &Stream) -> Result<CUstream> {
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+pub(crate) fn raw_stream(stream: &Stream) -> Result<CUstream> {
     Ok(downcast::<Queue>(stream.queue())?.raw.cast())
 }
 
 /// Runs `work` with the device's context current, as other CUDA libraries expect.
-pub fn with_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+pub(crate) fn with_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {
     downcast::<Cuda>(device.backend())?.context().with(|| Ok(work()))
 }
 
 /// Bytes of the card's memory that are not in use.
-pub fn free_bytes(device: &Device) -> Result<u64> {
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+pub(crate) fn free_bytes(device: &Device) -> Result<u64> {
     let mut total = 0;
     // SAFETY: both pointers are to a `usize`, and the context is current.
     Ok(with_context(device, || unsafe { fetch!(cuMemGetInfo_v2(&mut total)) })?? as u64)

@@ -41,7 +41,11 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
 
 /// Opens a card through the HIP library at `library`, or else the system's. With no `ordinal` it
 /// is the first that kernels are built for.
-pub fn open_card(library: Option<&OsStr>, ordinal: impl Into<Option<u16>>) -> Result<Device> {
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+pub(crate) fn open_card(
+    library: Option<&OsStr>,
+    ordinal: impl Into<Option<u16>>,
+) -> Result<Device> {
     let (api, mut count, mut version) = (Api::load(library)?, 0, 0);
     // SAFETY: each writes one number.
     let asked =
@@ -73,7 +77,8 @@ pub unsafe fn adopt_stream(device: &Device, stream: *mut c_void) -> Result<Strea
 }
 
 /// The `hipStream_t` of a stream, to enqueue other work on it.
-pub fn raw_stream(stream: &Stream) -> Result<*mut c_void> {
+#[cfg_attr(feature = "internals", visibility::make(pub))]
+pub(crate) fn raw_stream(stream: &Stream) -> Result<*mut c_void> {
     Ok(downcast::<Queue>(stream.queue())?.raw)
 }
 

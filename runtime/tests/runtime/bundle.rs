@@ -2,8 +2,8 @@
 
 use crate::fixture::*;
 use crate::{fake, refused};
+use gemmc_bundle::*;
 use gemmc_runtime::Limits;
-use gemmc_runtime::bundle::*;
 
 fn bundle() -> Bundle {
     let mut kernel = kernel(vec![vectorised(), variant("general", M * N * K)]);
@@ -21,11 +21,39 @@ fn a_bundle_reads_back_whole_or_one_build_at_a_time() {
     assert_eq!(*load("scale< bytes >").unwrap().build(), bundle().kernels[0].builds[0]);
     refused(load("scale"), "no kernel `scale`; it has: scale<bytes>");
 
-    let portable = archive.entries[0].decode(|arch| arch == "vulkan1_2").unwrap();
+    let portable = archive.entries()[0].decode(|arch| arch == "vulkan1_2").unwrap();
     refused(
         gemmc_runtime::Kernel::load(&device, portable),
         "built for vulkan1_2, but Fake runs sm_90a",
     );
+}
+
+/// A file of one kernel that has no builds, with its signature's encoding edited.
+fn edited(from: &[u8], to: &[u8]) -> Result<Archive, Error> {
+    let file = file_of(vec![Entry::new(signature(), Vec::new())]).unwrap();
+    let (head, mut payload) = (&file[..MAGIC.len() + 4], file[MAGIC.len() + 36..].to_vec());
+    let at = payload.windows(from.len()).position(|it| it == from).unwrap();
+    payload[at..][..to.len()].copy_from_slice(to);
+    Archive::from_bytes(&[head, blake3::hash(&payload).as_bytes(), &payload].concat())
+}
+
+#[test]
+fn an_unknown_field_is_skipped_a_new_one_may_be_absent_and_an_unknown_kind_is_refused() {
+    assert_eq!(edited(b"is_mut", b"future").unwrap().entries()[0].signature, signature());
+    refused(edited(b"Dense", b"Later"), "needs a later release: unknown variant `Later`");
+}
+
+#[test]
+fn a_program_is_stored_once_for_all_its_variants_and_architectures() {
+    let mut noise = vec![0; 1 << 16];
+    blake3::Hasher::new().finalize_xof().fill(&mut noise);
+    let mut bundle = bundle();
+    bundle.kernels[0].builds[1].arch = "sm_80".into();
+    let programs = bundle.kernels[0].builds.iter_mut().flat_map(|it| it.programs_mut(|_| true));
+    programs.for_each(|program| program.native = noise.clone());
+    let bytes = bundle.to_bytes().unwrap();
+    assert!(bytes.len() < 70_000, "{}", bytes.len());
+    assert!(Bundle::from_bytes(&bytes).unwrap() == bundle);
 }
 
 #[test]
@@ -49,7 +77,10 @@ fn parts_that_do_not_fit_are_neither_written_nor_loaded() {
     type Spoil = fn(&mut Variant);
     let cases: [(Spoil, &str); 7] = [
         (|v| v.cost = Input::Dim(3).into(), "an unknown dimension"),
-        (|v| v.when = Input::Stride { tensor: Tensor::Result, axis: 2 }.into(), "an unknown axis"),
+        (
+            |v| v.when = Input::Stride { tensor: Tensor::Result(0), axis: 2 }.into(),
+            "an unknown axis",
+        ),
         (|v| v.steps[0].args.push(input(3)), "an argument that names no buffer"),
         (|v| v.steps[0].args.push(Arg::Scalar(4)), "an unknown parameter"),
         (|v| v.name = "../x".into(), "a name that is not plain"),
@@ -69,7 +100,7 @@ fn parts_that_do_not_fit_are_neither_written_nor_loaded() {
 fn a_signature_is_checked_even_where_it_has_no_build() {
     let mut bundle = bundle();
     bundle.kernels[0].builds.clear();
-    bundle.kernels[0].signature.summed = 9;
+    bundle.kernels[0].signature.results[0].dims[0] = 9;
     refused(bundle.to_bytes(), "an unknown dimension");
 }
 
@@ -77,8 +108,8 @@ fn a_signature_is_checked_even_where_it_has_no_build() {
 fn a_formula_that_is_too_deep_is_refused_as_it_is_read() {
     let mut signature = signature();
     signature.checks[0].holds = (0..256).fold(M, |sum, _| sum + N);
-    let archive = Archive { entries: vec![Entry { signature, builds: Vec::new() }] };
-    refused(Archive::from_bytes(&archive.to_bytes().unwrap()), "malformed bundle");
+    let file = file_of(vec![Entry::new(signature, Vec::new())]).unwrap();
+    refused(Archive::from_bytes(&file), "nests too deeply");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use crate::fixture::*;
 use crate::{fake, refused};
-use gemmc_runtime::bundle::{Build, Feature, Tuned, Variant};
+use gemmc_bundle::{Build, Feature, Tuned, Variant};
 use gemmc_runtime::{Chooser, Kernel, Limits, Obstacle, Verdict};
 
 fn chosen(build: &Build, dims: [u64; 3]) -> &str {
@@ -67,7 +67,7 @@ fn no_launch_passes_a_small_devices_limits() {
     variants[0].steps[0].threads = 65;
     variants[1].steps[0].shared_bytes = 1025;
     variants[2].steps[0].cluster = 2;
-    variants[3].steps.push(gemmc_runtime::bundle::Step { blocks: M * 2, ..step("second") });
+    variants[3].steps.push(gemmc_bundle::Step { blocks: M * 2, ..step("second") });
     variants[4].features.push(Feature::IntegerDot);
     let device = fake::device(limits);
     let kernel =

@@ -2,7 +2,7 @@
 
 use crate::fixture::*;
 use crate::{counting::allocations, launch::repacking, refused};
-use gemmc_runtime::bundle::{self, Arg, Feature, Formula, Input, Tensor, TensorMap, Variant};
+use gemmc_bundle::{self as bundle, Arg, Feature, Formula, Input, Tensor, TensorMap, Variant};
 use gemmc_runtime::{Device, Kernel, Stream, cuda};
 use libloading::Library;
 use std::ffi::{CStr, c_char};
@@ -187,7 +187,7 @@ fn a_card_that_cannot_serve_says_why() {
     refused(Device::open("cuda:0"), "Mock 0 (capability 7.0)");
     tell("mock_set_oldest_card", 2);
     refused(Device::open("cuda:3"), "there is no card 3: the driver sees 3");
-    refused(Device::open("cuda:sm_100"), "it runs: sm_90a, sm_80, sm_75");
+    refused(Device::open("cuda:sm_100"), "it runs: sm_90a, sm_89, sm_80, sm_75");
     refused(Device::open("cdua"), "unknown device `cdua`; this program has: cuda");
 }
 

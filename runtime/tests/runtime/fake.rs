@@ -1,7 +1,7 @@
 //! A device with no memory, which lists its launches.
 
+use gemmc_bundle::Step;
 use gemmc_runtime::backend::{self, Backend, Launch, Region, Value, downcast};
-use gemmc_runtime::bundle::Step;
 use gemmc_runtime::{Device, DeviceInfo, Limits, Result};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};

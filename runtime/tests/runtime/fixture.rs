@@ -1,8 +1,8 @@
 //! `scale(x: f32[M, K], const w: bytes[N, K], c: f32[M, N], alpha: f32) -> f32[M, N]`, with no code
 //! worth running.
 
+use gemmc_bundle::*;
 use gemmc_element::Elem;
-use gemmc_runtime::bundle::*;
 use gemmc_runtime::{Args, Buffer, Device, Operand, View};
 
 pub const M: Formula = Formula::Input(Input::Dim(0));
@@ -15,6 +15,7 @@ pub fn signature() -> Signature {
         storage,
         dims: dims.to_vec(),
         is_const: name == "w",
+        is_mut: false,
         may_alias_result: name == "c",
     };
     let buffers = vec![PackedBuffer { name: "codes".into(), bytes: N * K, align: 2 }];
@@ -32,9 +33,7 @@ pub fn signature() -> Signature {
             param("c", dense(), &[0, 1]),
             param("alpha", dense(), &[]),
         ],
-        result_elem: Elem::F32,
-        result_dims: vec![0, 1],
-        summed: 2,
+        results: vec![Output { name: "out".into(), elem: Elem::F32, dims: vec![0, 1] }],
         checks: vec![Check { holds: K.at_most(1 << 20), text: "K is at most 2^20".into() }],
     }
 }
@@ -46,7 +45,7 @@ pub fn input(param: u32) -> Arg {
 /// One block for each row. Its code is its name.
 pub fn step(name: &str) -> Step {
     let stride = Input::Stride { tensor: Tensor::Param(0), axis: 0 };
-    let result = Arg::Buffer { tensor: Tensor::Result, buffer: 0 };
+    let result = Arg::Buffer { tensor: Tensor::Result(0), buffer: 0 };
     Step {
         program: Program { code: name.into(), ..Program::default() },
         blocks: M,

@@ -2,8 +2,9 @@
 
 use crate::fixture::*;
 use crate::{fake, refused};
-use gemmc_runtime::bundle::{self, Arg, Layout, PackedBuffer, Storage, Variant};
-use gemmc_runtime::{Args, Device, Kernel, Limits, Operand};
+use gemmc_bundle::{self as bundle, Arg, Layout, PackedBuffer, Storage, Variant};
+use gemmc_element::Elem;
+use gemmc_runtime::{Args, Device, Kernel, Limits, Operand, View};
 
 fn loaded(limits: Limits, variant: Variant) -> (Device, Kernel, Buffers) {
     let device = fake::device(limits);
@@ -230,4 +231,31 @@ fn a_repacked_tensor_remembers_its_layout_and_shape() {
     refused(launch(&repacked, [2, 3, 8]), "must be in layout `padded` version 1");
     refused(kernel.repack("w", &[30, 80], &[call.w]), "`w.codes` needs 2400 bytes");
     refused(kernel.repack("x", &[2, 8], &[call.x]), "no repacked parameter `x`; there are: w");
+}
+
+#[test]
+fn each_result_and_mut_parameter_is_bound_and_kept_apart() {
+    let mut source = kernel(vec![variant("only", 1)]);
+    let best = bundle::Output { name: "best".into(), elem: Elem::Int(32), dims: vec![0] };
+    source.signature.results.push(best);
+    let c = &mut source.signature.params[2];
+    (c.is_mut, c.may_alias_result) = (true, false);
+    let second = Arg::Buffer { tensor: bundle::Tensor::Result(1), buffer: 0 };
+    source.builds[0].variants[0].steps[0].args.push(second);
+    let device = fake::device(Limits::NONE);
+    let (kernel, buffers) = (Kernel::load(&device, source).unwrap(), Buffers::new(&device));
+    let (good, best) = (buffers.call(), device.alloc(8).unwrap());
+    let launch = |call: Call, result: &[View]| {
+        call.with_args(|&Args { dims, params, workspace, .. }| {
+            kernel.launch(&device.stream(), &Args { dims, params, result, workspace })
+        })
+    };
+    refused(good.launch(&kernel), "takes 2 results, but got 1");
+    refused(launch(good, &[good.out, good.out]), "`out` overlaps `best`");
+    refused(launch(good, &[good.c, best.view()]), "`out` overlaps `c`");
+    refused(launch(Call { c: good.x, ..good }, &[good.out, best.view()]), "`c` overlaps `x`");
+    launch(good, &[good.out, best.view()]).unwrap();
+    assert_eq!(fake::launches(&device)[0].buffer_bytes, [64, 24, 24, 8]);
+    let sizes = [vec![64], vec![24], vec![24], vec![], vec![24], vec![8]];
+    assert_eq!(kernel.buffer_bytes(&good.dims).unwrap(), sizes);
 }

@@ -138,7 +138,7 @@ impl Subject {
             let runs = |&index: &usize| chooser.unsupported(&build.variants[index]).is_none();
             let emitted: Vec<usize> = variants.iter().copied().filter(runs).collect();
             if !is_simulator(&named.device) && !emitted.is_empty() {
-                let chosen = gemmc_build::programs_of(build, |index| emitted.contains(&index));
+                let chosen = build.programs_mut(|index| emitted.contains(&index));
                 programs.extend(chosen.map(|program| (*arch, program)));
             }
             wanted.push((signature, variants));

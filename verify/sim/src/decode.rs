@@ -60,7 +60,7 @@ fn attributes(function: &Function) -> Program {
         threads: function.threads,
         subgroup_size: function.subgroup_size,
         cluster: function.cluster,
-        resident_blocks: function.resident_blocks.max(1),
+        blocks_per_sm: function.blocks_per_sm.max(1),
         shared_bytes: function.shared_bytes,
         narrow_addresses: function.narrow_addresses,
         constants: function.constants.iter().flat_map(|word| word.to_le_bytes()).collect(),
@@ -78,9 +78,7 @@ fn attributes(function: &Function) -> Program {
             Op::AtomicAdd(space) => (space, 4),
             Op::AsyncCopy { bytes, .. } => (Space::Shared, bytes.into()),
             Op::Hopper(HopperOp::BarrierInit) => (Space::Shared, 8),
-            Op::Hopper(HopperOp::StoreRemote) | Op::Fragment(FragmentOp::Store(..)) => {
-                (Space::Shared, 4)
-            }
+            Op::Fragment(FragmentOp::Store(..)) => (Space::Shared, 4),
             _ => return,
         };
         let smallest = &mut program.smallest_writes[usize::from(space != Space::Shared)];

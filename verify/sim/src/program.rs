@@ -15,7 +15,7 @@ pub struct Program {
     pub(crate) threads: u32,
     pub(crate) subgroup_size: Option<u32>,
     pub(crate) cluster: u32,
-    pub(crate) resident_blocks: u32,
+    pub(crate) blocks_per_sm: u32,
     pub(crate) shared_bytes: u32,
     /// Where the shared memory of emulated tiles starts. Nothing from there on can race.
     pub(crate) tile_scratch: Option<u32>,

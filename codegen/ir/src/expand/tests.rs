@@ -73,8 +73,7 @@ fn floats(rng: &mut fastrand::Rng) -> [u32; 3] {
 
 #[test]
 fn integer_operations_keep_their_bits() {
-    let dots = [false, true].map(|a_signed| Alu::Dot4 { a_signed });
-    for alu in [Alu::BitSelect, Alu::AndOr, dots[0], dots[1]] {
+    for alu in [Alu::BitSelect, Alu::AndOr, Alu::Dot4] {
         check(alu, Type::Word, 3, Elem::UInt(32), words);
     }
     for (alu, mask) in [(Alu::Permute, !0x8888), (Alu::FunnelShr, 31)] {

@@ -44,7 +44,6 @@ fn intrinsic(alu: Alu, ty: Type) -> Option<&'static str> {
         (Alu::Max, Type::F32) => "llvm.maximumnum.f32",
         (Alu::Min, _) => "llvm.umin.i32",
         (Alu::Max, _) => "llvm.umax.i32",
-        (Alu::MinSigned, _) => "llvm.smin.i32",
         (Alu::MaxSigned, _) => "llvm.smax.i32",
         (Alu::Popcount, _) => "llvm.ctpop.i32",
         (Alu::Fma, _) => "llvm.fma.f32",
@@ -76,7 +75,7 @@ impl<'c> Kernel<'_, 'c> {
             Alu::Select => llvm::BuildSelect(ir.builder, a, args[1], args[2], unnamed()),
             Alu::Neg => llvm::BuildFNeg(ir.builder, a, unnamed()),
             Alu::Permute => self.permute(a, args[1], args[2]),
-            Alu::Dot4 { a_signed } => self.dot4(a_signed, a, args[1], args[2]),
+            Alu::Dot4 => self.dot4(a, args[1], args[2]),
             Alu::Widen => ir.cast(Opcode::ZExt, a, ir.int(64)),
             Alu::Narrow => ir.cast(Opcode::Trunc, a, ir.i32()),
             Alu::Bitcast => ir.bitcast(a, if ty == Type::F32 { ir.i32() } else { ir.f32() }),
@@ -125,21 +124,14 @@ impl<'c> Kernel<'_, 'c> {
         perm([high, low, selector])
     }
 
-    fn dot4(&self, a_signed: bool, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Val<'c> {
+    fn dot4(&self, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let (yes, no_clamp) = (ir.flag(true), ir.flag(false));
         if !self.arch.has_atom(crate::arch::AtomKind::Mma(MatrixUnit::Cdna3)) {
-            let args = [ir.flag(a_signed), a, yes, b, sum, no_clamp];
+            let args = [yes, a, yes, b, sum, no_clamp];
             return ir.call("llvm.amdgcn.sudot4", ir.i32(), &args);
         }
-        let signed = |a, sum| ir.call("llvm.amdgcn.sdot4", ir.i32(), &[a, b, sum, no_clamp]);
-        if a_signed {
-            return signed(a, sum);
-        }
-        // Flipping a byte's top bit takes 128 from it, and the second product gives that back.
-        let tops = ir.word(0x8080_8080);
-        let lowered = signed(ir.binary(Opcode::Xor, a, tops), sum);
-        ir.binary(Opcode::Sub, lowered, signed(tops, ir.word(0)))
+        ir.call("llvm.amdgcn.sdot4", ir.i32(), &[a, b, sum, no_clamp])
     }
 
     fn halves(&self, alu: Alu, args: &[Val<'c>]) -> Result<Val<'c>, Error> {

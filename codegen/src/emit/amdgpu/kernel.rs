@@ -2,7 +2,7 @@
 
 use super::internal;
 use super::ir::{Ir, unnamed};
-use super::llvm::Opcode::{Add, And, FAdd, LShr, Mul, PtrToInt, Shl, Xor};
+use super::llvm::Opcode::{Add, And, FAdd, LShr, Mul, Shl, Xor};
 use super::llvm::{self, Block, Ordering, Predicate, Ty, Val};
 use crate::{Arch, Error};
 use gemmc_bundle::{AMDGPU_GRID_WIDTH, ENTRY_POINT};
@@ -84,7 +84,7 @@ fn lanes(arch: &Arch) -> u32 {
 
 fn attributes(function: &Function, arch: &Arch) -> Vec<(String, String)> {
     let threads = function.threads;
-    let waves = function.resident_blocks * threads.div_ceil(lanes(arch));
+    let waves = function.blocks_per_sm * threads.div_ceil(lanes(arch));
     let settings = [
         ("amdgpu-flat-work-group-size", format!("{threads},{threads}")),
         ("amdgpu-waves-per-eu", waves.div_ceil(SIMDS_PER_PROCESSOR).clamp(1, 8).to_string()),
@@ -246,10 +246,6 @@ impl<'c> Kernel<'_, 'c> {
                 ir.call("llvm.amdgcn.readfirstlane.i32", ir.i32(), &[index])
             }
             Special::SubgroupSize => ir.word(lanes),
-            Special::AddressPhase(buffer) => {
-                let address = ir.cast(PtrToInt, self.params[buffer as usize], ir.i32());
-                ir.binary(And, address, ir.word(15))
-            }
         }
     }
 

@@ -96,7 +96,6 @@ pub enum Opcode {
     SIToFP = 36,
     FPTrunc = 37,
     FPExt = 38,
-    PtrToInt = 39,
     BitCast = 41,
 }
 

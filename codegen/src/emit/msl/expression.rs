@@ -28,9 +28,9 @@ static inline uint funnel_right(uint low, uint high, uint amount) {
 ";
 
 const DOT4: &str = "\
-// Adds the products of four bytes, `a`'s being of type `Bytes` and `b`'s signed.
-template <typename Bytes> static inline uint dot4(uint a, uint b, uint sum) {
-    const Bytes x = as_type<Bytes>(a);
+// Adds the products of four signed bytes.
+static inline uint dot4(uint a, uint b, uint sum) {
+    const char4 x = as_type<char4>(a);
     const char4 y = as_type<char4>(b);
     return sum + uint(x.x * y.x + x.y * y.y + x.z * y.z + x.w * y.w);
 }
@@ -132,9 +132,6 @@ pub(super) fn special(which: Special) -> Expr {
         Special::LaneIndex => "lane",
         Special::SubgroupIndex => "simdgroup",
         Special::SubgroupSize => "lanes",
-        Special::AddressPhase(buffer) => {
-            return Expr::atom(format!("uint(reinterpret_cast<ulong>(buffer{buffer}) & 15ul)"));
-        }
     })
 }
 
@@ -144,7 +141,7 @@ pub(super) fn helper(alu: Alu) -> Option<&'static str> {
         Alu::Permute => Some(PERMUTE),
         Alu::BitSelect => Some(BIT_SELECT),
         Alu::FunnelShr => Some(FUNNEL),
-        Alu::Dot4 { .. } => Some(DOT4),
+        Alu::Dot4 => Some(DOT4),
         _ => None,
     }
 }
@@ -173,7 +170,6 @@ pub(super) fn arithmetic(alu: Alu, ty: Type, args: &[Expr]) -> Option<Expr> {
             }
         }
         Alu::Neg => Expr::prefixed("-", &args[0]),
-        Alu::MinSigned => word(Expr::call("min", &signed())),
         Alu::MaxSigned => word(Expr::call("max", &signed())),
         Alu::ShrSigned => word(Expr::binary(&signed()[0], ">>", &args[1])),
         Alu::CompareSigned(how) => infix(comparison(how), &signed()),
@@ -241,8 +237,7 @@ fn function(alu: Alu, ty: Type) -> Option<&'static str> {
         (Alu::Permute, _) => "permute",
         (Alu::BitSelect, _) => "bit_select",
         (Alu::FunnelShr, _) => "funnel_right",
-        (Alu::Dot4 { a_signed: true }, _) => "dot4<char4>",
-        (Alu::Dot4 { a_signed: false }, _) => "dot4<uchar4>",
+        (Alu::Dot4, _) => "dot4",
         _ => return None,
     })
 }

@@ -1,6 +1,5 @@
 //! The instructions of sm_90a.
 
-use super::memory::{width, words};
 use super::subgroup::{input_type, matrix_form, sum_type};
 use super::{Class, Operand, Printer, list, vector};
 use gemmc_ir::{Alu, HopperOp, Op, SharedOperand, Space, Value, Wgmma};
@@ -35,7 +34,6 @@ impl Printer<'_> {
             HopperOp::NamedArrive => put!(self, "bar.arrive {}", list(args)),
             HopperOp::ClusterArrive => self.put("barrier.cluster.arrive.aligned"),
             HopperOp::ClusterWait => self.put("barrier.cluster.wait.aligned"),
-            HopperOp::StoreRemote => self.store_remote(values, args),
             HopperOp::BulkCopy { buffer, streamed } => self.bulk_copy(*buffer, *streamed, values),
             HopperOp::Prefetch { buffer } => {
                 put!(
@@ -84,16 +82,6 @@ impl Printer<'_> {
         self.place(&retry);
         put!(self, "mbarrier.try_wait.parity.shared.b64 {done}, [{barrier}], {parity}");
         put!(self, "@!{done} bra {retry}");
-    }
-
-    fn store_remote(&mut self, values: &[Value], args: &[Operand]) {
-        let (to, barrier) = (self.remote(values[0], args[2]), self.remote(values[1], args[2]));
-        let data = self.in_registers(&args[3..]);
-        let (width, data) = (width(4 * data.len() as u8), words(&data));
-        put!(
-            self,
-            "st.async.weak.shared::cluster.{COUNTS_BYTES}.{width} [{to}], {data}, [{barrier}]"
-        );
     }
 
     /// The qualifier and last operand that evict a copy's data from L2 first, or nothing.

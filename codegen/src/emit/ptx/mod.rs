@@ -36,7 +36,6 @@ pub(super) fn newer_version(function: &Function) -> Option<u32> {
     let mut version = None;
     function.for_each_inst(|inst| {
         version = version.max(match &inst.op {
-            Op::Hopper(HopperOp::StoreRemote) => Some(81),
             Op::Hopper(HopperOp::Wgmma(it)) if !it.a.is_float() && it.a != it.b => Some(84),
             Op::Mma(it) if matches!(it.a, Elem::E4M3 | Elem::E5M2) => Some(84),
             _ => None,
@@ -257,7 +256,7 @@ impl<'f> Printer<'f> {
     }
 
     fn module(self) -> String {
-        let Function { params, threads, cluster, resident_blocks, constants, .. } = self.function;
+        let Function { params, threads, cluster, blocks_per_sm, constants, .. } = self.function;
         let (major, minor) = (self.version / 10, self.version % 10);
         let mut text = format!(".version {major}.{minor}\n.target {}\n", self.arch.name);
         text += ".address_size 64\n\n";
@@ -277,7 +276,7 @@ impl<'f> Printer<'f> {
         };
         let params = params.iter().enumerate().map(declare).collect::<Vec<_>>().join(",\n");
         text += &format!("\n.visible .entry {ENTRY_POINT}(\n{params}\n)\n");
-        text += &format!(".maxntid {threads}, 1, 1\n.minnctapersm {resident_blocks}\n");
+        text += &format!(".maxntid {threads}, 1, 1\n.minnctapersm {blocks_per_sm}\n");
         if *cluster > 1 {
             text += &format!(".reqnctapercluster {cluster}, 1, 1\n");
         }
@@ -370,10 +369,6 @@ impl<'f> Printer<'f> {
                 put!(self, "shr.u32 {result}, {result}, 5");
                 // The broadcast lets ptxas keep what follows from it in uniform registers.
                 put!(self, "shfl.sync.idx.b32 {result}, {result}, 0, 31, -1");
-            }
-            Special::AddressPhase(buffer) => {
-                put!(self, "cvt.u32.u64 {result}, %base{buffer}");
-                put!(self, "and.b32 {result}, {result}, 15");
             }
         }
     }

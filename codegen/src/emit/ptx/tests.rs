@@ -81,7 +81,7 @@ fn signatures() -> Vec<(Alu, Vec<Type>)> {
     for ty in [Bool, Word, Wide, F32] {
         add(&[Select], &[Bool, ty, ty]);
     }
-    add(&[Add, Sub, Mul, Div, Rem, Min, Max, MinSigned, MaxSigned], &[Word; 2]);
+    add(&[Add, Sub, Mul, Div, Rem, Min, Max, MaxSigned], &[Word; 2]);
     add(&[And, Or, Xor, Shl, Shr, ShrSigned], &[Word; 2]);
     add(&[Add, Sub, Mul], &[Wide; 2]);
     add(&[Shl, Shr], &[Wide, Word]);
@@ -89,7 +89,7 @@ fn signatures() -> Vec<(Alu, Vec<Type>)> {
     add(&[Add, Sub, Mul, Div, DivExact, Min, Max], &[F32; 2]);
     add(&[PackFp8(Elem::E4M3), PackFp8(Elem::E5M2)], &[F32; 2]);
     add(&[BitSelect, AndOr, Permute, FunnelShr], &[Word; 3]);
-    add(&[false, true].map(|a_signed| Dot4 { a_signed }), &[Word; 3]);
+    add(&[Dot4], &[Word; 3]);
     add(&[Popcount, UnsignedToFloat, SignedToFloat, E4m3ToHalves], &[Word]);
     add(&[FloatToSigned, Abs, Neg, Sqrt, Exp2, Log2], &[F32]);
     add(&[Fma], &[F32; 3]);
@@ -147,7 +147,6 @@ fn memory_and_control_assemble() {
         }
         let specials = [Special::BlockIndex, Special::LaneIndex, Special::SubgroupIndex];
         keep(&b, &specials.map(|which| b.special(which)));
-        keep(&b, &[b.special(Special::AddressPhase(BUFFER))]);
         for op in [Op::SubgroupBarrier, Op::DeviceFence, Op::ReleaseNext] {
             b.effect(op, &[]);
         }
@@ -210,7 +209,6 @@ fn hopper_operations_assemble() {
     for op in [NamedArrive, NamedBarrier] {
         run(op, &[one, b.word(128)]);
     }
-    run(StoreRemote, &[at, at, one, word, word]);
     run(StoreMatrix { transposed: true }, &[at, word, one]);
     run(BulkCopy { buffer: BUFFER, streamed: true }, &[at, b.wide(16), word, at]);
     run(TensorLoad { map, multicast: true, streamed: true }, &[at, at, word, one, b.word(3)]);

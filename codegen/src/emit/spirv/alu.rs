@@ -10,7 +10,7 @@ use rspirv::spirv::{Capability, Decoration, GlslStd450Op as Glsl, Op, PackedVect
 pub fn is_lacking(alu: Alu, last: Option<u64>, has_halves: bool) -> bool {
     let moves_half = |pair: u64| matches!(pair & 0x77, 0x10 | 0x32 | 0x54 | 0x76);
     match alu {
-        Alu::Dot4 { .. } | Alu::AndOr => false,
+        Alu::Dot4 | Alu::AndOr => false,
         Alu::Permute => {
             !(has_halves && last.is_some_and(|it| moves_half(it) && moves_half(it >> 8)))
         }
@@ -53,13 +53,12 @@ pub fn emit(m: &Module, alu: Alu, input: Type, output: Type, args: &[Id]) -> Res
         Alu::AndOr => {
             m.integer(Op::BitwiseOr, m.integer(Op::BitwiseAnd, args[0], args[1]), args[2])
         }
-        Alu::Dot4 { a_signed } => {
+        Alu::Dot4 => {
             m.extend("SPV_KHR_integer_dot_product");
             m.require(Capability::DotProduct);
             m.require(Capability::DotProductInput4x8BitPacked);
-            let op = if a_signed { Op::SDot } else { Op::SUDot };
             let format = PackedVectorFormat::PackedVectorFormat4x8Bit;
-            m.integer(Op::IAdd, m.inst(op, ty, operands![args[1], args[0], format]), args[2])
+            m.integer(Op::IAdd, m.inst(Op::SDot, ty, operands![args[1], args[0], format]), args[2])
         }
         Alu::UnpackHalf { high, .. } => {
             let lane =
@@ -130,7 +129,6 @@ fn extended_op(alu: Alu, input: Type) -> Option<Glsl> {
         (Alu::Max, Type::F32) => Glsl::NMax,
         (Alu::Min, _) => Glsl::UMin,
         (Alu::Max, _) => Glsl::UMax,
-        (Alu::MinSigned, _) => Glsl::SMin,
         (Alu::MaxSigned, _) => Glsl::SMax,
         (Alu::Fma, _) => Glsl::Fma,
         (Alu::Abs, _) => Glsl::FAbs,

@@ -21,7 +21,7 @@ pub fn features(function: &Function) -> Vec<Feature> {
         Op::Alu(Alu::PairAdd(Half::F16) | Alu::PairMul(Half::F16) | Alu::PairFma(Half::F16)) => {
             need(Feature::HalfArithmetic);
         }
-        Op::Alu(Alu::Dot4 { .. }) => need(Feature::IntegerDot),
+        Op::Alu(Alu::Dot4) => need(Feature::IntegerDot),
         Op::Special(Special::LaneIndex | Special::SubgroupIndex | Special::SubgroupSize)
         | Op::Shuffle(_)
         | Op::SubgroupSum

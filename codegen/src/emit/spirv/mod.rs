@@ -208,9 +208,6 @@ impl<'a> Emitter<'a> {
             Special::LaneIndex => self.builtin(BuiltIn::SubgroupLocalInvocationId, 1),
             Special::SubgroupIndex => self.builtin(BuiltIn::SubgroupId, 1),
             Special::SubgroupSize => self.subgroup_size.unwrap_or_default(),
-            Special::AddressPhase(buffer) => {
-                m.integer(spirv::Op::BitwiseAnd, self.buffer_start(buffer), m.word(15))
-            }
         }
     }
 

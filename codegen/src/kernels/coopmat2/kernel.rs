@@ -1,6 +1,7 @@
 //! The launch that multiplies.
 
-use gemmc_bundle::{Check, Step};
+use crate::lower::Step;
+use gemmc_bundle::Check;
 use gemmc_element::Elem;
 use gemmc_ir::{FragmentOp, FragmentRole, FragmentType, Op, Value};
 

@@ -5,7 +5,8 @@
 
 mod kernel;
 
-use gemmc_bundle::{Check, Formula, Geometry, Numerics, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::{Check, Formula, Geometry, Numerics};
 use gemmc_dsl::model::Knobs;
 use gemmc_element::Elem;
 use gemmc_ir::Half;

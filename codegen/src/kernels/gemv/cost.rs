@@ -27,7 +27,7 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let memory = bytes * (problem.m().ceil_div(shape.tokens) + 3) / (4 * rates.memory_bytes);
 
     let share = block.grid.tiles().ceil_div(sm_count());
-    let waves = share.ceil_div(resident_blocks(plan, block));
+    let waves = share.ceil_div(blocks_per_sm(plan, block));
     let step = &waves * STEP_LATENCY + share * step_instructions(plan) / rates.lane_instructions;
     let steps = problem.k().ceil_div(shape.step_depth()) * step + waves * WAVE;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
@@ -37,7 +37,7 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
         + LATE_FETCH * u32::from(problem.arch.has.dependent_launch)
 }
 
-fn resident_blocks(plan: &SimtPlan, block: &Block) -> u32 {
+fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
     let (arch, shape) = (plan.problem.arch, plan.shape);
     let shared = if arch.has.optional_features {
         arch.tuning.sm_shared_bytes

@@ -1,6 +1,7 @@
 //! The program of one block: the loop along K, and the epilogue.
 
-use gemmc_bundle::{Check, Step};
+use crate::lower::Step;
+use gemmc_bundle::Check;
 use gemmc_ir::Value;
 
 use crate::decode::Matrix;

@@ -8,7 +8,8 @@ mod cost;
 mod kernel;
 mod menu;
 
-use gemmc_bundle::{Geometry, Numerics, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::{Geometry, Numerics};
 use gemmc_dsl::model::Knobs;
 
 use crate::Error;

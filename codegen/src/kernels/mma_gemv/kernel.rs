@@ -4,7 +4,8 @@
 //! adding to partial sums of its own. Then the block adds those up and runs the epilogue. One more
 //! warp produces, copying weights from before the previous launch has ended.
 
-use gemmc_bundle::{Formula, Step};
+use crate::lower::Step;
+use gemmc_bundle::Formula;
 use gemmc_ir::{Builder, HopperOp, Value};
 
 use super::plan::Plan;
@@ -64,7 +65,7 @@ struct Job {
 pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
     let launch = &Launch::new(&it.problem, WARP_SIZE * (shape.warps + u32::from(plan.is_staged())));
     let (b, mma) = (&launch.b, SkinnyMma { launch, operands: it, shape, k_order: &plan.k_order });
-    b.configure(|function| function.resident_blocks = shape.resident_blocks(it));
+    b.configure(|function| function.blocks_per_sm = shape.blocks_per_sm(it));
     launch.release_next();
     let (arena, zeros) =
         (b.allocate_shared(plan.arena_bytes, BANKS_BYTES), ActivationSlab::zeros(&mma));

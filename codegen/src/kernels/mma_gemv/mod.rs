@@ -11,7 +11,8 @@ mod plan;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use gemmc_bundle::{Formula, Geometry, Numerics, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::{Formula, Geometry, Numerics};
 use gemmc_dsl::model::{Knobs, Unit};
 
 use crate::Error;
@@ -187,5 +188,5 @@ fn numerics(it: &SkinnyOperands, plan: &Plan) -> Numerics {
         Scaling::Weights => (analysis.half_numerics(it.half), 8 * steps.sum::<u32>()),
         sums => (analysis.code_numerics(it.half), 16 / sums.groups() * steps.max().unwrap_or(1)),
     };
-    Numerics { truncated_sum_bits: Some(24), drain_depth: Some(depth), ..rounded }
+    Numerics { truncated_sum_bits: Some(24), promotion_depth: Some(depth), ..rounded }
 }

@@ -53,7 +53,7 @@ impl Plan {
             .next_multiple_of(BANKS_BYTES)
             + row.pitch;
         // On Hopper the other block is the next launch's, whose copies start while this one runs.
-        let blocks_per_sm = shape.resident_blocks(it);
+        let blocks_per_sm = shape.blocks_per_sm(it);
         // A launch that prepares the activations comes between the two, and needs a place as well.
         let between = if problem.reserved.is_some() { DRIVER_SHARED_BYTES } else { 0 };
         let own_bytes = problem.arch.shared_bytes_among(blocks_per_sm) - between;

@@ -1,7 +1,7 @@
 //! The kernel: a block stages k-tiles of both operands in shared memory while its warps multiply
 //! the one before, and then takes its accumulators through shared memory to the epilogue.
 
-use gemmc_bundle::Step;
+use crate::lower::Step;
 use gemmc_ir::{Builder, Value, Var};
 
 use super::plan::Plan;
@@ -24,7 +24,7 @@ pub fn lower(plan: &Plan) -> Step {
     let launch = Launch::new(plan.problem, plan.tiling.threads());
     let (b, atom) = (&launch.b, &plan.tiling.method.atom);
     b.configure(|function| {
-        function.resident_blocks = plan.blocks_per_sm().min(2);
+        function.blocks_per_sm = plan.blocks_per_sm().min(2);
         if atom.kind == AtomKind::Cooperative {
             function.subgroup_size = Some(atom.lanes);
         }

@@ -6,7 +6,8 @@ mod kernel;
 mod menu;
 mod plan;
 
-use gemmc_bundle::{Check, Geometry, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::{Check, Geometry};
 use gemmc_dsl::model::{Knobs, Unit};
 
 use crate::Error;

@@ -1,6 +1,7 @@
 //! The kernel: warps load both operands' fragments straight from the workspace, a group at a time.
 
-use gemmc_bundle::{Check, Step};
+use crate::lower::Step;
+use gemmc_bundle::Check;
 use gemmc_ir::{Half, Var};
 
 use crate::arch::AtomKind;

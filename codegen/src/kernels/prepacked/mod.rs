@@ -6,7 +6,8 @@
 
 mod kernel;
 
-use gemmc_bundle::{Check, Formula, Geometry, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::{Check, Formula, Geometry};
 use gemmc_dsl::model::Knobs;
 
 use crate::arch::AtomKind;

@@ -39,7 +39,7 @@ struct Block<'a> {
 pub fn build(launch: &Launch, plan: &Plan, scheduler: &Persistent, fix_up: Option<&FixUp>) {
     let (b, layout, shape) = (&launch.b, &plan.layout, &plan.layout.shape);
     b.configure(|function| {
-        (function.cluster, function.resident_blocks) = (shape.cluster, shape.blocks_per_sm);
+        (function.cluster, function.blocks_per_sm) = (shape.cluster, shape.blocks_per_sm);
         function.shared_bytes = plan.shared_bytes;
     });
     launch.release_next();

@@ -5,7 +5,8 @@ mod cost;
 mod kernel;
 mod plan;
 
-use gemmc_bundle::{Geometry, Variant};
+use crate::lower::Variant;
+use gemmc_bundle::Geometry;
 use gemmc_dsl::model::{Knobs, Unit};
 
 use crate::arch::AtomKind;

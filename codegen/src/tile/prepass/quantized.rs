@@ -1,6 +1,7 @@
 //! The launch that quantizes an operand, and the ways in which it lays out what it makes.
 
-use gemmc_bundle::{Arg, Formula, Step};
+use crate::lower::Step;
+use gemmc_bundle::{Arg, Formula};
 use gemmc_dsl::model::{Conversion, DimId};
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Alu, Builder, Half, Op, Space, Special, Type, Value};
@@ -232,7 +233,7 @@ fn sum_of_codes(b: &Builder, elem: Elem, words: &[Value]) -> Value {
         });
         return codes.fold(b.float(0.0), |sum, code| b.add(sum, code));
     }
-    let add = |sum, &word| b.alu(Alu::Dot4 { a_signed: true }, &[word, b.word(0x0101_0101), sum]);
+    let add = |sum, &word| b.alu(Alu::Dot4, &[word, b.word(0x0101_0101), sum]);
     b.alu(Alu::SignedToFloat, &[words.iter().fold(b.word(0), add)])
 }
 

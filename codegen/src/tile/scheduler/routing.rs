@@ -4,7 +4,8 @@
 //! depends only on the dimensions, so the product can be captured in a graph; the spare ones are
 //! empty. Ids out of range make one more group, whose sums the epilogue replaces by zeros.
 
-use gemmc_bundle::{Check, Formula, Step};
+use crate::lower::Step;
+use gemmc_bundle::{Check, Formula};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Access, Op, Space, Special, Type, Value};
 

@@ -1,7 +1,8 @@
 //! Split-K: partial sums meet in the workspace and are added in a fixed order, by the last block
 //! to arrive or by a second launch. Nothing ever waits for another block.
 
-use gemmc_bundle::{COUNTER_BYTES, Check, Formula, Step};
+use crate::lower::Step;
+use gemmc_bundle::{COUNTER_BYTES, Check, Formula};
 use gemmc_ir::{Access, Caching, Op, Space, Special, Type, Value};
 
 use super::work::{TileGrid, WorkTile};

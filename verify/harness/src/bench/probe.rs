@@ -159,7 +159,7 @@ fn compile(arch: &'static Arch, threads: u32, overlaps: bool) -> Result<bundle::
         let args = [
             Arg::U32(blocks.clone()),
             buffer(Tensor::Param(0)),
-            buffer(Tensor::Result),
+            buffer(Tensor::Result(0)),
             Arg::U32(vectors.clone()),
         ];
         let step = Step {
@@ -184,11 +184,10 @@ fn compile(arch: &'static Arch, threads: u32, overlaps: bool) -> Result<bundle::
             storage,
             dims: vec![0],
             is_const: true,
+            is_mut: false,
             may_alias_result: false,
         }],
-        result_elem: Elem::F32,
-        result_dims: vec![1],
-        summed: 0,
+        results: vec![bundle::Output { name: "out".into(), elem: Elem::F32, dims: vec![1] }],
         checks: Vec::new(),
     };
     let build =

@@ -186,7 +186,7 @@ impl<'s> Original<'s> {
         let checks = self.variant.needs.iter().chain(&signature.checks);
         let mut needs: Vec<_> = checks.flat_map(|check| conjuncts(&check.holds)).collect();
         // Nothing is launched for an empty result.
-        needs.extend(signature.result_dims.iter().map(|&dim| Formula::from(Input::Dim(dim))));
+        needs.extend(signature.results[0].dims.iter().map(|&dim| Formula::from(Input::Dim(dim))));
         alive(all).for_each(|Planted { step, site, fate, .. }| {
             let args = &self.variant.steps[*step].args;
             if let Some(reason) = proof::prove(&self.functions[*step], site, args, &needs) {

@@ -31,14 +31,14 @@ fn free_host_memory() -> Option<u64> {
 
 /// The shape of a launch's result.
 pub fn result_shape(signature: &Signature, dims: &[u64]) -> Vec<u64> {
-    signature.result_dims.iter().map(|&dim| dims[dim as usize]).collect()
+    signature.results[0].dims.iter().map(|&dim| dims[dim as usize]).collect()
 }
 
 /// Launches a loaded variant on contiguous copies of `inputs`, and gives the result's bytes.
 pub fn launch(kernel: &Kernel, variant: usize, inputs: &Inputs) -> Result<Vec<u8>> {
     let (device, signature) = (kernel.device(), kernel.signature());
     let shape = result_shape(signature, &inputs.dims);
-    let bytes = elements(&shape).saturating_mul(signature.result_elem.bytes().into());
+    let bytes = elements(&shape).saturating_mul(signature.results[0].elem.bytes().into());
     if bytes > MAX_RESULT_BYTES {
         return refuse(format!(
             "a result of shape {shape:?} is past the limit of {} GiB",

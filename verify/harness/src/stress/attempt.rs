@@ -177,7 +177,7 @@ impl<'a> Attempt<'a> {
         let chooser = gemmc_runtime::Chooser { signature: &signature, build: &build, device };
         if !is_simulator(&self.device.device) && chooser.unsupported(&build.variants[0]).is_none() {
             let arch = self.device.arch()?;
-            let programs = gemmc_build::programs_of(&mut build, |_| true);
+            let programs = build.programs_mut(|_| true);
             let compiler = suited_to(std::slice::from_ref(&self.device), Compiler::default());
             compiler.emit(programs.map(|program| (arch, program)).collect())?;
         }

@@ -119,7 +119,7 @@ impl Placement {
     pub(super) fn input(&self, kernel: &Kernel) -> impl Fn(Input) -> i64 {
         let index = |tensor| match tensor {
             Tensor::Param(param) => param as usize,
-            Tensor::Result => kernel.params.len(),
+            Tensor::Result(_) => kernel.params.len(),
         };
         move |input| match input {
             Input::Dim(dim) => self.dims[dim as usize] as i64,

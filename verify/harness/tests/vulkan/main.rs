@@ -77,9 +77,7 @@ impl Loaded {
             name: "test".into(),
             dims: Vec::new(),
             params: Vec::new(),
-            result_elem: gemmc_element::Elem::F32,
-            result_dims: Vec::new(),
-            summed: 0,
+            results: Vec::new(),
             checks: Vec::new(),
         };
         let launch =

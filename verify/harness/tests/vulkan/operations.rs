@@ -76,7 +76,7 @@ fn baseline_arithmetic_is_exact() {
     let mut cases = conversions();
     let comparisons = [Comparison::Eq, Comparison::Ne, Comparison::Lt, Comparison::Le];
     let both = [Add, Sub, Mul, Min, Max].into_iter().chain(comparisons.map(Compare));
-    let integer = [Div, Rem, MinSigned, MaxSigned, And, Or, Xor, Shl, Shr, ShrSigned];
+    let integer = [Div, Rem, MaxSigned, And, Or, Xor, Shl, Shr, ShrSigned];
     let integer = both.clone().chain(integer).chain(comparisons.map(CompareSigned));
     let word = Elem::UInt(32);
     cases.extend(integer.map(|alu| (alu, Type::Word, 2, word)));
@@ -98,7 +98,7 @@ fn f16_arithmetic_is_exact() {
 #[test]
 #[ignore = "needs a Vulkan driver with integer dot products"]
 fn integer_dot_products_are_exact() {
-    let dots = [false, true].map(|a_signed| (Alu::Dot4 { a_signed }, Type::Word, 3, Elem::Int(32)));
+    let dots = [(Alu::Dot4, Type::Word, 3, Elem::Int(32))];
     check_arithmetic(&open_with(Feature::IntegerDot), &dots);
 }
 

@@ -15,10 +15,10 @@ fn operations() -> Vec<(Alu, Type, usize)> {
     let mut all = Vec::new();
     let mut add = |ty, count, alus: &[Alu]| all.extend(alus.iter().map(|&alu| (alu, ty, count)));
     add(Word, 1, &[Popcount, UnsignedToFloat, SignedToFloat, E4m3ToHalves]);
-    add(Word, 2, &[Add, Sub, Mul, Div, Rem, Min, Max, MinSigned, MaxSigned, And, Or, Xor]);
+    add(Word, 2, &[Add, Sub, Mul, Div, Rem, Min, Max, MaxSigned, And, Or, Xor]);
     add(Word, 2, &[Shl, Shr, ShrSigned]);
     add(Word, 3, &[BitSelect, AndOr, Permute, FunnelShr]);
-    add(Word, 3, &[Dot4 { a_signed: false }, Dot4 { a_signed: true }]);
+    add(Word, 3, &[Dot4]);
     add(F32, 1, &[FloatToSigned, Abs, Neg, Sqrt, Exp2, Log2]);
     add(F32, 2, &[Add, Sub, Mul, Div, DivExact, Min, Max]);
     add(F32, 2, &[PackFp8(Elem::E4M3), PackFp8(Elem::E5M2)]);

@@ -70,7 +70,6 @@ fn every_width_moves_through_every_space(target: Target) {
         b.inst(Op::AtomicAdd(Space::Shared), &[b.word(counter), thread], &[Type::Word]);
         b.effect(Op::Barrier { global: false }, &[]);
         results.extend(b.load(access(Space::Shared, counter, 4), b.word(0)));
-        results.push(b.special(Special::AddressPhase(1)));
         assert_agrees(&device, arch, finish(b, &results), 2, &random_words(516));
     }
 }

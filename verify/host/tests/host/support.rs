@@ -81,15 +81,14 @@ pub fn package(function: &Function, arch: &Arch, blocks: u32) -> bundle::Kernel 
         storage: Storage::Dense(elem),
         dims,
         is_const: false,
+        is_mut: false,
         may_alias_result: false,
     };
     let signature = bundle::Signature {
         name: "test".into(),
         dims: vec!["I".into(), "O".into()],
         params: vec![param("input", Elem::F32, vec![0]), param("scalar", Elem::F32, vec![])],
-        result_elem: Elem::F32,
-        result_dims: vec![1],
-        summed: 0,
+        results: vec![bundle::Output { name: "out".into(), elem: Elem::F32, dims: vec![1] }],
         checks: Vec::new(),
     };
     let code = gemmc_codegen::emit(function, arch).unwrap();
@@ -104,7 +103,7 @@ pub fn package(function: &Function, arch: &Arch, blocks: u32) -> bundle::Kernel 
             Arg::U32(blocks.into()),
             Arg::Buffer { tensor: Tensor::Param(0), buffer: 0 },
             Arg::Scalar(1),
-            Arg::Buffer { tensor: Tensor::Result, buffer: 0 },
+            Arg::Buffer { tensor: Tensor::Result(0), buffer: 0 },
             Arg::Wide(Formula::from(WIDE as i64)),
         ],
     };

@@ -127,10 +127,10 @@ impl Sum {
     }
 
     fn sum_error(&self, rules: &Rules, arithmetic: &Arithmetic, operands_are_exact: bool) -> f64 {
-        let Numerics { truncated_sum_bits, drain_depth, .. } = arithmetic.numerics;
+        let Numerics { truncated_sum_bits, promotion_depth, .. } = arithmetic.numerics;
         let bits = truncated_sum_bits.map_or(F32_BITS, |bits| bits.min(F32_BITS));
         let grain = self.rows[0].grain + self.rows[1].grain;
-        let drained = drain_depth.map_or(rules.depth, |depth| rules.depth.min(depth.into()));
+        let drained = promotion_depth.map_or(rules.depth, |depth| rules.depth.min(depth.into()));
         // No partial sum between two promotions to `f32` is greater than this.
         let partial = self.magnitude.min(drained as f64 * self.rows[0].peak * self.rows[1].peak);
         let fits = |size: f64, bits: u32| size < 2f64.powi(grain + bits as i32);

@@ -68,7 +68,7 @@ pub fn of(alu: Alu, ty: Type) -> PoisonLoop {
             if a.poison & 1 == 0 { chosen } else { b.poison | c.poison | b.bits ^ c.bits }
         }),
         (Popcount, _) => lanewise!(|a, _, _| below(a, 32)),
-        (Dot4 { .. }, _) => lanewise!(|a, b, c| {
+        (Dot4, _) => lanewise!(|a, b, c| {
             let counts = bytes(a.poison) & bytes(b.most()) | bytes(b.poison) & bytes(a.most());
             all_if(counts | c.poison != 0)
         }),

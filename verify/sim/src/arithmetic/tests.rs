@@ -10,10 +10,10 @@ fn operations() -> Vec<(Alu, Type, usize)> {
     let mut all = Vec::new();
     let mut add = |ty, count, alus: &[Alu]| all.extend(alus.iter().map(|&alu| (alu, ty, count)));
     add(Word, 1, &[Popcount, UnsignedToFloat, SignedToFloat, E4m3ToHalves]);
-    add(Word, 2, &[Add, Sub, Mul, Div, Rem, Min, Max, MinSigned, MaxSigned, And, Or, Xor]);
+    add(Word, 2, &[Add, Sub, Mul, Div, Rem, Min, Max, MaxSigned, And, Or, Xor]);
     add(Word, 2, &[Shl, Shr, ShrSigned]);
     add(Word, 3, &[Select, BitSelect, AndOr, Permute, FunnelShr]);
-    add(Word, 3, &[Dot4 { a_signed: false }, Dot4 { a_signed: true }]);
+    add(Word, 3, &[Dot4]);
     add(F32, 1, &[FloatToSigned, Abs, Neg, Sqrt, Exp2, Log2]);
     add(
         F32,
@@ -110,7 +110,7 @@ fn discarded_garbage_leaves_no_poison() {
         (Alu::Mul, Word, [(3, 3), (4, 0), (0, 0)], 12),
         (Alu::Permute, Word, [top, nan, (0x2100, 0)], 0),
         (Alu::Select, Word, [(0, 0), nan, (1, 0)], 0),
-        (Alu::Dot4 { a_signed: true }, Word, [top, (0x7f7f, 0), (0, 0)], 0),
+        (Alu::Dot4, Word, [top, (0x7f7f, 0), (0, 0)], 0),
         (Alu::Mul, F32, [(one, !0), (0, 0), (0, 0)], 0),
         (Alu::Mul, F32, [nan, (0, 0), (0, 0)], !0),
         (Alu::PairAdd(Half::F16), Word, [top, (0, 0), (0, 0)], 0xffff_0000),

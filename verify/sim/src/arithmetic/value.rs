@@ -86,7 +86,6 @@ pub fn of(alu: Alu, ty: Type) -> ValueLoop {
         (Rem, _) => evaluated!(Rem, Word),
         (Min, _) => evaluated!(Min, Word),
         (Max, _) => evaluated!(Max, Word),
-        (MinSigned, _) => evaluated!(MinSigned, Word),
         (MaxSigned, _) => evaluated!(MaxSigned, Word),
         (And, _) => evaluated!(And, Word),
         (Or, _) => evaluated!(Or, Word),
@@ -102,8 +101,7 @@ pub fn of(alu: Alu, ty: Type) -> ValueLoop {
         (Permute, _) => lanewise!(|a, b, c| permute(a, b, c)),
         (FunnelShr, _) => lanewise!(|a, b, c| funnel_right(a, b, c)),
         (Popcount, _) => evaluated!(Popcount, Word),
-        (Dot4 { a_signed: true }, _) => lanewise!(|a, b, c| dot4(a, b, true).wrapping_add(c)),
-        (Dot4 { a_signed: false }, _) => lanewise!(|a, b, c| dot4(a, b, false).wrapping_add(c)),
+        (Dot4, _) => lanewise!(|a, b, c| dot4(a, b).wrapping_add(c)),
         (Widen | Narrow | Bitcast, _) => of_limb(Limb::Copy),
         (UnsignedToFloat, _) => evaluated!(UnsignedToFloat, Word),
         (SignedToFloat, _) => evaluated!(SignedToFloat, Word),
@@ -156,10 +154,7 @@ fn pack_fp8(elem: Elem, low: u32, high: u32) -> u32 {
 }
 
 #[inline(always)]
-fn dot4(a: u32, b: u32, a_signed: bool) -> u32 {
-    let product = |left: u32| {
-        let a = if a_signed { (a << left) as i32 >> 24 } else { (a << left >> 24) as i32 };
-        a * ((b << left) as i32 >> 24)
-    };
+fn dot4(a: u32, b: u32) -> u32 {
+    let product = |left: u32| ((a << left) as i32 >> 24) * ((b << left) as i32 >> 24);
     (product(0) + product(8) + product(16) + product(24)) as u32
 }

@@ -71,20 +71,6 @@ impl Machine<'_> {
         Ok(())
     }
 
-    pub(super) fn store_remote(&mut self, subgroup: &mut Subgroup, call: &Call) -> Outcome {
-        let (words, bytes) = (&call.args[3..], 4 * (call.args.len() - 3));
-        for lane in lanes(subgroup.mask) {
-            let word = |index: usize| subgroup.regs.defined(call.args[index], lane);
-            let (to, offset, rank) = (word(0)?.into(), word(1)?, word(2)? as usize);
-            let barrier = Target { rank, offset, lane };
-            let written = self.deliver(subgroup, call, barrier, Kind::Copy, bytes as u64)?;
-            let mut target = self.shared.port(rank, &subgroup.agent, written, call);
-            target.check_alignment(to, bytes, lane)?;
-            target.write(to, bytes, lane, subgroup.regs.gather(words, lane))?;
-        }
-        Ok(())
-    }
-
     pub(super) fn tensor_load(
         &mut self,
         subgroup: &mut Subgroup,

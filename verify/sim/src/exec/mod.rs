@@ -257,7 +257,6 @@ impl Machine<'_> {
             ClusterArrive => self.cluster_arrive(subgroup)?,
             ClusterWait => return subgroup.cluster_wait(),
             BulkCopy { buffer, .. } => self.bulk_copy(subgroup, call, buffer)?,
-            StoreRemote => self.store_remote(subgroup, call)?,
             TensorLoad { map, multicast, .. } => {
                 self.tensor_load(subgroup, call, map, multicast)?
             }

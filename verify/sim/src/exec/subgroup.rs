@@ -53,7 +53,6 @@ impl Subgroup {
                 Preset::Special(Special::LaneIndex) => (0, 1),
                 Preset::Special(Special::SubgroupIndex) => (start / lanes, 0),
                 Preset::Special(Special::SubgroupSize) => (lanes, 0),
-                Preset::Special(Special::AddressPhase(at)) => (scalar(launch, at) as u32 & 15, 0),
                 Preset::Special(Special::BlockIndex) | Preset::Variable => continue,
             };
             (0..).zip(regs.values_mut(reg)).for_each(|(lane, value)| *value = first + lane * step);

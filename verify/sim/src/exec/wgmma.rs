@@ -50,7 +50,7 @@ pub struct Warpgroup {
 
 impl Warpgroup {
     pub fn new(program: &Program) -> Warpgroup {
-        let share = PROCESSOR_REGISTERS / program.threads / program.resident_blocks;
+        let share = PROCESSOR_REGISTERS / program.threads / program.blocks_per_sm;
         let guards = vec![Guard::default(); program.guards];
         Warpgroup { guards, registers: (share / 8 * 8).min(256), ..Warpgroup::default() }
     }

@@ -24,7 +24,7 @@ impl Event {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Plain,
-    /// `AsyncCopy` or `StoreRemote`.
+    /// An `AsyncCopy`.
     Copy,
     AsyncProxy,
     /// The `turn`th addition to a word.

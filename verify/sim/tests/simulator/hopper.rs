@@ -144,26 +144,19 @@ fn a_tensor_store_needs_a_proxy_fence_and_a_wait() {
 }
 
 #[test]
-fn remote_stores_and_copies_can_signal_a_barrier() {
+fn copies_can_signal_a_barrier() {
     let program = |planted: &str| {
         let k = Kernel::new(32, Some(32));
-        k.configure(|function| function.cluster = 2);
         let (thread, at) = (k.thread(), k.mul(k.thread(), 4));
-        k.in_thread(0, || {
-            k.on(BarrierInit, &[FULL, 33]);
-            k.on(FenceBarrierInit, &[]);
-            k.on(BarrierArriveExpect, &[FULL, 128]);
-        });
-        k.cluster_barrier();
-        k.hopper(StoreRemote, &[at, k.word(FULL), k.xor(k.block(), 1), k.block()]);
+        k.in_thread(0, || k.on(BarrierInit, &[FULL, 32]));
+        k.barrier();
         k.effect(Op::AsyncCopy { buffer: 1, bytes: 4 }, &[k.add(at, 128), k.widen(at), k.word(4)]);
         k.on(if planted == "a plain arrival" { BarrierArrive } else { AsyncCopyArrive }, &[FULL]);
         k.on(BarrierWait, &[FULL, 0]);
-        let sum = k.add(k.read(Shared, thread), k.read(Shared, k.xor(thread, 33)));
-        k.write(OUTPUT, k.add(k.mul(k.block(), 32), thread), sum);
-        k.run(2, &counting(32), 64)
+        k.write(OUTPUT, thread, k.read(Shared, k.xor(thread, 33)));
+        k.run(1, &counting(32), 32)
     };
-    let wanted = (0..64).map(|at| ((at % 32) ^ 1) + 1 - at / 32).collect();
+    let wanted = (0..32).map(|at| at ^ 1).collect();
     check(program, wanted, &[("a plain arrival", Unawaited)]);
 }
 

@@ -110,7 +110,7 @@ impl BlockFeed {
         let MmaAtom { elem, sum_bits, .. } = self.atom;
         let mut numerics = Numerics {
             truncated_sum_bits: sum_bits,
-            drain_depth: sum_bits.and(self.group),
+            promotion_depth: sum_bits.and(self.group),
             ..Numerics::default()
         };
         let Some(half) = Half::of(elem).filter(|_| self.group.is_none()) else { return numerics };

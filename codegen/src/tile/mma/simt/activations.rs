@@ -315,7 +315,7 @@ impl<'p> ActivationTile<'p> {
 
 /// The sum of the products of signed bytes.
 pub fn dot_bytes(b: &Builder, x: &[Value], y: &[Value]) -> Value {
-    let dot = |sum, (&x, &y)| b.alu(Alu::Dot4 { a_signed: true }, &[x, y, sum]);
+    let dot = |sum, (&x, &y)| b.alu(Alu::Dot4, &[x, y, sum]);
     x.iter().zip(y).fold(b.word(0), dot)
 }
 

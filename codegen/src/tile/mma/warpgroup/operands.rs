@@ -167,7 +167,7 @@ impl WarpgroupOperands {
             self.offsets_depth.map_or(bits, |_| Some(bits.unwrap_or(22).min(22)));
         Numerics {
             truncated_sum_bits,
-            drain_depth: self.promotion,
+            promotion_depth: self.promotion,
             ..self.feed.numerics(&self.a_operands)
         }
     }

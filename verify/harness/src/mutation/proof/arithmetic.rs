@@ -87,9 +87,7 @@ impl Arithmetic {
                 rest
             }
             Alu::Min | Alu::Max => extreme(it, alu == Alu::Min, a, b),
-            Alu::MinSigned | Alu::MaxSigned => {
-                biased(&extreme(it, alu == Alu::MinSigned, &biased(a), &biased(b)))
-            }
+            Alu::MaxSigned => biased(&extreme(it, false, &biased(a), &biased(b))),
             Alu::And => it.bitwise(a, b, Circuit::and),
             Alu::Or => it.bitwise(a, b, Circuit::or),
             Alu::Xor => it.bitwise(a, b, Circuit::xor),

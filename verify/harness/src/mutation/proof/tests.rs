@@ -20,7 +20,7 @@ fn circuits_compute_what_the_ir_and_formulas_do() {
     use Alu::*;
     let (rng, mut it) = (&mut fastrand::Rng::with_seed(0), Arithmetic::new());
     let orders = [Comparison::Eq, Comparison::Ne, Comparison::Lt, Comparison::Le];
-    let plain = [Add, Sub, Mul, Min, Max, MinSigned, MaxSigned, And, Or, Xor, BitSelect, AndOr];
+    let plain = [Add, Sub, Mul, Min, Max, MaxSigned, And, Or, Xor, BitSelect, AndOr];
     let all = [&plain[..], &[Shl, Shr, ShrSigned, FunnelShr, Permute]];
     for _ in 0..200 {
         for alu in

@@ -256,7 +256,7 @@ impl Planner<'_> {
             Some(Conversion::Quantize { group, .. }) if root == AXIS_K => group.map(u64::from),
             _ => None,
         });
-        let drain = self.variant.numerics.drain_depth.filter(|_| root == AXIS_K).map(u64::from);
+        let drain = self.variant.numerics.promotion_depth.filter(|_| root == AXIS_K).map(u64::from);
         formats.chain(groups).chain(drain).filter(|&period| period <= LONG).max().unwrap_or(1)
     }
 

@@ -3,23 +3,12 @@
 //!
 //! The traits extend [`Any`], so a backend gets its own types back with [`downcast`].
 
+use super::Region;
 use crate::{DeviceInfo, Error, Result};
 use gemmc_bundle::{Signature, Step, TensorMap};
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
-
-/// A range of device memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Region {
-    /// The API's buffer object, such as a `VkBuffer`, whose start is aligned to 256 bytes. It is 0
-    /// where memory is named by its address.
-    pub object: u64,
-    /// Bytes from the start of `object`, or the address.
-    pub offset: u64,
-    /// Its length.
-    pub bytes: u64,
-}
 
 /// One open device.
 pub trait Backend: Any + Send + Sync {
