@@ -6,10 +6,12 @@ mod console;
 mod memory;
 mod model;
 mod session;
+mod weights;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, build, check, devices, explain, inspect, mutate, report, run, stress, test, tune,
+    bench, build, check, dequantize, devices, explain, inspect, mutate, quantize, report, run,
+    stress, test, tune,
 };
 use console::Console;
 use gemmc_harness::Error;
@@ -31,6 +33,10 @@ enum Command {
     Build(build::Args),
     /// Launch one kernel on tensors from files
     Run(run::Args),
+    /// Quantize a checkpoint's weights to any format, or compare formats on them
+    Quantize(quantize::Args),
+    /// Turn a checkpoint's quantized weights back into floats
+    Dequantize(dequantize::Args),
     /// Check every variant against the reference
     Test(test::Args),
     /// Test the compiler on programs invented from seeds
@@ -57,6 +63,8 @@ fn main() -> ExitCode {
         Command::Check(args) => check::execute(&args, &console),
         Command::Build(args) => build::execute(&args, &console),
         Command::Run(args) => run::execute(&args, &console),
+        Command::Quantize(args) => quantize::execute(&args, &console),
+        Command::Dequantize(args) => dequantize::execute(&args, &console),
         Command::Test(args) => test::execute(&args, &console),
         Command::Stress(args) => stress::execute(&args, &console),
         Command::Mutate(args) => mutate::execute(&args, &console),

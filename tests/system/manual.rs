@@ -31,9 +31,11 @@ fn shell(folder: &Folder, script: &str) -> Outcome {
 fn console_sessions_go_as_shown() {
     let sessions = blocks("console");
     assert!(!sessions.is_empty());
+    let declared = blocks("gemm").into_iter().find(|it| it.contains("format q3s")).unwrap();
     for session in sessions {
         let folder = Folder::with("");
         folder.copy("kernels.gemm", "kernels.gemm");
+        folder.write("q3s.gemm", &declared);
         std::os::unix::fs::symlink(root().join("tests"), folder.path("tests")).unwrap();
         for step in format!("\n{session}").split("\n$ ").skip(1) {
             let (command, shown) = step.split_once('\n').unwrap_or((step, ""));

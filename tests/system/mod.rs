@@ -21,6 +21,7 @@ mod machines;
 mod manual;
 mod models;
 mod program;
+mod quantize;
 mod requirements;
 mod rig;
 mod run;

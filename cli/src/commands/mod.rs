@@ -3,10 +3,12 @@
 pub mod bench;
 pub mod build;
 pub mod check;
+pub mod dequantize;
 pub mod devices;
 pub mod explain;
 pub mod inspect;
 pub mod mutate;
+pub mod quantize;
 pub mod report;
 pub mod run;
 pub mod stress;

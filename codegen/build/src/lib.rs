@@ -28,8 +28,10 @@ use {
     gemmc_codegen::Arch,
     output::{DistinctNames, file_name, write_programs},
     progress::{Observer, Stage},
-    replace::{OutputFolder, is_same_file, require_replaceable, starts_with, write_file},
-    select::{VariantFilter, architectures, available_architectures, instances},
+    replace::{
+        LargeFile, OutputFolder, is_same_file, require_replaceable, starts_with, write_file,
+    },
+    select::{VariantFilter, architectures, available_architectures, instances, matches},
 };
 
 pub use script::Script;

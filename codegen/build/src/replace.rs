@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -57,6 +57,71 @@ pub fn require_replaceable<'p>(
         None => format!("it is not {what}; remove it, or write elsewhere"),
     };
     Err(Error::Input(format!("will not replace {}: {why}", path.display())))
+}
+
+/// A file that takes long to write. Until it is finished it is `NAME.partial`, in plain sight, so
+/// that what a killed process leaves is found. The next attempt replaces that, and an error removes it.
+pub struct LargeFile<'f> {
+    /// Empty at first, and open for reading and writing.
+    pub file: File,
+    path: PathBuf,
+    partial: Option<PathBuf>,
+    require: Box<Guard<'f>>,
+}
+
+type Guard<'f> = dyn Fn(&Path) -> Result<()> + 'f;
+
+impl<'f> LargeFile<'f> {
+    /// Refuses what [`require_replaceable`] does. `is_own` must know an unfinished file too.
+    pub fn create(
+        path: &Path,
+        inputs: &'f [&Path],
+        what: &'f str,
+        is_own: fn(&Path) -> bool,
+    ) -> Result<LargeFile<'f>> {
+        let require = move |path: &Path| {
+            require_replaceable(path, inputs.iter().copied(), what, is_own)?;
+            match fs::metadata(path).is_ok_and(|it| !it.is_file()) {
+                true => Err(Error::Input(format!("{} is not a plain file", path.display()))),
+                false => Ok(()),
+            }
+        };
+        require(path)?;
+        let path = gemmc_bundle::real_path(path).map_err(Error::io("write", path))?;
+        let partial = path.with_added_extension("partial");
+        require(&partial)?;
+        let create = || {
+            if partial.is_file() && !partial.is_symlink() {
+                if let Err(TryLockError::WouldBlock) = File::open(&partial)?.try_lock() {
+                    return Err(io::Error::other("another process is writing it"));
+                }
+                fs::remove_file(&partial)?;
+            }
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            File::create_new(&partial)
+        };
+        let file = create().map_err(Error::io("write", &partial))?;
+        // Some file systems have no locks, and lose only that check.
+        let _ = file.try_lock();
+        Ok(LargeFile { file, path, partial: Some(partial), require: Box::new(require) })
+    }
+
+    /// Gives it its name, unless a file of the user's has taken that meanwhile.
+    pub fn finish(mut self) -> Result<()> {
+        let Some(partial) = self.partial.take() else { return Ok(()) };
+        let kept = |why| Error::Input(format!("{why}; the new one is {}", partial.display()));
+        (self.require)(&self.path).map_err(kept)?;
+        let old = fs::metadata(&self.path).ok();
+        let renamed = old.map_or(Ok(()), |old| self.file.set_permissions(old.permissions()));
+        let renamed = renamed.and_then(|()| fs::rename(&partial, &self.path));
+        renamed.map_err(Error::io("write", &self.path)).map_err(kept)
+    }
+}
+
+impl Drop for LargeFile<'_> {
+    fn drop(&mut self) {
+        let _ = self.partial.as_ref().map(fs::remove_file);
+    }
 }
 
 /// A folder that gemmc writes several files to, and that may hold the user's too.

@@ -135,7 +135,7 @@ pub fn pack(format: &Format, shape: [u64; 2], fields: &Fields) -> Result<Vec<Vec
         let array = fields.get(name).ok_or_else(|| refuse("is missing".into()))?;
         let place = Place::of(field, shape);
         let (wanted, count) = (place.shape(), array.values.len());
-        if array.shape != wanted || count as u64 != wanted.iter().product() {
+        if array.shape != wanted || count as u64 != wanted.iter().product::<u64>() {
             let found = &array.shape;
             return Err(refuse(format!("is {wanted:?}, but {count} numbers came as {found:?}")));
         }

@@ -22,6 +22,7 @@
 #![warn(missing_docs)]
 
 mod array;
+pub mod checkpoint;
 mod fields;
 mod levels;
 mod matrix;
@@ -39,6 +40,12 @@ pub use matrix::{Loss, Weights, check, dequantize_into, quantize_into};
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
+
+impl From<gemmc_checkpoint::Error> for Error {
+    fn from(error: gemmc_checkpoint::Error) -> Error {
+        Error(error.to_string())
+    }
+}
 
 /// A result whose error is this crate's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

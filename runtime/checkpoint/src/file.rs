@@ -92,6 +92,16 @@ impl TensorFile {
         [self.path()].into_iter().chain(self.shards.iter().map(|(path, _)| path.as_path()))
     }
 
+    /// On Linux, hands the pages read so far back to the system, so that one pass over a large
+    /// file does not count as memory in use. Its tensors stay valid.
+    pub fn release(&self) {
+        #[cfg(target_os = "linux")]
+        for (_, map) in &self.shards {
+            // SAFETY: the map is shared with its file, so a page that is dropped keeps its bytes.
+            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
+
     /// What the header says of a tensor. The error lists the names most like `name`.
     pub fn stored(&self, name: &str) -> Result<&Stored, Error> {
         self.index.tensors.get(name).ok_or_else(|| {

@@ -1,7 +1,9 @@
 //! GGUF, versions 2 and 3, in little-endian order.
 
+use crate::draft::Layout;
 use crate::metadata::{Reader, encode_string};
-use crate::{Elem, Index, Metadata, Named, Stored, StoredKind};
+use crate::{Elem, Entry, Index, Metadata, Named, Stored, StoredKind};
+use std::collections::BTreeSet;
 use std::io::{self, Read, Write};
 
 /// The first bytes of every file.
@@ -22,6 +24,16 @@ const TYPES: [(u32, &str, u64, u64); 35] = [
     (27, "i64", 1, 8), (28, "f64", 1, 8), (29, "iq1_m", 256, 56), (30, "bf16", 1, 2),
     (34, "tq1_0", 256, 54), (35, "tq2_0", 256, 66), (39, "mxfp4", 32, 17), (40, "nvfp4", 64, 36),
     (41, "q1_0", 128, 18), (42, "q2_0", 64, 18),
+];
+
+/// The numbers that llama.cpp gives whole files. Of a type's several mixes, this is the plainest.
+#[rustfmt::skip]
+const FILE_TYPES: [(u32, &str); 27] = [
+    (0, "f32"), (1, "f16"), (2, "q4_0"), (3, "q4_1"), (7, "q8_0"), (8, "q5_0"), (9, "q5_1"),
+    (10, "q2_k"), (11, "q3_k"), (14, "q4_k"), (16, "q5_k"), (18, "q6_k"), (19, "iq2_xxs"),
+    (20, "iq2_xs"), (23, "iq3_xxs"), (24, "iq1_s"), (25, "iq4_nl"), (26, "iq3_s"), (28, "iq2_s"),
+    (30, "iq4_xs"), (31, "iq1_m"), (32, "bf16"), (36, "tq1_0"), (37, "tq2_0"), (38, "mxfp4"),
+    (39, "nvfp4"), (40, "q1_0"),
 ];
 
 pub(crate) fn read_header(file: &[u8]) -> Result<Index, String> {
@@ -83,35 +95,61 @@ fn length(shape: &[u64], block: u64, block_bytes: u64) -> Option<u64> {
     outer.iter().chain(&factors).try_fold(1u64, |all, &n| all.checked_mul(n))
 }
 
-/// Writes one file of version 3, with the metadata and the tensors in the order given.
-pub fn write(out: &mut impl Write, metadata: &Metadata, tensors: &[Named<'_>]) -> io::Result<()> {
+/// The kind of the ggml type of blocks that is called `name`, and the elements in one block.
+pub fn blocks_named(name: &str) -> Option<(StoredKind, u64)> {
+    let &(_, name, block, _) = TYPES.iter().find(|ty| ty.1 == name && ty.2 > 1)?;
+    Some((StoredKind::Blocks(name), block))
+}
+
+/// The value of `general.file_type` for a model that is mostly of this kind.
+pub fn file_type(kind: &StoredKind) -> Option<u32> {
+    FILE_TYPES.iter().find(|(_, name)| *name == kind.to_string()).map(|known| known.0)
+}
+
+pub(crate) fn lay_out(metadata: &Metadata, entries: &[Entry]) -> io::Result<Layout> {
     let aligned = |offset| aligned(offset, metadata).map_err(io::Error::other);
-    let counts = [tensors.len(), metadata.0.len()].map(|count| (count as u64).to_le_bytes());
+    let counts = [entries.len(), metadata.0.len()].map(|count| (count as u64).to_le_bytes());
     let mut header = [MAGIC, &3u32.to_le_bytes(), counts.as_flattened()].concat();
     for (key, value) in &metadata.0 {
         encode_string(key.as_bytes(), &mut header);
         header.extend(value.type_number().to_le_bytes());
         value.encode(&mut header);
     }
-    let mut offset = 0u64;
-    for (name, kind, shape, bytes) in tensors {
+    let (mut names, mut offsets, mut end) = (BTreeSet::new(), Vec::new(), 0u64);
+    for Entry { name, kind, shape, bytes } in entries {
         let fits = |&&(_, known, block, block_bytes): &&(u32, &str, u64, u64)| {
-            known == kind.to_string()
-                && length(shape, block, block_bytes) == Some(bytes.len() as u64)
+            known == kind.to_string() && length(shape, block, block_bytes) == Some(*bytes)
         };
-        let misfit =
-            || format!("GGUF has no {kind} {shape:?} of {} bytes for `{name}`", bytes.len());
+        let misfit = || format!("GGUF has no {kind} {shape:?} of {bytes} bytes for `{name}`");
         let number = TYPES.iter().find(fits).ok_or_else(|| io::Error::other(misfit()))?.0;
+        if !names.insert(name) {
+            return Err(io::Error::other(format!("two tensors would be named `{name}`")));
+        }
         encode_string(name.as_bytes(), &mut header);
         header.extend((shape.len() as u32).to_le_bytes());
         header.extend(shape.iter().rev().flat_map(|size| size.to_le_bytes()));
         header.extend(number.to_le_bytes());
-        header.extend(offset.to_le_bytes());
-        offset += aligned(bytes.len() as u64)?;
+        header.extend(end.to_le_bytes());
+        offsets.push(end);
+        end = end.checked_add(aligned(*bytes)?).ok_or(io::ErrorKind::FileTooLarge)?;
     }
-    for bytes in [&header[..]].into_iter().chain(tensors.iter().map(|tensor| tensor.3)) {
-        out.write_all(bytes)?;
-        io::copy(&mut io::repeat(0).take(aligned(bytes.len() as u64)? - bytes.len() as u64), out)?;
+    header.resize(aligned(header.len() as u64)? as usize, 0);
+    Ok(Layout { header, offsets, bytes: end })
+}
+
+/// Writes one file of version 3, with the metadata and the tensors in the order given.
+pub fn write(out: &mut impl Write, metadata: &Metadata, tensors: &[Named<'_>]) -> io::Result<()> {
+    let entries = tensors.iter().cloned().map(|(name, kind, shape, bytes)| Entry {
+        name: name.into(),
+        kind,
+        shape: shape.into(),
+        bytes: bytes.len() as u64,
+    });
+    let Layout { header, offsets, bytes } = lay_out(metadata, &Vec::from_iter(entries))?;
+    out.write_all(&header)?;
+    let ends = offsets.iter().skip(1).chain([&bytes]);
+    for ((tensor, start), end) in tensors.iter().zip(&offsets).zip(ends) {
+        io::copy(&mut tensor.3.chain(io::repeat(0)).take(end - start), out)?;
     }
     Ok(())
 }

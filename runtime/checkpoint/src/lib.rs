@@ -11,12 +11,14 @@
 
 #![warn(missing_docs)]
 
+mod draft;
 mod file;
 pub mod gguf;
 mod metadata;
 pub mod safetensors;
 mod shards;
 
+pub use draft::{Draft, Entry};
 pub use file::TensorFile;
 pub use gemmc_element::Elem;
 pub use metadata::{Array, Metadata, Value};

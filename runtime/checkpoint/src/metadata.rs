@@ -17,6 +17,14 @@ impl Metadata {
         self.0.iter().find(|(known, _)| known == key).map(|(_, value)| value)
     }
 
+    /// Gives `key` a value, in its old place or else last.
+    pub fn set(&mut self, key: &str, value: Value) {
+        match self.0.iter_mut().find(|(known, _)| known == key) {
+            Some(pair) => pair.1 = value,
+            None => self.0.push((key.into(), value)),
+        }
+    }
+
     /// See [`Value::integer`].
     pub fn integer(&self, key: &str) -> Option<u64> {
         self.get(key)?.integer()

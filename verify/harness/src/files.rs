@@ -5,6 +5,7 @@ use gemmc_checkpoint::{StoredKind, safetensors};
 use gemmc_element::Elem;
 use std::path::Path;
 
+pub use crate::fit::{Found, matrices_in};
 pub use gemmc_checkpoint::TensorFile;
 
 /// The metadata that mark a file as a launch's results, which the next launch may replace.

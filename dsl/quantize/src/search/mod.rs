@@ -95,6 +95,10 @@ impl<'c> Codes<'c> {
                     ..Sums::default()
                 }
             }
+            // Its inverse is no `f32`, so the weights cannot be rounded at it.
+            _ if scale.abs() * f64::from(f32::MAX) < 1.0 => {
+                Sums { ee: f64::INFINITY, ..Sums::default() }
+            }
             Some(grid) => grid.sums(self.parts, number, scale, offset),
             None => {
                 let levels = &self.alphabet(number).levels[0];

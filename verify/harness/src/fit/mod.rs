@@ -1,8 +1,10 @@
 //! Whether a checkpoint's tensors are in some format, and which formats they are in. Everything
 //! here follows from the formats' declarations.
 
+mod found;
 mod stated;
 
+pub use found::{Found, matrices_in};
 pub(crate) use stated::{check_shape, check_type};
 
 use gemmc_checkpoint::{Stored, StoredKind, TensorFile};

@@ -17,6 +17,8 @@ pub(super) enum Mark {
     Points,
     /// Points that are small and faint, since there are hundreds.
     Cloud,
+    /// One point, with a thin line to its name. They come from the highest to the lowest.
+    Named,
 }
 
 pub(super) struct Series {
@@ -86,7 +88,7 @@ impl Series {
                     &format!(r#"stroke="{colour}" stroke-width="1.4" stroke-dasharray="5 4""#),
                 );
             }
-            Mark::Points | Mark::Cloud => {}
+            Mark::Points | Mark::Cloud | Mark::Named => {}
         }
         let (radius, opacity) = match self.mark {
             Mark::Points => (3.2, 0.7),
@@ -107,7 +109,8 @@ impl Chart {
         for value in if self.ticks.is_empty() { across.round_values() } else { self.ticks.clone() }
         {
             let (x, text) = (LEFT + PLOT[0] * across.share(value), (value as f32).to_string());
-            if x - last_labelled > LETTER_WIDTH * (text.len() + 1) as f64 {
+            let has_room = x - last_labelled > LETTER_WIDTH * (text.len() + 1) as f64;
+            if has_room && (LEFT..=right).contains(&x) {
                 polyline(svg, &[[x, TOP], [x, bottom]], GRID)?;
                 label(svg, [x, bottom + 18.0], r#"text-anchor="middle""#, &text)?;
                 last_labelled = x;
@@ -152,14 +155,23 @@ impl fmt::Display for Chart {
         label(svg, [LEFT, 26.0], r#"font-size="16" font-weight="bold""#, &self.title)?;
         label(svg, [LEFT, 46.0], r##"fill="#666""##, &self.subtitle)?;
         self.draw_axes(svg, &scales)?;
+        let (count, mut above) = (series.len(), 0.0);
         for (row, series) in series.iter().enumerate() {
             let place = |&[x, y]: &[f64; 2]| {
                 [LEFT + PLOT[0] * scales[0].share(x), TOP + PLOT[1] * (1.0 - scales[1].share(y))]
             };
             let placed: Vec<[f64; 2]> = series.points.iter().map(place).collect();
             series.draw(svg, &placed, &placed)?;
-            let y = TOP + 8.0 + LINE_HEIGHT * row as f64;
-            series.draw(svg, &[[legend, y], [legend + 24.0, y]], &[[legend + 12.0, y]])?;
+            let mut y = TOP + 8.0 + LINE_HEIGHT * row as f64;
+            if series.mark == Mark::Named {
+                let lowest = height - 0.7 * LINE_HEIGHT * (count - row) as f64;
+                y = placed[0][1].max(above + 0.7 * LINE_HEIGHT).min(lowest);
+                let leader = [placed[0], [legend - LEGEND_GAP, placed[0][1]], [legend + 28.0, y]];
+                polyline(svg, &leader, r##"stroke="#999" stroke-width="0.6""##)?;
+                above = y;
+            } else {
+                series.draw(svg, &[[legend, y], [legend + 24.0, y]], &[[legend + 12.0, y]])?;
+            }
             label(svg, [legend + 32.0, y + 4.0], "", &series.name)?;
         }
         writeln!(svg, "</svg>")

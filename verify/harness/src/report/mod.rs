@@ -1,6 +1,7 @@
 //! A folder that shows measurements: a table, plots of time against rows, and a roofline.
 
 mod chart;
+pub mod formats;
 mod survey;
 
 use crate::bench::survey::Summary;
