@@ -24,8 +24,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (mut staged, mut output) = (stream.alloc_zeros::<f32>(K)?, stream.alloc_zeros::<f32>(N)?);
 
     // Loading and allocating come before the capture.
-    let linear =
-        gemm! { kernel linear(x: f32[M, K], const w: q8_0[N, K]) -> f32[M, N] { dot(x, w) } };
+    let linear = gemm! {
+        kernel linear(x: f32[M, K], const w: q8_0[N, K]) -> f32[M, N] { dot(x, w) }
+        schedule linear { allow_slow = true; }
+    };
     let linear = linear.load(&device)?;
     let workspace = linear.workspace(&[("M", 1), ("N", N), ("K", K)])?;
     let launches = cuda::adopt_stream(&device, &stream)?;

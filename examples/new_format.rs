@@ -17,6 +17,7 @@ gemm! {
     }
 
     kernel product(x: f32[M, K], const w: tiny3[N, K]) -> f32[M, N] { dot(x, w) }
+    schedule product { allow_slow = true; }
 }
 
 /// Fields are packed from the lowest bit up, in the order written.

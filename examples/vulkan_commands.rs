@@ -81,8 +81,10 @@ unsafe fn multiply(
     // this thread uses that.
     unsafe {
         let device = vulkan::adopt(engine)?;
-        let product =
-            gemm! { kernel product(a: f32[M, K], b: f32[K, N]) -> f32[M, N] { dot(a, b) } };
+        let product = gemm! {
+            kernel product(a: f32[M, K], b: f32[K, N]) -> f32[M, N] { dot(a, b) }
+            schedule product { allow_slow = true; }
+        };
         let product = product.load(&device)?;
         let workspace = product.workspace(&[("M", 2), ("N", 2), ("K", 3)])?;
         let at =

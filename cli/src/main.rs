@@ -27,7 +27,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Report a file's errors, and build nothing
+    /// Report a file's errors and slow kernels, and build nothing
     Check(check::Args),
     /// Compile a file into a bundle
     Build(build::Args),

@@ -13,6 +13,7 @@ pub mod math;
 mod plan;
 pub mod repack;
 mod signature;
+pub mod slowness;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use crate::bindings;
 use crate::lower::problem::{Problem, dim};
 use crate::lower::{Variant, stored};
 use crate::repack::{Gather, layouts};
+use crate::slowness::{Profile, Reason};
 use crate::{Arch, Error, Target, kernels};
 use gemmc_bundle::{Build, Formula, NO_RULE, Operator};
 use gemmc_dsl::model::{Binary, DimId, Expr, Graph, Kernel, Knobs, Rule, Unary};
@@ -42,6 +43,13 @@ impl<'p> Candidate<'p> {
 
 /// A way to organise a product.
 pub(crate) trait Family: Sync {
+    fn profile(&self) -> Profile;
+
+    /// What in the kernel keeps it out. It is asked only where [`Family::own`] gives nothing.
+    fn objection(&self, _: &Problem) -> Option<Reason> {
+        None
+    }
+
     /// The variants that it offers unasked; none if it does not suit the problem.
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>>;
 
@@ -61,7 +69,7 @@ pub(crate) trait Family: Sync {
 }
 
 /// In the order in which they are offered a rule. The last takes anything.
-const FAMILIES: &[&dyn Family] = &[
+pub(crate) const FAMILIES: &[&dyn Family] = &[
     &kernels::mma_gemv::MmaGemv,
     &kernels::gemv::Gemv,
     &kernels::warp_specialised::WarpSpecialised,

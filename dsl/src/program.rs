@@ -117,11 +117,11 @@ impl Program {
                     let own =
                         words(&self.sources[file as usize].text[start as usize..end as usize]);
                     pending.extend(own.iter().cloned());
-                    own.join(" ")
+                    without_allow_slow(own.join(" "))
                 });
             }
         }
-        Vec::from_iter([instance].into_iter().chain(texts.into_values())).join("\n")
+        Vec::from_iter([instance].into_iter().chain(texts.into_values().flatten())).join("\n")
     }
 
     /// The names of the formats that are built in.
@@ -143,6 +143,18 @@ impl Program {
     fn with_spec<T>(&self, spec: &str, check: impl FnOnce() -> Result<T>) -> Checked<T> {
         check().map_err(|error| render(&self.sources, Some(spec), &[*error]))
     }
+}
+
+/// The setting changes no code, so adding it must not cost a kernel its tuning. It is `None` for a
+/// schedule that holds nothing else.
+fn without_allow_slow(item: String) -> Option<String> {
+    let setting = " allow_slow = true";
+    let Some((head, rest)) = item.split_once(setting).filter(|_| item.starts_with("schedule "))
+    else {
+        return Some(item);
+    };
+    let rest = rest.strip_prefix(" ;").unwrap_or(rest);
+    (!head.ends_with('{') || rest != " }").then(|| format!("{head}{rest}"))
 }
 
 fn render(sources: &[Source], spec: Option<&str>, errors: &[Diagnostic]) -> Diagnostics {

@@ -21,7 +21,10 @@ pub fn expand(input: TokenStream) -> Result<TokenStream> {
         Source::File(path) => ("", vec![text_of(path)?, text_of(&Tuning::path_for(path))?]),
         Source::Inline(printed) => (&printed.text[..], Vec::new()),
     };
-    let key = format!("{:?}", (inline, &request.spec.text, &request.declared, &archs, KEEPS_IR));
+    let key = format!(
+        "{:?}",
+        (inline, &request.spec.text, &request.declared, &archs, named_targets(), KEEPS_IR)
+    );
     let make = |known: &[String]| compile(&request, &archs, &cache, known);
     output(&request, Expansion::cached(&cache, &key, files, make)?)
 }
@@ -68,11 +71,24 @@ fn compile(
         Some((_, name)) => name.clone(),
         None => bindings::Names::default().fresh(&bindings::type_name(&signature.name)),
     };
-    Ok(Expansion { files, methods: bindings::methods(&name, signature)?, name, bundle })
+    let warnings = slowness(&job.kernel, archs).map_err(Failure::new)?;
+    Ok(Expansion { files, methods: bindings::methods(&name, signature)?, name, warnings, bundle })
+}
+
+fn slowness(kernel: &model::Kernel, archs: &[&str]) -> Result<String, Error> {
+    let (kernels, archs) = (std::slice::from_ref(kernel), gemmc_build::architectures(archs)?);
+    let slow = gemmc_build::slow_kernels(kernels, &archs, &named_targets())?;
+    Ok(Vec::from_iter(slow.iter().map(|it| format!("warning: gemm!: {it}\n"))).concat())
+}
+
+fn named_targets() -> Vec<String> {
+    let list = env::var("GEMMC_ARCHS").unwrap_or_default();
+    list.split([',', ' ']).filter(|name| !name.is_empty()).map(String::from).collect()
 }
 
 fn output(request: &Request, expansion: Expansion) -> Result<TokenStream> {
-    let Expansion { files, name, methods, bundle } = expansion;
+    let Expansion { files, name, methods, warnings, bundle } = expansion;
+    eprint!("{warnings}");
     // These make Cargo expand it again when the variable or a file changes.
     let mut body = String::from(
         r#"const _: ::core::option::Option<&str> = ::core::option_env!("GEMMC_ARCHS");"#,
@@ -118,10 +134,7 @@ fn architectures() -> Result<Vec<&'static str>, Error> {
     let targets: Vec<_> =
         targets.into_iter().filter_map(|(on, target)| on.then_some(target)).collect();
     let mut archs = gemmc_build::architectures(&targets)?;
-    let only = env::var("GEMMC_ARCHS").unwrap_or_default();
-    let only = gemmc_build::architectures(&Vec::from_iter(
-        only.split([',', ' ']).filter(|it| !it.is_empty()),
-    ))?;
+    let only = gemmc_build::architectures(&named_targets())?;
     archs.retain(|arch| only.is_empty() || only.contains(arch));
     match archs[..] {
         [] if cfg!(feature = "sim") => Ok(vec![gemmc_build::Arch::SIMULATED.name]),

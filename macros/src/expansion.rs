@@ -16,6 +16,8 @@ pub struct Expansion {
     /// The name of the kernel's type.
     pub name: String,
     pub methods: String,
+    /// Of slow kernels, as they are printed.
+    pub warnings: String,
     pub bundle: Vec<u8>,
 }
 
@@ -50,7 +52,7 @@ impl Expansion {
 
     /// Each text ends with a zero, and the list of files with an empty one.
     fn to_bytes(&self) -> Vec<u8> {
-        let texts = [&self.name, &self.methods].into_iter().chain(&self.files);
+        let texts = [&self.name, &self.methods, &self.warnings].into_iter().chain(&self.files);
         let texts: String = texts.flat_map(|text| [text, "\0"]).collect();
         [texts.as_bytes(), b"\0", &self.bundle].concat()
     }
@@ -61,9 +63,9 @@ impl Expansion {
             bytes = bytes.get(text.count_bytes() + 1..).unwrap_or_default();
             text.to_string_lossy().into_owned()
         };
-        let (name, methods) = (text(), text());
+        let (name, methods, warnings) = (text(), text(), text());
         let files = std::iter::repeat_with(text).take_while(|file| !file.is_empty()).collect();
-        Expansion { files, name, methods, bundle: bytes.to_vec() }
+        Expansion { files, name, methods, warnings, bundle: bytes.to_vec() }
     }
 }
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import re
-import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -36,9 +35,9 @@ Programs = dict[tuple[str, str, str], list[Path]]
 
 
 def output(*command: str | Path) -> str:
-    done = subprocess.run(command, check=False, stdout=subprocess.PIPE, text=True)
+    done = assembler.run(*command)
     if done.returncode:
-        raise SystemExit(f"failed: {' '.join(map(str, command))}")
+        raise SystemExit(f"{done.stderr}failed: {' '.join(map(str, command))}")
     return done.stdout
 
 

@@ -25,6 +25,7 @@ mod quantize;
 mod requirements;
 mod rig;
 mod run;
+mod slowness;
 mod tiled;
 mod trust;
 mod tune;

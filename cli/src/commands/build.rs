@@ -50,6 +50,9 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     })?;
     let bundle = session.compiler.bundle(&session.program, &session.kernels, &archs)?;
     let bytes = session.compiler.encode(&bundle)?;
+    for slow in gemmc_build::slow_kernels(&session.kernels, &archs, &args.targets)? {
+        console.warning(&slow.to_string());
+    }
 
     if args.emit {
         gemmc_build::write_programs(&bundle, &named("programs"))?;

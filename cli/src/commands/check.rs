@@ -1,6 +1,6 @@
 use crate::console::Console;
 use crate::session::SourceArgs;
-use gemmc_build::{Cache, Compiler};
+use gemmc_build::{Cache, Compiler, Observer, Slow};
 use gemmc_codegen::Arch;
 use gemmc_dsl::{Diagnostic, Program};
 use gemmc_harness::Result;
@@ -10,7 +10,10 @@ use serde_json::json;
 pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// Print the instances, or the errors with their places, as one JSON object
+    /// A target or an architecture, as for `build`; may be repeated [default: all]
+    #[arg(long = "target", value_name = "TARGET", value_delimiter = ',')]
+    targets: Vec<String>,
+    /// Print the instances and warnings, or the errors with their places, as one JSON object
     #[arg(long)]
     json: bool,
 }
@@ -31,21 +34,29 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
         }
         Err(other) => vec![json!({"message": other.to_string()})],
     };
+    let (kernels, warnings) = checked.as_ref().cloned().unwrap_or_default();
+    warnings.iter().for_each(|slow| console.warning(&slow.to_string()));
     if args.json {
-        console
-            .print_json(&json!({"kernels": checked.as_deref().unwrap_or(&[]), "errors": errors}));
+        console.print_json(&json!({"kernels": kernels, "errors": errors, "warnings": warnings}));
     }
     Ok(checked.map(drop)?)
 }
 
-/// Gives the instances' names. Only the planner knows whether a target can realise a schedule, so
-/// kernels that have one are planned too.
-fn check(args: &Args, console: &Console) -> gemmc_build::Result<Vec<String>> {
+/// Gives the instances' names, and which are slow. Only the planner knows whether a target can
+/// realise a rule, so kernels that have one are planned too.
+fn check(args: &Args, console: &Console) -> gemmc_build::Result<(Vec<String>, Vec<Slow>)> {
     let program = Program::open(&args.source.file)?;
     let kernels = gemmc_build::instances(&program, &args.source.kernels)?;
-    let scheduled = kernels.iter().filter(|kernel| kernel.schedule != Default::default());
-    let jobs: Vec<_> = scheduled.flat_map(|kernel| Arch::ALL.map(|arch| (kernel, arch))).collect();
+    let archs = match args.targets.is_empty() {
+        true => Arch::ALL.to_vec(),
+        false => gemmc_build::architectures(&args.targets)?,
+    };
+    let scheduled =
+        kernels.iter().filter(|it| !it.schedule.rules.is_empty() || it.schedule.batch_invariant);
+    let jobs: Vec<_> =
+        scheduled.flat_map(|kernel| archs.iter().map(move |&arch| (kernel, arch))).collect();
     Compiler { cache: Cache::of_user(), observer: console, ..Compiler::default() }
         .plan(&program, &jobs)?;
-    Ok(kernels.into_iter().map(|kernel| kernel.name).collect())
+    let slow = gemmc_build::slow_kernels(&kernels, &archs, &args.targets)?;
+    Ok((kernels.into_iter().map(|kernel| kernel.name).collect(), slow))
 }

@@ -3,6 +3,7 @@ use crate::console::Console;
 use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_bundle::Variant;
 use gemmc_codegen::repack::Repacking;
+use gemmc_codegen::slowness::{Reason, absent_families};
 use gemmc_codegen::{explain, signature};
 use gemmc_dsl::Program;
 use gemmc_dsl::model::{Format, Kernel, Storage};
@@ -144,6 +145,14 @@ fn choices_as_json(
         })
     };
     let variants = &chooser.build.variants;
+    if cases.is_empty() {
+        for (family, Reason { why, help }) in absent(kernel, card, chooser)? {
+            console.print_json(&json!({
+                "kernel": kernel.name, "device": card.name, "arch": card.arch.name,
+                "family": family, "absent": why, "help": help,
+            }));
+        }
+    }
     variants.iter().filter(|_| cases.is_empty()).for_each(|it| console.print_json(&line(it)));
     for dims in cases {
         for ((verdict, cost), variant) in chooser.explain(&dims[..])?.into_iter().zip(variants) {
@@ -180,6 +189,10 @@ fn choices(
         if let Some(repacking) = Repacking::of(kernel, id) {
             console.print(format!("  {} is {}", param.name, explain::layout(&repacking)));
         }
+    }
+    for (family, Reason { why, help }) in absent(kernel, card, chooser)? {
+        let help = help.map_or(String::new(), |help| format!("; {help}"));
+        console.print(format!("  no `{family}` variant: {why}{help}"));
     }
     let width = build.variants.iter().map(|variant| variant.name.len()).max().unwrap_or(0);
     for variant in build.variants.iter().filter(|_| cases.is_empty()) {
@@ -220,6 +233,12 @@ fn choices(
     }
     console.print("");
     Ok(())
+}
+
+/// The families that have no variant in the build, unless only `--variant` left them out.
+fn absent(kernel: &Kernel, card: &Card, chooser: &Chooser) -> Result<Vec<(&'static str, Reason)>> {
+    let is_built = |name: &str| chooser.build.variants.iter().any(|it| it.geometry.family == name);
+    absent_families(kernel, card.arch, &is_built).map_err(|error| Error::Input(error.to_string()))
 }
 
 fn rank(verdict: Verdict) -> u8 {

@@ -203,7 +203,9 @@ impl Compiler<'_> {
 }
 
 /// Turns a panic in the compiler into an error, which can then name the kernel.
-fn guarded<T>(work: impl FnOnce() -> Result<T, codegen::Error>) -> Result<T, codegen::Error> {
+pub(crate) fn guarded<T>(
+    work: impl FnOnce() -> Result<T, codegen::Error>,
+) -> Result<T, codegen::Error> {
     let panicked = |_| Err(codegen::Error::Internal("the compiler panicked".into()));
     panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked)
 }

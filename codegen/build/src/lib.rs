@@ -16,6 +16,7 @@ mod progress;
 mod replace;
 mod script;
 mod select;
+mod slow;
 #[cfg(feature = "internals")]
 pub mod tuning;
 #[cfg(not(feature = "internals"))]
@@ -32,9 +33,12 @@ use {
         LargeFile, OutputFolder, is_same_file, require_replaceable, starts_with, write_file,
     },
     select::{VariantFilter, architectures, available_architectures, instances, matches},
+    slow::slow_kernels,
 };
 
 pub use script::Script;
+#[cfg(feature = "internals")]
+pub use slow::Slow;
 
 use std::io;
 use std::path::{Path, PathBuf};

@@ -70,6 +70,9 @@ impl Script {
         let compiler = Compiler { tuning, cache, observer: &CargoWarnings, ..Compiler::default() };
         let kernels = crate::instances(&program, &self.kernels)?;
         let bundle = compiler.bundle(&program, &kernels, &archs)?;
+        for slow in crate::slow_kernels(&kernels, &archs, &self.targets)? {
+            CargoWarnings.warning(&slow.to_string());
+        }
         let path = folder.join(self.file.file_name().unwrap_or_default()).with_extension("bundle");
         crate::write_file(&path, &compiler.encode(&bundle)?)?;
         Ok(path)

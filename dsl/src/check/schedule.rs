@@ -47,7 +47,8 @@ pub fn check(
         });
     }
     let batch_invariant = custom.batch_invariant.or(declared.batch_invariant).unwrap_or(false);
-    Ok(Schedule { rules, batch_invariant })
+    let allow_slow = custom.allow_slow.or(declared.allow_slow).unwrap_or(false);
+    Ok(Schedule { rules, batch_invariant, allow_slow })
 }
 
 /// Evaluates a constant that has a least value.

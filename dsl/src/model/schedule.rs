@@ -27,6 +27,8 @@ impl Span {
 pub struct Schedule {
     pub rules: Vec<Rule>,
     pub batch_invariant: bool,
+    /// The kernel is known to miss the fast paths, so nothing warns of that.
+    pub allow_slow: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

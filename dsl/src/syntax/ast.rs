@@ -177,6 +177,7 @@ pub struct TensorType {
 pub struct Schedule {
     pub rules: Vec<Rule>,
     pub batch_invariant: Option<bool>,
+    pub allow_slow: Option<bool>,
 }
 
 #[derive(Debug)]

@@ -6,7 +6,7 @@ use super::{expr, items};
 use crate::diagnostic::{Result, error, listed};
 use proc_macro2::Delimiter::{Brace, Bracket};
 
-const BATCH_INVARIANT: &str = "batch_invariant";
+const SETTINGS: [&str; 2] = ["batch_invariant", "allow_slow"];
 
 pub fn kernel(cursor: &mut Cursor) -> Result<Kernel> {
     let generics = items::generics(cursor)?;
@@ -46,31 +46,33 @@ pub fn schedule(cursor: &mut Cursor) -> Result<Schedule> {
             if !body.punct_at(1, '=') {
                 schedule.rules.push(rule(body)?);
                 body.eat(';');
-            } else if batch_invariant(body, &mut schedule)? {
+            } else if setting(body, &mut schedule)? {
                 body.end_statement()?;
             } else {
-                let stray = body.expected("a rule or `batch_invariant`");
+                let stray = body.expected("a rule, `batch_invariant` or `allow_slow`");
                 let stray = stray.help("knobs stand in a named rule: `all { split_k = 2; }`");
-                return Err(stray.suggest(&body.name_at(0).unwrap_or_default(), [BATCH_INVARIANT]));
+                return Err(stray.suggest(&body.name_at(0).unwrap_or_default(), SETTINGS));
             }
         }
         Ok(schedule)
     })
 }
 
-/// Parses the setting, if it is next.
-fn batch_invariant(cursor: &mut Cursor, schedule: &mut Schedule) -> Result<bool> {
+/// Parses a setting of the whole schedule, if one is next.
+fn setting(cursor: &mut Cursor, schedule: &mut Schedule) -> Result<bool> {
     let start = cursor.span();
-    if !cursor.eat_word(BATCH_INVARIANT) {
+    let slots = [&mut schedule.batch_invariant, &mut schedule.allow_slow];
+    let mut settings = SETTINGS.into_iter().zip(slots);
+    let Some((name, slot)) = settings.find(|(name, _)| cursor.eat_word(name)) else {
         return Ok(false);
-    }
+    };
     cursor.expect('=')?;
     let wanted = cursor.eat_word("true");
     if !wanted && !cursor.eat_word("false") {
         return Err(cursor.expected("`true` or `false`"));
     }
-    match schedule.batch_invariant.replace(wanted) {
-        Some(_) => Err(error(start, "`batch_invariant` is given twice")),
+    match slot.replace(wanted) {
+        Some(_) => Err(error(start, format!("`{name}` is given twice"))),
         None => Ok(true),
     }
 }
@@ -99,8 +101,8 @@ fn rule(cursor: &mut Cursor) -> Result<Rule> {
 
 fn knob(cursor: &mut Cursor) -> Result<Knob> {
     let name = cursor.name("a knob")?;
-    if name.text == BATCH_INVARIANT {
-        let misplaced = error(name.span, "`batch_invariant` binds the whole schedule");
+    if SETTINGS.contains(&name.text.as_str()) {
+        let misplaced = error(name.span, format!("`{}` binds the whole schedule", name.text));
         return Err(misplaced.help("move it out of the rule"));
     }
     if !KNOBS.contains(&name.text.as_str()) {
@@ -131,7 +133,7 @@ pub fn spec(cursor: &mut Cursor) -> Result<Spec> {
         let is_list = cursor.peek(2).is_some_and(|token| is_group(token, Bracket));
         if cursor.punct_at(1, '=') && (is_knob || is_list) {
             knobs.push(knob(cursor)?);
-        } else if !batch_invariant(cursor, &mut schedule)? {
+        } else if !setting(cursor, &mut schedule)? {
             arguments.push(items::argument(cursor, 0)?);
         }
         Ok(())

@@ -12,7 +12,7 @@ gemm! {
     kernel update(stream: f32[M, K], const W: repacked q8_0[N, K], out_: f32[M, N], workspace: f32) -> f32[M, N] {
         dot(stream, W) + workspace * out_
     }
-    schedule update { always { split_k = 2; } }
+    schedule update { allow_slow = true; always { split_k = 2; } }
 }
 
 struct Layer {

@@ -16,6 +16,7 @@ use crate::lower::problem::{Problem, dim, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::mma::workgroup::{STRETCH, is_addressed};
 use crate::tile::prepass::unpack::{
     CODE_GROUP, Unpacked, multiplies_codes, unpack_codes, unpack_values,
@@ -26,6 +27,22 @@ use kernel::{Method, Shape};
 pub struct Coopmat2;
 
 impl Family for Coopmat2 {
+    fn profile(&self) -> Profile {
+        let has = |arch: &crate::Arch| arch.has_atom(AtomKind::Workgroup);
+        let hardware = "Vulkan's VK_NV_cooperative_matrix2";
+        Profile { name: "nv2", rows: Rows::Many, hardware: Some((hardware, has)) }
+    }
+
+    fn objection(&self, problem: &Problem) -> Option<Reason> {
+        let takes = format!(
+            "it multiplies only in `f16`, or `quantize(x, i8, {CODE_GROUP})` by 8-bit codes, \
+             into an `f16` or `f32` result of one dimension of rows by one last dimension"
+        );
+        objections::true_f32(problem)
+            .or_else(|| objections::not_one_product(problem))
+            .or(Some(Reason::new(takes)))
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         let Some(method) = method_for(problem) else { return Vec::new() };
         // Several widths, so that one of them fills the last wave of blocks.

@@ -16,6 +16,7 @@ use crate::Error;
 use crate::lower::problem::Problem;
 use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::mma::simt::cooperative::Matrices;
 use crate::tile::mma::simt::shape::{SimtPlan, SimtTiling, Tier};
 use kernel::Block;
@@ -24,6 +25,19 @@ use menu::{MOST_TOKENS, Oriented, Traits};
 pub struct Gemv;
 
 impl Family for Gemv {
+    fn profile(&self) -> Profile {
+        Profile { name: "gemv", rows: Rows::Few, hardware: None }
+    }
+
+    fn objection(&self, problem: &Problem) -> Option<Reason> {
+        let problem = &problem.with_weights_second();
+        objections::quantized_weights(problem).or_else(|| {
+            objections::odd_run(problem, "a multiple of 4", |run| {
+                run.unwrap_or(0).is_multiple_of(4)
+            })
+        })
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         let Some(oriented) = Oriented::new(problem) else { return Vec::new() };
         let shapes = match space {

@@ -16,9 +16,12 @@ use gemmc_bundle::{Formula, Geometry, Numerics};
 use gemmc_dsl::model::{Knobs, Unit};
 
 use crate::Error;
+use crate::arch::{Arch, AtomKind, MatrixUnit};
 use crate::lower::problem::{Problem, dim, distinct};
 use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Reason, Rows, objections};
+use crate::tile::atom::MmaAtom;
 use crate::tile::mma::skinny::k_order::Scaling;
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::search::{Ranked, k_orders};
@@ -39,6 +42,30 @@ struct Planner<'p> {
 }
 
 impl Family for MmaGemv {
+    fn profile(&self) -> Profile {
+        let has = |arch: &Arch| {
+            MmaAtom::m16n8k16(arch, AtomKind::Mma(MatrixUnit::Nvidia), gemmc_ir::Half::F16)
+                .is_some()
+        };
+        Profile { name: "streaming", rows: Rows::Few, hardware: Some(("Ampere's `mma.sync`", has)) }
+    }
+
+    fn objection(&self, problem: &Problem) -> Option<Reason> {
+        let problem = &problem.with_weights_second();
+        let fits = |run: Option<u32>| {
+            run.is_some_and(|it| it.is_power_of_two() && (8..=256).contains(&it))
+        };
+        objections::true_f32(problem)
+            .or_else(|| objections::tf32(problem))
+            .or_else(|| objections::two_formats_in_a_product(problem))
+            .or_else(|| objections::unlike_products(problem))
+            .or_else(|| objections::not_along_k(problem))
+            .or_else(|| objections::several_columns(problem))
+            .or_else(|| objections::quantized_weights(problem))
+            .or_else(|| objections::odd_run(problem, "a power of two from 8 to 256", fits))
+            .or_else(|| objections::inexact_codes(problem))
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         let Some(operands) = SkinnyOperands::of(problem) else { return Vec::new() };
         let grouped = operands.grouped().map(|it| Planner::new(it).offer(&[4, TILE_TOKENS], space));

@@ -15,6 +15,7 @@ use crate::index::MAX_EXTENT;
 use crate::lower::problem::Problem;
 use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Rows};
 use crate::tile::scheduler::routing::Routing;
 use crate::tile::scheduler::split_k::SplitK;
 use plan::{Plan, Request};
@@ -22,6 +23,10 @@ use plan::{Plan, Request};
 pub struct Multistage;
 
 impl Family for Multistage {
+    fn profile(&self) -> Profile {
+        Profile { name: "tiled", rows: Rows::Any, hardware: None }
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         let candidate = |(name, request)| Candidate::new(name, move || lower(problem, request));
         menu::own(problem, space).into_iter().map(candidate).collect()

@@ -14,6 +14,7 @@ use crate::arch::AtomKind;
 use crate::lower::problem::{Problem, dim, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::prepass::fragments::{RECORD_ACCUMULATORS, Records};
 use crate::tile::prepass::unpack::{CODE_GROUP, multiplies_codes};
 use crate::tile::thread::WARP_SIZE;
@@ -22,6 +23,20 @@ use kernel::Shape;
 pub struct Prepacked;
 
 impl Family for Prepacked {
+    fn profile(&self) -> Profile {
+        let has = |arch: &crate::Arch| arch.has_atom(AtomKind::Probed);
+        let hardware = "Vulkan's cooperative matrices";
+        Profile { name: "arranged", rows: Rows::Many, hardware: Some((hardware, has)) }
+    }
+
+    fn objection(&self, problem: &Problem) -> Option<Reason> {
+        let codes = format!("it multiplies only `quantize(x, i8, {CODE_GROUP})` by 8-bit codes");
+        (!multiplies_codes(problem))
+            .then(|| Reason::new(codes))
+            .or_else(|| objections::not_one_product(problem))
+            .or_else(|| Some(Reason::new("it takes only a result of rows by one last dimension")))
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         if !suits(problem) {
             return Vec::new();

@@ -13,6 +13,7 @@ use crate::arch::AtomKind;
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::plan::{Candidate, Family, Space};
+use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::mma::warpgroup::packed::PackedOperand;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WGMMA_M, WarpgroupTiling};
@@ -25,6 +26,23 @@ use plan::Plan;
 pub(crate) struct WarpSpecialised;
 
 impl Family for WarpSpecialised {
+    fn profile(&self) -> Profile {
+        let has = |arch: &crate::Arch| arch.has_atom(AtomKind::Wgmma);
+        Profile { name: "specialised", rows: Rows::Many, hardware: Some(("`wgmma`", has)) }
+    }
+
+    fn objection(&self, problem: &Problem) -> Option<Reason> {
+        let problem = &problem.with_weights_second();
+        let fits = |run: Option<u32>| run.unwrap_or(0).is_multiple_of(16);
+        objections::true_f32(problem)
+            .or_else(|| objections::two_formats_in_a_product(problem))
+            .or_else(|| objections::quantized_weights(problem))
+            .or_else(|| objections::odd_run(problem, "a multiple of 16", fits))
+            .or_else(|| objections::inexact_codes(problem))
+            .or_else(|| objections::unmatched_groups(problem))
+            .or_else(|| objections::odd_routing(problem))
+    }
+
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
         if !problem.arch.has_atom(AtomKind::Wgmma) {
             return Vec::new();
