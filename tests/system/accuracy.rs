@@ -122,7 +122,7 @@ fn an_outlier_on_weights_of_zero_changes_nothing() {
 
 #[test]
 fn weights_that_fit_f16_survive_a_scale_that_does_not() {
-    let case = Case::of("product<f16, mxfp8>").set("w.s", 2f64.powi(-26)).set("w.q", 28672.0);
+    let case = Case::of("product<f16, mx_e5m2>").set("w.s", 2f64.powi(-26)).set("w.q", 28672.0);
     case.gives_only("M=3,N=16,K=256", |element| element.depth * 28672.0 * 2f64.powi(-26));
     Case::on("product<f16, fp8_block>", &hopper()).passes("M=3,N=16,K=256", Data::Tiny);
 }

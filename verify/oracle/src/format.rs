@@ -1,7 +1,7 @@
 //! What the tester reads from a format's declaration: which parts are codes, which are scales, and
 //! how often each changes. It shares nothing with the compiler's own analysis, which it checks.
 
-use gemmc_dsl::model::{AXIS_K, AxisId, Expr, Format, FormatLeaf, NodeId, Type, Unary};
+use gemmc_dsl::model::{AXIS_K, AxisId, Binary, Expr, Format, FormatLeaf, NodeId, Type, Unary};
 use std::collections::BTreeSet;
 
 pub struct Anatomy<'f> {
@@ -81,6 +81,16 @@ impl<'f> Anatomy<'f> {
         is_codebook || self.weights(own_axes, AXIS_K).any(|weight| weight == 1)
     }
 
+    /// Whether something is divided by a field, as by a scale that is stored inverted.
+    pub fn is_divisor(&self, field: usize) -> bool {
+        self.format.value.nodes.iter().any(|node| match node.expr {
+            Expr::Binary(Binary::Div, _, by) => {
+                self.field_reads_under(by).iter().any(|it| it.0 == field)
+            }
+            _ => false,
+        })
+    }
+
     /// The named axis that a field's numbers stand in for, as `g_idx` does in `scales[g = g_idx]`.
     pub fn axis_indexed_by(&self, field: usize) -> Option<AxisId> {
         let is_read = |index: NodeId| self.reads().any(|read| (read.0, read.1) == (index, field));
@@ -133,7 +143,7 @@ impl<'f> Anatomy<'f> {
 
     /// Whether an element is one integer code, with scales and offsets that change more slowly.
     pub fn has_integer_codes(&self) -> bool {
-        use gemmc_dsl::model::Binary::{Add, Mul, Sub};
+        use Binary::{Add, Mul, Sub};
         let nodes = self.format.value.nodes.iter().zip(&self.varies);
         let varying = nodes.filter(|(node, varies)| **varies && node.ty == Type::Float);
         let sources: Vec<_> = varying

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 /// The values that are tried for a format's parameter, by the kind of its default.
 const SIZES: [&str; 7] = ["16", "32", "64", "128", "256", "512", "1024"];
-const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
+const FLOATS: [&str; 4] = ["f16", "bf16", "f32", "e8m0"];
 const CODES: [&str; 6] = ["u2", "u3", "u4", "u5", "u6", "u8"];
 /// The most combinations of them that are tried for one format.
 const MOST_INSTANCES: usize = 256;

@@ -98,6 +98,7 @@ impl<'f> Filler<'f> {
         if any_bits_serve {
             return;
         }
+        let is_divisor = self.anatomy.is_divisor(index);
         // A float that no element reads is a NaN. A repeated pattern has other elements.
         let marks_unused = elem.is_float() && data != Data::Timing;
         let weights = marks_unused.then(|| self.anatomy.position_weights(index)).flatten();
@@ -110,6 +111,10 @@ impl<'f> Filler<'f> {
                 Some(weights) if is_past(weights, 0) || is_past(weights, 1) => u32::MAX,
                 _ if !elem.is_float() => elem.encode(rng.i32(-7..=7).into()),
                 _ if is_code => elem.encode(code(elem, data, rng)),
+                // A tiny divisor would make huge weights.
+                _ if is_divisor => {
+                    elem.encode((1.0 / self.scale(elem, data, rng)).clamp(-32768.0, 32768.0))
+                }
                 _ => elem.encode(self.scale(elem, data, rng)),
             };
             matrix.set(field, bit, bits);
