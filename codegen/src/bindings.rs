@@ -105,7 +105,7 @@ pub fn with_copies(problem: &Problem, mut variant: Variant) -> Variant {
             read_copy(step, input, &offset);
         }
         copies.push(input.copy(problem, &offset));
-        variant.cost = variant.cost + &bytes * 2 / problem.arch.rates.memory_bytes + 1;
+        variant.cost = variant.cost + &bytes * 2 / problem.bandwidth() + 1;
         end = offset + bytes.round_up(256);
         variant.workspace = end.clone();
     }

@@ -63,7 +63,7 @@ pub(crate) trait Family: Sync {
     ) -> Option<Candidate<'p>>;
 
     /// Whether it honours `batch_invariant`. Such a kernel is offered to no other family.
-    fn can_be_invariant(&self) -> bool {
+    fn can_be_invariant(&self, _: &Problem) -> bool {
         false
     }
 }
@@ -108,8 +108,9 @@ pub fn plan_picked(
 ) -> Result<Build, Error> {
     let mut problem = Problem::new(kernel, arch);
     let gather = Gather::prepare(&mut problem);
-    let suits =
-        |family: &&&dyn Family| family.can_be_invariant() || !kernel.schedule.batch_invariant;
+    let suits = |family: &&&dyn Family| {
+        family.can_be_invariant(&problem) || !kernel.schedule.batch_invariant
+    };
     let families: Vec<&dyn Family> = FAMILIES.iter().filter(suits).copied().collect();
 
     let mut jobs = Vec::new();
@@ -163,8 +164,7 @@ fn own<'p>(family: &dyn Family, problem: &'p Problem<'p>, options: &Options) -> 
 
 fn applies(rule: &Rule, arch: &Arch) -> Result<bool, Error> {
     let Some((name, span)) = &rule.on else { return Ok(true) };
-    let matching = Arch::matching(name);
-    if matching.is_empty() {
+    if Arch::matching(name).is_empty() {
         let known =
             Target::ALL.map(Target::name).into_iter().chain(Arch::ALL.map(|arch| arch.name));
         return Err(Error::Unrealisable {
@@ -173,7 +173,7 @@ fn applies(rule: &Rule, arch: &Arch) -> Result<bool, Error> {
             span: Some(*span),
         });
     }
-    Ok(matching.contains(&arch))
+    Ok(arch.is_covered_by(name))
 }
 
 /// One candidate for each combination of a rule's alternatives. A rule with a single one gives it

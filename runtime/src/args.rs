@@ -1,6 +1,6 @@
 //! The arguments of a launch, and the facts about them that a bundle's formulas read.
 
-use crate::{Repacked, View};
+use crate::{DeviceInfo, Repacked, View};
 use gemmc_bundle::{Formula, Input, Operator, Signature, Tensor};
 
 /// The value of one parameter.
@@ -84,7 +84,7 @@ impl<'a> Problem<'a> {
 pub(crate) struct Facts<'a> {
     pub signature: &'a Signature,
     pub problem: Problem<'a>,
-    pub processors: u32,
+    pub device: &'a DeviceInfo,
 }
 
 impl<'a> Facts<'a> {
@@ -118,7 +118,8 @@ impl<'a> Facts<'a> {
             Input::Alignment { tensor, buffer } => {
                 self.view(tensor, buffer).map_or(256, |view| view.region.alignment()).into()
             }
-            Input::Processors => self.processors.into(),
+            Input::Processors => self.device.processors.into(),
+            Input::Bandwidth => self.device.bandwidth.unwrap_or(0).into(),
         };
         value.min(i64::MAX as u64) as i64
     }

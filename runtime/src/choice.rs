@@ -138,8 +138,7 @@ impl<'a> Chooser<'a> {
     where
         'a: 'p,
     {
-        let processors = self.device.processors;
-        let facts = Facts { signature: self.signature, problem, processors };
+        let facts = Facts { signature: self.signature, problem, device: self.device };
         validate::dims(&facts)?;
         validate::checks(&facts)?;
         Ok(facts)

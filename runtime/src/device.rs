@@ -53,6 +53,8 @@ pub struct DeviceInfo {
     pub limits: Limits,
     /// Multiprocessors, compute units or cores; an estimate where the driver does not say.
     pub processors: u32,
+    /// The GB/s at which it reads its memory, where the driver says.
+    pub bandwidth: Option<u32>,
 }
 
 /// The most that one launch may ask of a device.

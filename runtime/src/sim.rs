@@ -43,6 +43,7 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
         features: None,
         limits,
         processors: PROCESSORS,
+        bandwidth: None,
     };
 
     let machine = Arc::new(Machine { state: Mutex::default(), subgroup_size });

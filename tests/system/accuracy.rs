@@ -5,6 +5,7 @@ use crate::rig::{self, Case};
 use gemmc_element::Elem;
 use gemmc_harness::data::{Bytes, Data, seeded};
 use gemmc_harness::{NamedDevice, Subject};
+use std::collections::BTreeMap;
 
 const KINDS: [&str; 3] = ["Gaussian", "one-sided", "outlying"];
 const ROWS_OF_A_KIND: usize = 8;
@@ -34,7 +35,10 @@ fn once_rounded(elem: Elem, x: &[f64], w: &[f64]) -> [f64; 2] {
         (exponent - f64::from(layout.mantissa_bits)).exp2()
     };
     let actual: f64 = terms().map(|(x, &w)| x * (elem.round(w) - w)).sum();
-    [actual * actual, terms().map(|(x, &w)| (x * unit(w)).powi(2) / 12.0).sum()]
+    // Equal weights round alike, so their errors add up as one.
+    let mut shares = BTreeMap::<u64, f64>::new();
+    terms().for_each(|(x, w)| *shares.entry(w.to_bits()).or_default() += x * unit(*w));
+    [actual * actual, shares.values().map(|share| share * share / 12.0).sum()]
 }
 
 /// The greatest ratio of a variant's error to that of rounding once, on a vector's real weights.
@@ -80,9 +84,11 @@ fn hopper() -> [NamedDevice; 1] {
 }
 
 #[test]
-fn a_scale_and_an_offset_are_not_rounded_apart() {
-    let vector = vectors().into_iter().find(|vector| vector.format == "q4_k").unwrap();
-    require_near_one_rounding(&vector, "product", Elem::BF16, |spec| rig::compile(spec, &hopper()));
+fn no_rounding_biases_a_whole_group_or_row() {
+    for (format, elem) in [("q4_k", Elem::BF16), ("q2_k", Elem::F16), ("bnb_nf4", Elem::BF16)] {
+        let vector = vectors().into_iter().find(|vector| vector.format == format).unwrap();
+        require_near_one_rounding(&vector, "product", elem, |spec| rig::compile(spec, &hopper()));
+    }
 }
 
 #[test]

@@ -20,6 +20,7 @@ mod machines;
 #[cfg(unix)]
 mod manual;
 mod models;
+mod nvidia;
 mod program;
 mod quantize;
 mod requirements;

@@ -126,7 +126,10 @@ fn speech_kernels_keep_their_tolerance_at_every_shape_on_a_gpu() {
 /// Puts the one row of `alone` at several places among other rows, and requires its own bits there
 /// from every variant of a device.
 fn require_invariance(spec: &str, sizes: &str, row_params: &[usize]) {
-    for device in devices(spec).chunks(1) {
+    // Two families serve there, which must agree.
+    let mut devices = devices(spec);
+    devices.push(gemmc_harness::NamedDevice::open("sim:sm_80").unwrap());
+    for device in devices.chunks(1) {
         let case = Case::on(spec, device);
         let all = case.sizes(sizes);
         let alone = case.generated(&all[0], Data::Random);

@@ -12,8 +12,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 /// Every kernel is simulated on the first, and on one of the others.
-const SIMULATED: [&str; 8] =
-    ["sm_90a", "vulkan1_2", "sm_80", "gfx942", "metal3", "sm_75", "gfx1100", "gfx1201"];
+const SIMULATED: [&str; 9] =
+    ["sm_90a", "vulkan1_2", "sm_80", "gfx942", "metal3", "sm_75", "gfx1100", "gfx1201", "sm_120"];
 
 pub static PROGRAM: LazyLock<Program> =
     LazyLock::new(|| Program::from_text(include_str!("kernels.gemm")).unwrap());

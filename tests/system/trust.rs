@@ -35,6 +35,8 @@ fn shrunk_failures_stay_fixed() {
         ("long_runs", "wgmma-64*", "M=64,N=128,K=64,128"),
         ("short_runs", "gemv*", "M=2,N=4,K=64"),
         ("shifted_codes", "gemv-dot4-1*", "M=8,N=32,K=32"),
+        ("odd_groups", "tiled*", "M=3,N=7,K=160"),
+        ("full_stage", "stream-1x256-w8", "M=1,N=2,K=4096"),
         ("small_scales", "tiled.general", "M=2,N=2000,K=1"),
     ] {
         let args = format!("-k {kernel} --device sim:sm_90a --variant {variants} --dims {dims}");

@@ -165,3 +165,14 @@ fn a_spent_budget_tunes_only_the_smallest_case() {
     let tuned = tuned.says("1 cases left").json();
     assert_eq!(Vec::from_iter(tuned.iter().map(|entry| &entry["dims"]["M"])), [2]);
 }
+
+#[test]
+fn entries_for_sm_80_reach_the_architectures_that_extend_it() {
+    let folder = Folder::with(SOURCE);
+    folder.gemmc(&format!("{TUNE} --dims M=16,N=8,K=128")).succeeds();
+    let count = |arch: &str| {
+        folder.gemmc(&format!("build k.gemm --target {arch}")).succeeds();
+        Bundle::from_bytes(&folder.read("k.bundle")).unwrap().kernels[0].builds[0].tuned.len()
+    };
+    assert_eq!(["sm_80", "sm_86", "sm_90a"].map(count), [1, 1, 0]);
+}

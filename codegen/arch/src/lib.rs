@@ -43,8 +43,11 @@ impl Target {
 pub struct Arch {
     pub name: &'static str,
     pub target: Target,
-    /// For PTX: the compute capabilities, times ten, that run its code.
+    /// For PTX: the compute capability, times ten, that it is meant for, and all that can run its code.
+    pub capability: u32,
     pub cards: RangeInclusive<u32>,
+    /// The architecture whose rules and tuning entries apply to it too.
+    pub extends: Option<&'static str>,
     /// `None` where the device decides.
     pub subgroup_size: Option<u32>,
     pub max_threads: u32,
@@ -81,7 +84,7 @@ pub struct Card {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
-    /// `cp.async`.
+    /// `cp.async`, and `mbarrier`s.
     pub async_copy: bool,
     /// Bulk copies and TMA, with the `mbarrier`s that count their bytes.
     pub bulk_copy: bool,
@@ -151,9 +154,16 @@ impl Arch {
         })
     }
 
-    /// The shared memory that each of `blocks_per_sm` blocks on one SM may use.
-    pub fn shared_bytes_among(&self, blocks_per_sm: u32) -> u32 {
-        (self.max_shared_bytes + DRIVER_SHARED_BYTES) / blocks_per_sm - DRIVER_SHARED_BYTES
+    /// The shared memory that each of so many `blocks` on one SM may use: on every card that
+    /// commonly runs this code, and on the architecture's own.
+    pub fn shared_bytes_among(&self, blocks: u32) -> [u32; 2] {
+        let share = |bytes: u32| (bytes + DRIVER_SHARED_BYTES) / blocks - DRIVER_SHARED_BYTES;
+        [self.tuning.sm_shared_bytes.min(self.max_shared_bytes), self.max_shared_bytes].map(share)
+    }
+
+    /// Whether an SM has the room for a block of the next launch beside a whole pipeline.
+    pub fn has_room_for_next(&self) -> bool {
+        self.has.dependent_launch && self.max_shared_bytes > 200 * 1024
     }
 }
 

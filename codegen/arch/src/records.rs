@@ -6,8 +6,10 @@ use crate::{
 use gemmc_element::Elem::{self, BF16, E4M3, F16, F32, TF32};
 
 impl Arch {
-    pub const ALL: [&'static Arch; 9] =
-        [&SM_75, &SM_80, &SM_89, &SM_90A, &GFX1100, &GFX1201, &GFX942, &VULKAN, &METAL];
+    pub const ALL: [&'static Arch; 12] = [
+        &SM_75, &SM_80, &SM_86, &SM_89, &SM_90A, &SM_100, &SM_120, &GFX1100, &GFX1201, &GFX942,
+        &VULKAN, &METAL,
+    ];
 
     /// The one that the simulator runs, given the choice.
     pub const SIMULATED: &'static Arch = &SM_80;
@@ -16,9 +18,20 @@ impl Arch {
         Arch::ALL.into_iter().find(|arch| arch.name == name)
     }
 
-    /// A target's architectures, newest first.
-    pub fn of(target: Target) -> impl Iterator<Item = &'static Arch> {
-        Arch::ALL.into_iter().rev().filter(move |arch| arch.target == target)
+    /// Those that a card of this compute capability, times ten, can run: its own first, then the
+    /// older ones, then the newer.
+    pub fn for_card(capability: u32) -> Vec<&'static Arch> {
+        let runs = |arch: &&Arch| arch.target == Target::Ptx && arch.cards.contains(&capability);
+        let mut archs = Vec::from_iter(Arch::ALL.into_iter().filter(runs));
+        archs.sort_by_key(|arch| {
+            (arch.capability > capability, arch.capability.abs_diff(capability))
+        });
+        archs
+    }
+
+    /// Whether a rule that is `on` this name applies.
+    pub fn is_covered_by(&self, name: &str) -> bool {
+        self.extends == Some(name) || Arch::matching(name).contains(&self)
     }
 
     /// The architectures that `name` stands for: itself, or all of a target's.
@@ -57,6 +70,8 @@ const fn card(name: &'static str, sms: u32) -> Card {
 pub const SM_75: Arch = Arch {
     name: "sm_75",
     target: Target::Ptx,
+    capability: 75,
+    extends: None,
     cards: 75..=u32::MAX,
     subgroup_size: Some(32),
     max_threads: 1024,
@@ -98,11 +113,12 @@ pub const SM_75: Arch = Arch {
     rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
 };
 
-/// It also serves later cards, some of which have only 99 KB of shared memory.
+/// The A100. Later cards run it too, so only what needs more takes over 99 KB of shared memory.
 pub const SM_80: Arch = Arch {
     name: "sm_80",
+    capability: 80,
     cards: 80..=u32::MAX,
-    max_shared_bytes: 99 * 1024,
+    max_shared_bytes: 163 * 1024,
     has: Capabilities { async_copy: true, bf16: true, ..SM_75.has },
     atoms: MMA_SYNC.split_at(1).1,
     tuning: Tuning { sm_shared_bytes: 99 * 1024, stages: [3, 4], ..SM_75.tuning },
@@ -111,14 +127,27 @@ pub const SM_80: Arch = Arch {
     ..SM_75
 };
 
+/// GeForce 30.
+pub const SM_86: Arch = Arch {
+    name: "sm_86",
+    capability: 86,
+    extends: Some(SM_80.name),
+    card: card("RTX 3090", 82),
+    max_shared_bytes: 99 * 1024,
+    rates: Rates { memory_bytes: 850, lane_instructions: 215, matrix_fmas: 430 },
+    ..SM_80
+};
+
+/// GeForce 40.
 pub const SM_89: Arch = Arch {
     name: "sm_89",
+    capability: 89,
     cards: 89..=u32::MAX,
     has: Capabilities { fp8_conversion: true, ..SM_80.has },
     atoms: MMA_SYNC,
     card: card("RTX 4090", 128),
     rates: Rates { memory_bytes: 950, lane_instructions: 320, matrix_fmas: 640 },
-    ..SM_80
+    ..SM_86
 };
 
 const MMA_SYNC: &[Atom] = &[
@@ -132,6 +161,7 @@ const MMA_SYNC: &[Atom] = &[
 
 pub const SM_90A: Arch = Arch {
     name: "sm_90a",
+    capability: 90,
     cards: 90..=90,
     max_shared_bytes: 227 * 1024,
     has: Capabilities {
@@ -164,6 +194,31 @@ pub const SM_90A: Arch = Arch {
     },
     rates: Rates { memory_bytes: 3200, lane_instructions: 225, matrix_fmas: 2200 },
     ..SM_80
+};
+
+/// B200. It keeps to `mma.sync`, which there widens fp8 as Hopper's does.
+pub const SM_100: Arch = Arch {
+    name: "sm_100",
+    capability: 100,
+    extends: Some(SM_80.name),
+    card: card("B200", 148),
+    cards: 90..=u32::MAX,
+    has: Capabilities { clusters: false, register_trading: false, ..SM_90A.has },
+    atoms: SM_80.atoms,
+    rates: Rates { memory_bytes: 7000, lane_instructions: 240, matrix_fmas: 1900 },
+    ..SM_90A
+};
+
+/// GeForce 50 and GB10.
+pub const SM_120: Arch = Arch {
+    name: "sm_120",
+    capability: 120,
+    card: card("RTX 5090", 170),
+    max_shared_bytes: SM_86.max_shared_bytes,
+    atoms: MMA_SYNC,
+    tuning: SM_86.tuning,
+    rates: Rates { memory_bytes: 1650, lane_instructions: 310, matrix_fmas: 620 },
+    ..SM_100
 };
 
 pub const GFX1100: Arch = Arch {
@@ -268,3 +323,10 @@ pub const METAL: Arch = Arch {
     rates: Rates { memory_bytes: 300, lane_instructions: 170, matrix_fmas: 170 },
     ..SM_75
 };
+
+#[test]
+fn a_card_takes_the_nearest_architecture_that_it_can_run() {
+    let best = [75, 80, 87, 89, 90, 103, 121, 130].map(|card| Arch::for_card(card)[0].name);
+    assert_eq!(best, ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120", "sm_120"]);
+    assert!(Arch::for_card(70).is_empty() && !Arch::for_card(100).contains(&&SM_90A));
+}

@@ -73,6 +73,7 @@ impl Names<'_> {
             Input::Alignment { tensor, buffer } => {
                 format!("alignment({})", self.buffer(tensor, buffer))
             }
+            Input::Bandwidth => "bandwidth".into(),
             Input::Processors => "cores".into(),
         }
     }

@@ -184,9 +184,14 @@ impl Tuning {
         names(&self.entries_of(kernel, arch))
     }
 
+    /// A device that was not tuned for `arch` keeps its entries for the one that `arch` extends.
     fn entries_of(&self, kernel: &model::Kernel, arch: &Arch) -> Vec<&Entry> {
-        let is_own = |entry: &&Entry| entry.kernel == kernel.name && entry.arch == arch.name;
-        self.entries.iter().filter(is_own).collect()
+        let all = || self.entries.iter().filter(|entry| entry.kernel == kernel.name);
+        let own = Vec::from_iter(all().filter(|entry| entry.arch == arch.name));
+        let is_inherited = |entry: &&Entry| {
+            arch.extends == Some(&entry.arch) && own.iter().all(|it| it.device != entry.device)
+        };
+        all().filter(is_inherited).chain(own.iter().copied()).collect()
     }
 
     /// Plans with the winners added, by calling `plan` with their names, and marks them. A stale
@@ -214,14 +219,18 @@ impl Tuning {
             };
             entry.is_of(&source).then_some(tuned)
         };
-        let (mut build, count) = (plan(names(&entries))?, entries.len());
+        let own = |entries: &[&Entry]| entries.iter().filter(|it| it.arch == arch.name).count();
+        let (mut build, before, count) = (plan(names(&entries))?, entries.len(), own(&entries));
         entries.retain(|entry| resolve(&build, entry).is_some());
-        if entries.len() < count {
-            let (stale, name, arch) = (count - entries.len(), &kernel.name, arch.name);
+        let (stale, name) = (count - own(&entries), &kernel.name);
+        if stale > 0 {
             observer.warning(&format!(
-                "`{name}` on {arch} has changed since it was tuned, so {stale} of its {count} tuning \
-                 entries are ignored; run `gemmc tune` again"
+                "`{name}` on {} has changed since it was tuned, so {stale} of its {count} tuning \
+                 entries are ignored; run `gemmc tune` again",
+                arch.name
             ));
+        }
+        if entries.len() < before {
             build = plan(names(&entries))?;
         }
         build.tuned = entries.iter().filter_map(|entry| resolve(&build, entry)).collect();

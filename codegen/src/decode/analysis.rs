@@ -45,6 +45,8 @@ pub struct Analysis {
     pub code: Code,
     /// The run along K that shares its scale, zero and offset; 0 for all of K.
     pub group: u32,
+    /// Groups of two, three or five count too, though nothing unpacks them as codes.
+    takes_any_group: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -66,7 +68,13 @@ impl Form {
 
 impl Analysis {
     pub fn new(format: Arc<Format>) -> Analysis {
-        Analysis::with_leaf_period(format, 0)
+        Analysis::with_leaf_period(format, 0, false)
+    }
+
+    /// Whether it has codes as the language sees them, however short their groups.
+    pub fn has_codes(&self) -> bool {
+        self.code != Code::General
+            || Analysis::with_leaf_period(self.format.clone(), 0, true).code != Code::General
     }
 
     /// A dense tensor: one field, which the tensor's strides locate.
@@ -83,10 +91,10 @@ impl Analysis {
             value: Graph { nodes: vec![Node { expr, ty }], root: 0 },
             limits: Vec::new(),
         };
-        Analysis::with_leaf_period(Arc::new(format), 1)
+        Analysis::with_leaf_period(Arc::new(format), 1, false)
     }
 
-    fn with_leaf_period(format: Arc<Format>, leaf_period: u64) -> Analysis {
+    fn with_leaf_period(format: Arc<Format>, leaf_period: u64, takes_any_group: bool) -> Analysis {
         let root = format.value.root;
         let mut analysis = Analysis {
             format: format.clone(),
@@ -98,6 +106,7 @@ impl Analysis {
             varying: root,
             code: Code::General,
             group: 0,
+            takes_any_group,
         };
         for node in &format.value.nodes {
             let id = analysis.push(node.expr.clone(), node.ty);
@@ -196,6 +205,7 @@ impl Analysis {
 
     pub(super) fn is_coarse(&self, id: NodeId) -> bool {
         self.periods[id].is_multiple_of(SMALLEST_GROUP)
+            || self.takes_any_group && self.periods[id] > 1
     }
 
     /// The type of a node that is a plain read.

@@ -127,12 +127,14 @@ impl Analysis {
         table.elem.is_float().then(|| table.entries.iter().map(|&bits| table.elem.decode(bits)))
     }
 
-    /// Whether rounding a code to `half` costs no more than half a unit in its own last place.
-    /// The language leaves that to a codebook which the weights store.
-    pub fn has_rounded_codes(&self, half: Half) -> bool {
-        let is_normal = |x: f64| x == 0.0 || (LEAST_NORMAL.into()..=65504.0).contains(&x.abs());
-        matches!(self.code, Code::Lookup { .. })
-            && (half == Half::BF16 || self.float_table().is_none_or(|mut all| all.all(is_normal)))
+    /// Whether the codes are a table's entries, all of which `half` holds. Rounding them would bias
+    /// every group alike, and that error grows with K faster than the product does.
+    pub fn has_exact_table(&self, half: Half) -> bool {
+        let Code::Lookup { elem, .. } = self.code else { return false };
+        match self.float_table() {
+            Some(mut entries) => entries.all(|entry| half.elem().round(entry) == entry),
+            None => elem.bits() <= 8 || elem == half.elem(),
+        }
     }
 
     /// Whether a zero that changes from group to group can be added to the codes exactly.
@@ -165,7 +167,7 @@ impl Analysis {
                 _ => return Method::Single,
             },
         };
-        if form.scale.is_some() && !is_exact && !self.has_rounded_codes(half) {
+        if form.scale.is_some() && !is_exact && !self.has_exact_table(half) {
             return Method::Single;
         }
         let is_at_most_one = match self.float_table() {

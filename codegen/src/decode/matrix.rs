@@ -210,7 +210,7 @@ impl<'l> Matrix<'l> {
         Address::new(b, region, &parts.collect::<Vec<_>>())
     }
 
-    /// The tables that are too large for registers, with their sizes in bytes.
+    /// The tables that are too large or too precise for registers, with their sizes in bytes.
     fn codebooks(source: &Source) -> Vec<(usize, u32)> {
         let analysis = &source.analysis;
         let is_read_by_data = |table: usize| {
@@ -220,7 +220,9 @@ impl<'l> Matrix<'l> {
             })
         };
         let tables = analysis.format.tables.iter().enumerate();
-        let large = tables.filter(|(id, table)| table.entries.len() > 16 && is_read_by_data(*id));
+        let large = tables.filter(|(id, table)| {
+            (table.entries.len() > 16 || table.elem.bits() > 16) && is_read_by_data(*id)
+        });
         large.map(|(id, table)| (id, words(table).len() as u32 * 4)).collect()
     }
 

@@ -244,12 +244,16 @@ impl Decoder<'_> {
         let (node, zero) = (self.analysis.form.code, self.analysis.constant_zero().unwrap_or(0));
         let lanes = points.each_ref().map(|point| {
             let (index, base) = match self.unsigned_code(point) {
-                Some((bits, base)) => (bits, Some(base + zero)),
+                Some((bits, base)) => (bits.and(15), Some(base)),
                 None => (self.stored_at(point, node, None), None),
             };
             if !self.lookups.contains_key(&Elem::E4M3) {
+                // Codes may be stored in more bits than they need. The low four tell them apart.
+                let least = self.analysis.range(node).0.min(0);
+                let integer =
+                    |base: i64, i: u32| least + (base + i64::from(i) - least).rem_euclid(16) + zero;
                 let code =
-                    |i: u32| base.map_or(Elem::E2M1.decode(i), |base| base as f64 + f64::from(i));
+                    |i: u32| base.map_or(Elem::E2M1.decode(i), |base| integer(base, i) as f64);
                 let entries = (0..16).map(|i| self.b.float(Elem::E4M3.encode(code(i)) as f32));
                 self.lookups.insert(Elem::E4M3, self.byte_planes(entries.collect(), Elem::UInt(8)));
             }

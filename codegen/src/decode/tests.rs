@@ -22,9 +22,10 @@ enum Path {
     Halves(Half),
     HalfCodes(Half),
     Bytes,
+    Fp8,
 }
 
-const PATHS: [Path; 7] = [
+const PATHS: [Path; 8] = [
     Path::Value,
     Path::Factors,
     Path::Halves(Half::F16),
@@ -32,6 +33,7 @@ const PATHS: [Path; 7] = [
     Path::HalfCodes(Half::F16),
     Path::HalfCodes(Half::BF16),
     Path::Bytes,
+    Path::Fp8,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,6 +74,11 @@ fn read(decoder: &mut Decoder, path: Path, points: &[Point; 4]) -> Option<[[Valu
                 let offset = decoder.summed_offset(&points[i], half).unwrap_or(zero);
                 [decoder.scale(&points[i]), b.mul(lane(half, words, i), gain), offset]
             })
+        }
+        Path::Fp8 if analysis.fp8_codes() == Some(Elem::E4M3) => {
+            let word = decoder.fp8(points);
+            let words = [word, b.shr(word, 16)].map(|pair| b.alu(Alu::E4m3ToHalves, &[pair]));
+            [0, 1, 2, 3].map(|i| factored(decoder, i, lane(Half::F16, words, i)))
         }
         Path::Bytes if analysis.byte_codes().is_some() => {
             let word = decoder.bytes(points);

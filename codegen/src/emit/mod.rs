@@ -45,7 +45,7 @@ pub fn tool_version(arch: &Arch) -> u32 {
 pub(crate) fn features(function: &Function, arch: &Arch) -> Vec<Feature> {
     match arch.target {
         Target::Spirv => spirv::features(function),
-        Target::Ptx => Vec::from_iter(ptx::newer_version(function).map(Feature::Ptx)),
+        Target::Ptx => Vec::from_iter(ptx::newer_version(function, arch).map(Feature::Ptx)),
         Target::Amdgpu | Target::Msl => Vec::new(),
     }
 }

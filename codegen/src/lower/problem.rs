@@ -48,6 +48,12 @@ pub fn sm_count() -> Formula {
 }
 
 impl<'k> Problem<'k> {
+    /// Bytes a nanosecond: the device's own, since one architecture's cards differ several times over.
+    pub fn bandwidth(&self) -> Formula {
+        let own = Formula::from(Input::Bandwidth);
+        own.equals(0).select(self.arch.rates.memory_bytes, &own)
+    }
+
     /// A dimension that picks a whole matrix, by stacking or through `ids`, counts as a batch.
     pub fn new(kernel: &'k Kernel, arch: &'k Arch) -> Problem<'k> {
         let operands = |side: usize| kernel.dots.iter().map(move |dot| &dot.operands[side]);
@@ -138,7 +144,7 @@ impl<'k> Problem<'k> {
     /// Nanoseconds to read the operands once.
     pub fn memory_time(&self) -> Formula {
         let bytes = self.dots.iter().flatten().map(Source::bytes);
-        bytes.fold(Formula::Const(0), |sum, bytes| sum + bytes) / self.arch.rates.memory_bytes
+        bytes.fold(Formula::Const(0), |sum, bytes| sum + bytes) / self.bandwidth()
     }
 
     /// The dimensions of the product's rows for side 0, and of its columns for side 1.

@@ -2,7 +2,8 @@
 
 use gemmc_ir::{Builder, HopperOp, Op, Value, Var};
 
-use super::thread::{WARP_SIZE, issue, lane_index, sync_block};
+use super::thread::{WARP_SIZE, issue, lane_index, sync_block, sync_warp};
+use crate::Arch;
 
 /// Swizzle patterns repeat at this many bytes, so every stage that has one starts at a multiple.
 pub const STAGE_ALIGN: u32 = 1024;
@@ -18,9 +19,26 @@ pub struct Pipeline {
     pub stage_bytes: u32,
     /// Blocks of the cluster that fill each other's stages; 1 for none.
     pub cluster: u32,
-    /// Consumers read it by ordinary loads, so each lane releases a stage for itself. Otherwise
-    /// compute-sanitizer does not see its reads as ordered.
-    pub is_loaded_from: bool,
+    pub release: Release,
+}
+
+/// How a warp gives a stage back.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Release {
+    /// One lane does, since only `wgmma` read the stage.
+    Elected,
+    /// The lanes meet first.
+    Met,
+    /// Each lane for itself.
+    EachLane,
+}
+
+impl Release {
+    /// For a stage that lanes load from. Before bulk copies, arrivals take a pass each through the
+    /// banks. With them, compute-sanitizer orders only an arriving lane's own reads.
+    pub fn after_loads(arch: &Arch) -> Release {
+        if arch.has.bulk_copy { Release::EachLane } else { Release::Met }
+    }
 }
 
 /// One thread's place in a pipeline. It runs on from tile to tile.
@@ -62,8 +80,9 @@ impl Stage {
 impl Pipeline {
     /// Sets up the barriers of so many `stages`. One thread runs this, and then [`publish_barriers`].
     pub fn initialise(&self, b: &Builder, stages: Value, producers: u32, consumer_warps: u32) {
-        let consumers =
-            consumer_warps * self.cluster * if self.is_loaded_from { WARP_SIZE } else { 1 };
+        let consumers = consumer_warps
+            * self.cluster
+            * if self.release == Release::EachLane { WARP_SIZE } else { 1 };
         let initialise = |full: Value| {
             issue(b, HopperOp::BarrierInit, &[full, b.word(producers)]);
             issue(b, HopperOp::BarrierInit, &[b.add(full, 8), b.word(consumers)]);
@@ -89,8 +108,8 @@ impl Pipeline {
 }
 
 /// Shows new barriers to TMA and the cluster. A barrier of the block or cluster must follow.
-pub fn publish_barriers(b: &Builder) {
-    issue(b, HopperOp::FenceBarrierInit, &[]);
+pub fn publish_barriers(b: &Builder, arch: &Arch) {
+    b.when(b.bool(arch.has.bulk_copy), || issue(b, HopperOp::FenceBarrierInit, &[]));
 }
 
 impl PipelineState<'_> {
@@ -159,9 +178,12 @@ impl PipelineState<'_> {
             _ => issue(b, HopperOp::BarrierArriveRemote, &[empty, rank]),
         };
         let lane = lane_index(b);
-        match self.pipeline.is_loaded_from {
-            true => b.when(condition, || (0..cluster).for_each(|rank| arrive(b.word(rank)))),
-            false => b.when(b.and(b.lt(lane, cluster), condition), || arrive(lane)),
+        b.when(b.bool(self.pipeline.release == Release::Met), || sync_warp(b));
+        match self.pipeline.release {
+            Release::EachLane => {
+                b.when(condition, || (0..cluster).for_each(|rank| arrive(b.word(rank))))
+            }
+            _ => b.when(b.and(b.lt(lane, cluster), condition), || arrive(lane)),
         }
     }
 }

@@ -36,6 +36,8 @@ pub enum Input {
     },
     /// Multiprocessors, compute units or cores of the device; an estimate where it does not say.
     Processors,
+    /// Bytes that the device reads from its memory in a nanosecond; 0 where it does not say.
+    Bandwidth,
 }
 
 /// Comparisons give 0 or 1. `Div` and `Rem` are Rust's, and give 0 for a zero divisor.

@@ -194,7 +194,7 @@ impl Scope<'_> {
                 ensure((axis as usize) < self.rank(tensor)?, "the stride of an unknown axis")
             }
             Formula::Input(Input::Alignment { tensor, .. }) => self.rank(tensor).map(drop),
-            Formula::Const(_) | Formula::Input(Input::Processors) => Ok(()),
+            Formula::Const(_) | Formula::Input(Input::Processors | Input::Bandwidth) => Ok(()),
         }
     }
 

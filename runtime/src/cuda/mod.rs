@@ -18,7 +18,7 @@ use crate::backend::{self, Backend, Region, downcast};
 use crate::device::pick_card;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use context::{Context, Owned};
-use gemmc_arch::{Arch, Target};
+use gemmc_arch::Arch;
 use gemmc_bundle::{Feature, Step};
 use queue::{Graph, Queue};
 use std::any::Any;
@@ -115,7 +115,7 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
 
     let major = get(sys::COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(sys::COMPUTE_CAPABILITY_MINOR)?;
-    let runs = Arch::of(Target::Ptx).filter(|arch| arch.cards.contains(&(10 * major + minor)));
+    let runs = Arch::for_card(10 * major + minor).into_iter();
     let runs: Vec<_> = runs.map(|arch| arch.name.to_string()).collect();
     let wanted = |arch: &&String| only_arch.is_none_or(|only| only == *arch);
     let archs: Vec<_> = runs.iter().filter(wanted).cloned().collect();
@@ -133,13 +133,17 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
         ..Limits::NONE
     };
     let processors = get(sys::MULTIPROCESSOR_COUNT)?;
+    // Two transfers a cycle, of which reads reach about 95%.
+    let [kilohertz, bits] = [sys::MEMORY_CLOCK_RATE, sys::GLOBAL_MEMORY_BUS_WIDTH]
+        .map(|it| f64::from(get(it).unwrap_or(0)));
+    let bandwidth = Some((0.955 * 2e-6 * kilohertz * bits / 8.0) as u32).filter(|&rate| rate > 0);
     // SAFETY: it writes one number.
     let number = unsafe { fetch!(cuDriverGetVersion())? };
     // CUDA 12.4 brought PTX 8.4.
     let newest_ptx = (number / 1000 - 4) * 10 + number % 1000 / 10;
     let features = Some((81..=newest_ptx as u32).map(Feature::Ptx).collect());
     let driver = format!("CUDA {}", sys::version_text(number));
-    Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors })
+    Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors, bandwidth })
 }
 
 /// Zeroed memory.

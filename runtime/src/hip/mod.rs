@@ -104,6 +104,7 @@ fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<DeviceInfo> {
         features: Some(Vec::new()),
         limits: Limits { threads, shared_bytes, cluster: 1, ..Limits::NONE },
         processors: get(MULTIPROCESSOR_COUNT)?,
+        bandwidth: None,
     })
 }
 

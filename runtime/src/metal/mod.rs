@@ -67,6 +67,7 @@ pub fn adopt(device: Retained<ProtocolObject<dyn MTLDevice>>) -> Result<Device> 
         features: Some(subgroups.into_iter().chain(arithmetic).collect()),
         limits,
         processors: ESTIMATED_CORES,
+        bandwidth: None,
     };
     let placeholder = new_buffer(&device, 256)?;
     Ok(Device::from_backend(Metal { info, queue: Arc::new(OwnQueue::new(device, placeholder)?) }))

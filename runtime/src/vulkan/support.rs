@@ -441,6 +441,7 @@ impl Report {
             features: Some(features),
             limits: launch_limits(&self.core.limits),
             processors: if reported > 0 { reported } else { estimate },
+            bandwidth: None,
         }
     }
 }

@@ -184,10 +184,14 @@ fn a_card_that_cannot_serve_says_why() {
     refused(Device::open("cuda:2"), "Mock 2 (capability 7.0) cannot run `sm_75`");
     tell("mock_set_oldest_card", 0);
     assert_eq!(open("cuda").info().name, "Mock 1");
+    assert_eq!(open("cuda").info().bandwidth, Some(3201));
     refused(Device::open("cuda:0"), "Mock 0 (capability 7.0)");
     tell("mock_set_oldest_card", 2);
     refused(Device::open("cuda:3"), "there is no card 3: the driver sees 3");
-    refused(Device::open("cuda:sm_100"), "it runs: sm_90a, sm_89, sm_80, sm_75");
+    refused(
+        Device::open("cuda:sm_70"),
+        "it runs: sm_90a, sm_89, sm_86, sm_80, sm_75, sm_100, sm_120",
+    );
     refused(Device::open("cdua"), "unknown device `cdua`; this program has: cuda");
 }
 

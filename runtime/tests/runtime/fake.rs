@@ -31,7 +31,16 @@ struct Replay(Weak<Log>);
 
 pub fn info(limits: Limits) -> DeviceInfo {
     let (name, archs, features) = ("Fake".into(), vec!["sm_90a".into()], Some(Vec::new()));
-    DeviceInfo { kind: "fake", name, driver: "1".into(), archs, features, limits, processors: 4 }
+    DeviceInfo {
+        kind: "fake",
+        name,
+        driver: "1".into(),
+        archs,
+        features,
+        limits,
+        processors: 4,
+        bandwidth: None,
+    }
 }
 
 pub fn device(limits: Limits) -> Device {

@@ -32,6 +32,7 @@ impl Host {
             features: None,
             limits: Limits { threads, shared_bytes, cluster: 1, ..Limits::NONE },
             processors: PROCESSORS,
+            bandwidth: None,
         };
         Host { info, archs, queue: Arc::new(Immediate) }
     }

@@ -7,8 +7,8 @@ use crate::port::SLACK;
 use crate::program::{Call, Condition, Preset, Program, Step};
 use crate::registers::{Reg, ZERO};
 use gemmc_ir::{
-    Alu, Comparison, FragmentOp, Function, HopperOp, Inst, MatrixUnit, Mma, Op, Param, Space, Stmt,
-    Type, Value, Var,
+    Alu, Comparison, FragmentOp, Function, HopperOp, Inst, MatrixUnit, Mma, Op, Space, Stmt, Type,
+    Value, Var,
 };
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -69,10 +69,11 @@ fn attributes(function: &Function) -> Program {
         ..Program::default()
     };
     program.constants.extend([0; SLACK]);
-    program.is_for_nvidia = function.params.contains(&Param::TensorMap);
+
     function.for_each_inst(|inst| {
         program.waits_for_previous |= inst.op == Op::WaitForPrevious;
-        program.is_for_nvidia |= matches!(inst.op, Op::Mma(Mma { unit: MatrixUnit::Nvidia, .. }));
+        program.is_for_nvidia |=
+            matches!(inst.op, Op::Hopper(_) | Op::Mma(Mma { unit: MatrixUnit::Nvidia, .. }));
         let (space, bytes) = match inst.op {
             Op::Store(access) => (access.space, access.bytes.into()),
             Op::AtomicAdd(space) => (space, 4),

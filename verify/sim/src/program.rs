@@ -28,7 +28,7 @@ pub struct Program {
     /// How many variables and values a `Wgmma` may hold on to.
     pub(crate) guards: usize,
     pub(crate) waits_for_previous: bool,
-    /// It has tensor maps or NVIDIA's matrix instruction.
+    /// It has instructions that only NVIDIA has.
     pub(crate) is_for_nvidia: bool,
     /// The size of the smallest write to shared memory, and to global memory.
     pub(crate) smallest_writes: [u32; 2],

@@ -1,10 +1,31 @@
-//! The instructions of sm_90a.
+//! `mbarrier`s, bulk copies, clusters and `wgmma`.
 
 use super::subgroup::{input_type, matrix_form, sum_type};
 use super::{Class, Operand, Printer, list, vector};
+use crate::arch::{Arch, AtomKind};
 use gemmc_ir::{Alu, HopperOp, Op, SharedOperand, Space, Value, Wgmma};
 
 const COUNTS_BYTES: &str = "mbarrier::complete_tx::bytes";
+
+pub(super) fn exists_on(op: &HopperOp, arch: &Arch) -> bool {
+    use HopperOp::*;
+    match op {
+        BarrierInit
+        | BarrierArrive
+        | AsyncCopyArrive
+        | BarrierWait
+        | NamedBarrier
+        | NamedArrive
+        | Prefetch { .. }
+        | Sleep => arch.has.async_copy,
+        BarrierArriveRemote | ClusterArrive | ClusterWait | TensorLoad { multicast: true, .. } => {
+            arch.has.clusters
+        }
+        Wgmma(_) | WgmmaFence | WgmmaCommit | WgmmaWait(_) => arch.has_atom(AtomKind::Wgmma),
+        SetRegisters { .. } => arch.has.register_trading,
+        _ => arch.has.bulk_copy,
+    }
+}
 
 impl Printer<'_> {
     /// `args` are the operands of `values`.
@@ -80,7 +101,8 @@ impl Printer<'_> {
         let barrier = self.address(Space::Shared, barrier);
         let (retry, done) = (self.new_label(), self.fresh(Class::Predicate));
         self.place(&retry);
-        put!(self, "mbarrier.try_wait.parity.shared.b64 {done}, [{barrier}], {parity}");
+        let how = if self.arch.has.bulk_copy { "try" } else { "test" };
+        put!(self, "mbarrier.{how}_wait.parity.shared.b64 {done}, [{barrier}], {parity}");
         put!(self, "@!{done} bra {retry}");
     }
 
@@ -97,12 +119,17 @@ impl Printer<'_> {
         self.compute(Class::Bits64, &opcode, format_args!("1.0"))
     }
 
+    /// A GeForce emulates copies to a cluster's memory, and takes gigabytes to do so.
+    fn copy_space(&self) -> &'static str {
+        if self.arch.has.clusters { "shared::cluster" } else { "shared::cta" }
+    }
+
     fn bulk_copy(&mut self, buffer: u32, streamed: bool, values: &[Value]) {
         let [to, barrier] = [0, 3].map(|index| self.address(Space::Shared, values[index]));
         let from = self.address(Space::Buffer(buffer), values[1]);
         let bytes = self.operand(values[2]);
         let (hint, policy) = self.eviction_hint(streamed);
-        let opcode = format!("cp.async.bulk.shared::cluster.global.{COUNTS_BYTES}{hint}");
+        let opcode = format!("cp.async.bulk.{}.global.{COUNTS_BYTES}{hint}", self.copy_space());
         put!(self, "{opcode} [{to}], [{from}], {bytes}, [{barrier}]{policy}");
     }
 
@@ -122,7 +149,8 @@ impl Printer<'_> {
         };
         let (rank, tile) = (coordinates.len(), self.tile(map, &coordinates));
         let (hint, policy) = self.eviction_hint(streamed);
-        let opcode = format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.{COUNTS_BYTES}");
+        let opcode =
+            format!("cp.async.bulk.tensor.{rank}d.{}.global.{COUNTS_BYTES}", self.copy_space());
         put!(self, "{opcode}{cast}{hint} [{to}], {tile}, [{barrier}]{mask}{policy}");
     }
 

@@ -32,11 +32,17 @@ pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
 }
 
 /// The version of PTX that `function` needs, if a driver for CUDA 12.0 does not have it.
-pub(super) fn newer_version(function: &Function) -> Option<u32> {
+pub(super) fn newer_version(function: &Function, arch: &Arch) -> Option<u32> {
     let mut version = None;
     function.for_each_inst(|inst| {
         version = version.max(match &inst.op {
             Op::Hopper(HopperOp::Wgmma(it)) if !it.a.is_float() && it.a != it.b => Some(84),
+            Op::Hopper(HopperOp::BulkCopy { .. } | HopperOp::TensorLoad { .. })
+                if !arch.has.clusters =>
+            {
+                Some(86)
+            }
+            Op::Alu(Alu::E4m3ToHalves | Alu::PackFp8(_)) if arch.capability == 89 => Some(81),
             Op::Mma(it) if matches!(it.a, Elem::E4M3 | Elem::E5M2) => Some(84),
             _ => None,
         })
@@ -147,13 +153,12 @@ impl<'f> Printer<'f> {
             function,
             arch,
             text: String::new(),
-            version: newer_version(function).unwrap_or(
-                match (arch.has.bulk_copy, arch.has.async_copy) {
-                    (true, _) => 80,
-                    (_, true) => 70,
-                    _ => 63,
-                },
-            ),
+            version: newer_version(function, arch).unwrap_or(match arch.cards.start() {
+                90.. => 80,
+                89.. => 78,
+                80.. => 71,
+                _ => 63,
+            }),
             register_counts: [0; 3],
             label_count: 0,
             values: vec![None; function.values.len()],
@@ -258,7 +263,10 @@ impl<'f> Printer<'f> {
     fn module(self) -> String {
         let Function { params, threads, cluster, blocks_per_sm, constants, .. } = self.function;
         let (major, minor) = (self.version / 10, self.version % 10);
-        let mut text = format!(".version {major}.{minor}\n.target {}\n", self.arch.name);
+        // The oldest card that can run it is named, so that architectures share what code they can.
+        let (oldest, newest) = self.arch.cards.clone().into_inner();
+        let only = if oldest == newest { "a" } else { "" };
+        let mut text = format!(".version {major}.{minor}\n.target sm_{oldest}{only}\n");
         text += ".address_size 64\n\n";
         if self.function.shared_bytes > 0 {
             text += ".extern .shared .align 1024 .b8 shared_array[];\n";
@@ -326,7 +334,9 @@ impl<'f> Printer<'f> {
             Op::WaitForPrevious | Op::ReleaseNext if !self.arch.has.dependent_launch => {}
             Op::WaitForPrevious => self.put("griddepcontrol.wait"),
             Op::ReleaseNext => self.put("griddepcontrol.launch_dependents"),
-            Op::Hopper(op) if self.arch.has.bulk_copy => self.hopper(op, &inst.args, &args),
+            Op::Hopper(op) if hopper::exists_on(op, self.arch) => {
+                self.hopper(op, &inst.args, &args)
+            }
             op => return Err(self.unsupported(op)),
         }
         Ok(())

@@ -123,7 +123,7 @@ fn lower(problem: &Problem, shape: Shape) -> Variant {
             _ => unpack_values(problem, &mut scratch, &source),
         };
         let bytes = source.bytes() + unpacked.elements.bytes();
-        unpacking = &unpacking + bytes / problem.arch.rates.memory_bytes + 2000;
+        unpacking = &unpacking + bytes / problem.bandwidth() + 2000;
         unpacked
     });
     let step = kernel::multiply(problem, shape, &sources, &mut needs);

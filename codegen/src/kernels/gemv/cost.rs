@@ -24,7 +24,7 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
             None => sum + weights.bytes(),
         });
     // Further tiles of tokens find the weights in a cache.
-    let memory = bytes * (problem.m().ceil_div(shape.tokens) + 3) / (4 * rates.memory_bytes);
+    let memory = bytes * (problem.m().ceil_div(shape.tokens) + 3) / (problem.bandwidth() * 4);
 
     let share = block.grid.tiles().ceil_div(sm_count());
     let waves = share.ceil_div(blocks_per_sm(plan, block));

@@ -124,7 +124,7 @@ impl Oriented<'_> {
                     .collect();
             }
             if tier == Tier::Registers {
-                // A long step keeps more bytes in flight, and a short one more blocks resident.
+                // A long step keeps more bytes in flight, and a short one more blocks on an SM.
                 let lanes: &[u32] = match tokens {
                     1 => &[16, 32],
                     MOST_TOKENS => &[16, 8],
@@ -287,7 +287,7 @@ impl Oriented<'_> {
         lanes
             .iter()
             .map(shape)
-            .filter(|it| self.fits(it, self.problem.arch.max_shared_bytes))
+            .filter(|it| self.fits(it, self.problem.arch.shared_bytes_among(1)[0]))
             .collect()
     }
 

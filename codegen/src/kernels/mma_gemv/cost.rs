@@ -37,7 +37,7 @@ fn reading(it: &SkinnyOperands, plan: &Plan, groups: &Formula) -> Formula {
     // Groups of tokens that share their weights find about half of them in the cache.
     let halves = if it.is_grouped { groups * 2 } else { groups + 1 };
     let bytes = matrix * it.weights.len() as u32 * problem.batch() * halves / 2;
-    bytes * if plan.is_staged() { 2 } else { 3 } / (2 * problem.arch.rates.memory_bytes)
+    bytes * if plan.is_staged() { 2 } else { 3 } / (problem.bandwidth() * 2)
 }
 
 fn multiplying(
@@ -48,20 +48,25 @@ fn multiplying(
 ) -> Formula {
     let problem = &it.problem;
     let (tiles, eighths) = match it.is_grouped {
-        // The blocks share all the groups' tiles about evenly, two blocks to an SM.
+        // The blocks share all the groups' tiles about evenly.
         true => {
             let all = problem.n().ceil_div(TILE_ROWS) * problem.batch() * groups;
-            (all.ceil_div(sm_count() * 2), Formula::Const(15))
+            let blocks = shape.blocks_per_sm(it);
+            (all.ceil_div(sm_count() * blocks), Formula::from(7 * blocks + 1))
         }
         // Two blocks on an SM take half as long again as one.
         false => (
             problem.n().ceil_div(&plan.ranges.parts).ceil_div(TILE_ROWS),
-            ((problem.batch() * groups * &plan.ranges.parts).ceil_div(sm_count()) * 6).max(8),
+            ((problem.batch() * groups * &plan.ranges.parts).ceil_div(sm_count())
+                * if shape.blocks_per_sm(it) > 1 { 6 } else { 8 })
+            .max(8),
         ),
     };
     let spans = problem.k().ceil_div(shape.span);
     let turns = (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps);
-    let turn = (plan.cycles + 40) * shape.warps.next_multiple_of(4) * 32
+    // Without bulk copies, the producer takes issue slots too.
+    let overhead = if problem.arch.has.bulk_copy { 40 } else { 170 };
+    let turn = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * 32
         / problem.arch.rates.lane_instructions;
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
     let chunk =

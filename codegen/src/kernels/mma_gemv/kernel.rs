@@ -18,7 +18,7 @@ use crate::tile::mma::skinny::multiply::{Prepared, Share, SkinnyMma};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::reduce::{Pass, SkinnyAccumulators};
 use crate::tile::mma::skinny::shape::SkinnyTiling;
-use crate::tile::pipeline::{BARRIER_BYTES, Pipeline, PipelineState, publish_barriers};
+use crate::tile::pipeline::{BARRIER_BYTES, Pipeline, PipelineState, Release, publish_barriers};
 use crate::tile::prefetch::{Prefetch, Prefetched};
 use crate::tile::scheduler::ranges::Tokens;
 use crate::tile::thread::{
@@ -67,6 +67,7 @@ pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
     let (b, mma) = (&launch.b, SkinnyMma { launch, operands: it, shape, k_order: &plan.k_order });
     b.configure(|function| function.blocks_per_sm = shape.blocks_per_sm(it));
     launch.release_next();
+    let arch = it.problem.arch;
     let (arena, zeros) =
         (b.allocate_shared(plan.arena_bytes, BANKS_BYTES), ActivationSlab::zeros(&mma));
     let pipeline = plan.is_staged().then(|| {
@@ -76,12 +77,17 @@ pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
             stages: shape.stages,
             stage_bytes: plan.weights[0].bytes,
             cluster: 1,
-            is_loaded_from: true,
+            release: Release::after_loads(arch),
         };
         let stages = launch.word(&plan.stages);
         b.when(b.eq(thread_index(b), 0), || {
-            pipeline.initialise(b, stages, 1, shape.warps);
-            publish_barriers(b);
+            pipeline.initialise(
+                b,
+                stages,
+                if arch.has.bulk_copy { 1 } else { WARP_SIZE },
+                shape.warps,
+            );
+            publish_barriers(b, arch);
         });
         pipeline.placed(b, launch.word(&plan.pipeline_start + arena), stages)
     });
@@ -101,7 +107,11 @@ pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Step {
     match &block.pipeline {
         None => consume(),
         Some(state) => b.branch(b.lt(warp_index(b), shape.warps), consume, || {
-            elect(b, || block.produce(state))
+            if arch.has.bulk_copy {
+                return elect(b, || block.produce(state));
+            }
+            block.produce(state);
+            state.drain();
         }),
     }
     launch.clone().finish(plan.blocks())
@@ -165,7 +175,7 @@ impl Block<'_> {
         let (b, operands) = (self.b, self.share.mma.operands);
         let in_flight = match operands.can_fetch_early() {
             true => (EARLY_BYTES_IN_FLIGHT / self.plan.weights[0].bytes).max(1),
-            false if operands.is_grouped => return,
+            false if operands.is_grouped || !operands.problem.arch.has.bulk_copy => return,
             false => LATE_STAGES_IN_FLIGHT,
         };
         let waits = b.and(b.le(b.word(in_flight), filled), b.lt(filled, state.stages));

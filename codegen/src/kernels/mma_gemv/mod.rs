@@ -1,8 +1,8 @@
 //! NVIDIA's family for products of few rows, where reading the weights is the whole cost.
 //!
 //! Each block streams its own rows of the weights along all of K, so nothing is added across
-//! blocks. On Hopper it keeps to half an SM, and copies into shared memory from before the
-//! previous launch has ended. Elsewhere each lane loads its next words while it multiplies.
+//! blocks. One warp copies them into shared memory. Where launches overlap and an SM has the room,
+//! a block keeps to half of it, and copies from before the previous launch has ended.
 
 mod cost;
 mod kernel;
@@ -136,11 +136,9 @@ impl<'p> Planner<'p> {
         };
         // With the warp that copies, eight leave a thread 96 registers and seven leave it 128.
         // Blocks of the two kinds cannot share an SM, so the format has no say in this.
-        let warps = match it.problem.arch.has.bulk_copy {
-            true if tokens <= 2 && it.quantized.is_none() => 8,
-            true => 7,
-            false => 4,
-        };
+        let is_tight =
+            it.problem.arch.has_room_for_next() && (tokens > 2 || it.quantized.is_some());
+        let warps = if is_tight { 7 } else { 8 };
         SkinnyTiling {
             tokens,
             warps,
@@ -165,6 +163,8 @@ impl<'p> Planner<'p> {
             SkinnyTiling { k_order: 1, ..own },
             SkinnyTiling { span: own.span / 2, ..own },
         ];
+        let more = if self.operands.problem.arch.has_room_for_next() { &[4][..] } else { &[4, 11] };
+        shapes.extend(more.iter().map(|&warps| SkinnyTiling { warps, ..own }));
         shapes.retain(|shape| {
             (self.operands.shortest_span()..=256).contains(&shape.span)
                 && (!shape.ragged || self.operands.ragged_grain(shape.span).is_some())

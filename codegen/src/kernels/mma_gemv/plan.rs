@@ -56,7 +56,7 @@ impl Plan {
         let blocks_per_sm = shape.blocks_per_sm(it);
         // A launch that prepares the activations comes between the two, and needs a place as well.
         let between = if problem.reserved.is_some() { DRIVER_SHARED_BYTES } else { 0 };
-        let own_bytes = problem.arch.shared_bytes_among(blocks_per_sm) - between;
+        let own_bytes = problem.arch.shared_bytes_among(blocks_per_sm)[0] - between;
         let limit = (own_bytes / BANKS_BYTES * BANKS_BYTES).checked_sub(fixed)?;
         let slabs = (shape.tokens * row.pitch).next_multiple_of(BANKS_BYTES) * shape.warps;
         let for_sums = limit.checked_sub(slabs + 2 * stage.bytes)?;
@@ -64,7 +64,7 @@ impl Plan {
             return None;
         }
 
-        let leaves_room = stage.bytes > 0 && !it.is_grouped;
+        let leaves_room = problem.arch.has_room_for_next() && stage.bytes > 0 && !it.is_grouped;
         let blocks = sm_count() * if leaves_room { 1 } else { blocks_per_sm };
         let ranges = RowRanges::new(
             problem,

@@ -2,10 +2,13 @@
 
 use gemmc_bundle::Formula;
 use gemmc_element::Elem;
+use gemmc_ir::MatrixUnit;
 
 use super::plan::Plan;
 use crate::arch::AtomKind;
+use crate::decode::{Unpacking, instructions_per_weight};
 use crate::lower::problem::{all_hold, dim, sm_count};
+use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::epilogue_instructions;
 
 /// Nanoseconds to start a launch, and for a load from memory to arrive.
@@ -14,6 +17,20 @@ const LATENCY: u32 = 600;
 
 /// How many times as long a step takes when it is staged element by element.
 const LOOSE_PENALTY: u32 = 6;
+
+/// What a weight takes more where records are not whole words. It was measured only beside `mma.sync`.
+fn narrow_loads(plan: &Plan, source: &Source) -> u32 {
+    let is_odd = |buffer| {
+        let lines = source.lines(buffer, plan.problem.kernel.summed);
+        lines.is_some_and(|lines| lines.unit_bits > 32 && !lines.unit_bits.is_multiple_of(32))
+    };
+    let applies = plan.tiling.method.atom.kind == AtomKind::Mma(MatrixUnit::Nvidia)
+        && (0..source.buffers.len()).any(is_odd);
+    let half = plan.problem.half_precision().filter(|_| applies);
+    half.map_or(0, |half| {
+        (5.0 * instructions_per_weight(plan.problem, source, Unpacking::Values(half))) as u32
+    })
+}
 
 /// Nanoseconds that one step keeps an SM busy.
 fn step_time(plan: &Plan) -> u32 {
@@ -33,7 +50,7 @@ fn step_time(plan: &Plan) -> u32 {
             _ if shared_tile.is_copied => 0,
             _ if shared_tile.group.is_some() => 16,
             Some(_) => 1,
-            None => 6,
+            None => 6 + narrow_loads(plan, &shared_tile.operand.source),
         };
         elements * converting + elements * shared_tile.layout.bytes * (1 + readers) / 3
     });
@@ -73,7 +90,7 @@ pub fn estimate(plan: &Plan, launches: u32) -> Formula {
     let finishing = 9 + epilogue_instructions(problem.kernel);
     let ends =
         blocks * (finishing * accumulators / rates.lane_instructions) + rounds * (2 * LATENCY);
-    let partials = problem.batch() * problem.m() * problem.n() * &parts * 4 / rates.memory_bytes;
+    let partials = problem.batch() * problem.m() * problem.n() * &parts * 4 / problem.bandwidth();
     let meeting = parts.at_least(2) * (partials + LAUNCH);
     (steps * step * penalty).max(memory * 5 / 4) + ends + meeting + launches * LAUNCH
 }

@@ -17,7 +17,7 @@ const SMALL: [u32; 2] = [16, 64];
 
 /// The shared memory that leaves room for a second block on an SM.
 fn room(arch: &Arch) -> u32 {
-    if arch.has.async_copy { arch.max_shared_bytes.min(112 * 1024) } else { 32 * 1024 }
+    if arch.has.async_copy { arch.shared_bytes_among(1)[0].min(112 * 1024) } else { 32 * 1024 }
 }
 
 fn unit_of(knobs: &Knobs) -> Option<Unit> {
@@ -28,9 +28,10 @@ fn unit_of(knobs: &Knobs) -> Option<Unit> {
 /// first rule that gives them.
 fn invariant_knobs(problem: &Problem) -> Option<(Option<Unit>, u32)> {
     let schedule = &problem.kernel.schedule;
-    let rules = schedule.rules.iter().filter(|rule| {
-        rule.on.as_ref().is_none_or(|(name, _)| Arch::matching(name).contains(&problem.arch))
-    });
+    let rules = schedule
+        .rules
+        .iter()
+        .filter(|rule| rule.on.as_ref().is_none_or(|(name, _)| problem.arch.is_covered_by(name)));
     let knobs = rules.flat_map(|rule| &rule.variants);
     let split_k = knobs.clone().find_map(|knobs| knobs.split_k).unwrap_or(1);
     schedule.batch_invariant.then(|| (knobs.clone().find_map(unit_of), split_k))
@@ -106,7 +107,10 @@ fn large(problem: &Problem, method: &BlockFeed) -> Vec<(&'static str, Request)> 
         (AtomKind::Mma(MatrixUnit::Nvidia), _) if method.group.is_none() => {
             let copies = is_plain && arch.has.async_copy;
             let large = if copies { sized(LARGE, 64, 4) } else { sized(LARGE, 128, 8) };
-            let tile = narrow_on_format(problem, [256, 128]).or(is_plain.then_some([128, 256]));
+            // For the architectures with TMA, `ptxas` spills where so large a tile is decoded.
+            let tile = narrow_on_format(problem, [256, 128])
+                .filter(|_| !arch.has.bulk_copy)
+                .or(is_plain.then_some([128, 256]));
             let is_routed = problem.dots.iter().flatten().any(|source| source.ids.is_some());
             let tile = tile.filter(|_| has_room && !is_routed && problem.dots.len() == 1);
             [("large", large)]
@@ -115,7 +119,7 @@ fn large(problem: &Problem, method: &BlockFeed) -> Vec<(&'static str, Request)> 
                 .collect()
         }
         (AtomKind::Mma(MatrixUnit::Nvidia), _) if !atom.elem.is_float() => {
-            Vec::from_iter(has_room.then(|| ("large", sized([128, 64], 64, 4))))
+            Vec::from_iter(has_room.then(|| ("large", sized([128, 64], 32, 4))))
         }
         _ => vec![("large", request(problem, method, LARGE))],
     }

@@ -42,7 +42,7 @@ impl Family for Multistage {
         Some(Candidate::new(String::new(), move || lower(problem, request?)))
     }
 
-    fn can_be_invariant(&self) -> bool {
+    fn can_be_invariant(&self, _: &Problem) -> bool {
         true
     }
 }

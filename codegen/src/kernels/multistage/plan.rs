@@ -17,7 +17,7 @@ use crate::tile::scheduler::routing::Routing;
 use crate::tile::scheduler::split_k::{COUNTERS, SplitK};
 use crate::tile::scheduler::work::TileGrid;
 
-/// BlockAccumulators that one thread, and one block, can keep in registers.
+/// Accumulators that one thread, and one block, can keep in registers.
 const MOST_SUMS: u64 = 192;
 const MOST_BLOCK_SUMS: u64 = 40 * 1024;
 

@@ -94,7 +94,7 @@ fn cost(problem: &Problem, shape: Shape, records: &[Records; 2], blocks: &Formul
     const LAUNCHES: u32 = 6000;
     const LATENCY: u32 = 300;
     let ([m, n, _], rates) = (shape.tile(), &problem.arch.rates);
-    let arranging = (records[0].bytes() + records[1].bytes()) / rates.memory_bytes;
+    let arranging = (records[0].bytes() + records[1].bytes()) / problem.bandwidth();
     // The registers hold about this many sums.
     let (share, blocks_per_sm) = (blocks.ceil_div(sm_count()), (24 * 1024 / (m * n)).min(4));
     let group =

@@ -9,7 +9,10 @@ use crate::lower::problem::{dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::{LOAD_INSTRUCTIONS, epilogue_instructions};
 use crate::tile::feed::Feed;
-use crate::tile::mma::warpgroup::tiling::WGMMA_M;
+use crate::tile::mma::warpgroup::stages::StageLayout;
+use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WGMMA_M};
+use crate::tile::mma::warpgroup::trial::decoding_instructions;
+use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::operand::tma::MMA_K_BYTES;
 use crate::tile::scheduler::persistent::Persistent;
 
@@ -30,7 +33,7 @@ const HEAD_START: [u32; 2] = [600, 200];
 #[derive(Clone, Copy)]
 pub struct Times {
     pub step: u32,
-    /// To hand over one partial tile of a tile.
+    /// To hand over one partial tile.
     pub fix_up: u32,
     /// To finish and store a tile.
     store: u32,
@@ -38,7 +41,8 @@ pub struct Times {
 
 impl Times {
     pub fn of(plan: &Plan) -> Times {
-        let elements = plan.layout.shape.rows() * plan.layout.shape.columns;
+        let elements = plan.layout.shape.tile().iter().product::<u32>();
+        let accumulators = plan.layout.operands.dots.len() as u32 * elements;
         let per_thousand = if plan.output.is_staged() { 20 } else { 110 };
         let spared = plan
             .output
@@ -49,7 +53,11 @@ impl Times {
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
             step: step(plan) as u32,
-            fix_up: 550 + plan.layout.operands.dots.len() as u32 * elements / 11,
+            fix_up: if plan.layout.shape.is_async() {
+                550 + accumulators / 11
+            } else {
+                250 + accumulators / 40
+            },
             store: 200 + elements * per_thousand / 1000,
         }
     }
@@ -67,7 +75,7 @@ impl Times {
         if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.
             let filled =
-                (problem.n() / shape.columns + dim(routing.experts) * 3 / 4).min(problem.n());
+                (problem.n() / shape.tile()[1] + dim(routing.experts) * 3 / 4).min(problem.n());
             let waves = (problem.m().ceil_div(shape.rows()) * problem.batch() * filled)
                 .ceil_div(sm_count());
             busy = waves * (&work.steps * self.step + 2 * self.store);
@@ -79,13 +87,13 @@ impl Times {
             Some(_) => source.bytes() / dim(source.dims[0]) * problem.batch(),
             None => source.bytes(),
         };
-        let rate = problem.arch.rates.memory_bytes * 15 / 16;
+        let rate = problem.bandwidth() * 15 / 16;
         let b_operands =
-            plan.layout.operands.b_operands.iter().map(|operand_b| operand_b.codes.bytes());
+            plan.layout.operands.b_operands.iter().map(|b_operand| b_operand.codes.bytes());
         let b_operands = b_operands.fold(Formula::Const(0), |sum, bytes| sum + bytes);
         let memory =
             plan.layout.operands.a_operands.iter().map(read).fold(b_operands.clone(), |a, b| a + b)
-                / rate;
+                / &rate;
         let launches_before = plan.layout.operands.scratch.before.len() as u32;
         let before = (b_operands * 2 / rate + START) * launches_before;
         let waits_for_packed = plan.packed_pipeline.is_some() && shape.blocks_per_sm == 1;
@@ -93,6 +101,21 @@ impl Times {
         let start = start - plan.early_side().map_or(0, |side| HEAD_START[side]);
         busy.max(&memory) + busy.min(memory) / 32 + before + start
     }
+}
+
+/// What one row of `mma.sync`s takes on the tensor core, and beside it, from the architecture's rates.
+fn in_warps(plan: &Plan, promoting: f32) -> (f32, f32) {
+    let StageLayout { problem, shape, operands, .. } = &plan.layout;
+    let rates = &problem.arch.rates;
+    let cycle = WARPGROUP_SIZE as f32 / rates.lane_instructions as f32;
+    let loading = (0.15 + 0.5 / shape.mma_rows as f32) * cycle;
+    let column = 1100.0 / rates.matrix_fmas as f32 + loading;
+    let weights = (MMA_K_BYTES / operands.elem_bytes() / 2) as f32;
+    let decoding =
+        if plan.layout.decodes() { decoding_instructions(&plan.layout) * weights } else { 0.0 };
+    // A warp that is alone on its scheduler has no other to fill its stalls.
+    let alone = if shape.groups == 1 { 1.26 } else { 1.0 };
+    (alone * shape.columns as f32 * column, alone * (decoding + promoting) * 1.65 * cycle)
 }
 
 /// The slowest of the tensor core, with the decoding that it does not hide, L2, and shared memory.
@@ -106,13 +129,12 @@ fn step(plan: &Plan) -> f32 {
         Feed::HalfCodes => Unpacking::Codes(Packing::Halves(Half::F16)),
         _ => Unpacking::Codes(Packing::Bytes),
     };
-    let per_weight = plan.layout.packed_operands().map(|packed_operands| {
-        match (&packed_operands.source, operands.feed) {
+    let per_weight =
+        plan.layout.packed_operands().map(|packed| match (&packed.source, operands.feed) {
             (source, _) if source.dense_elem().is_some() => 1.0,
             (_, Feed::Raw(_)) => 0.5,
             (source, _) => instructions_per_weight(&plan.layout.problem, source, unpacking) + 0.3,
-        }
-    });
+        });
     let decoding = per_weight.fold(0.0, f32::max) * mma_k as f32 / 2.0;
     let factors = plan.layout.factors.iter().map(Vec::len).max().unwrap_or(0) as u32;
     let factors = if operands.offsets_depth.is_some() { 1 } else { factors };
@@ -122,27 +144,32 @@ fn step(plan: &Plan) -> f32 {
     let promoting = if factors > 0 { promoting + 16 } else { promoting / 2 };
     let beside =
         (decoding + promoting as f32) * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
-    let unit = shape.columns as f32 * COLUMN;
+    let (unit, beside) = match shape.is_async() {
+        true => (shape.columns as f32 * COLUMN, beside),
+        false => in_warps(plan, promoting as f32),
+    };
     let multiplying = products as f32 * (unit * unit + beside * beside).sqrt();
 
     let stages = plan.layout.depth / plan.layout.stage_k;
     let scales = plan.layout.factors.iter().flatten().map(|(tile, _)| tile.bytes());
     let copied: u32 = plan.layout.tma_tiles().map(|(tile, ..)| tile.bytes()).chain(scales).sum();
     let written = copied * stages + plan.packed_pipeline.map_or(0, |pipeline| pipeline.stage_bytes);
-    let operand_b_bytes: u32 =
+    let b_bytes: u32 =
         plan.layout.b_operands.iter().map(|(tma_tile, _)| tma_tile.bytes() * stages).sum();
     // Neighbouring blocks ask for the same tiles of B together, which is almost a cluster.
     let is_asked_together = plan.layout.has_wide_a_operands() && shape.cluster == 1;
-    let own =
-        if is_asked_together { operand_b_bytes * 5 / 8 } else { operand_b_bytes / shape.cluster };
-    let fetched = written - operand_b_bytes + own;
-    let operand_a_lines = match plan.packed_pipeline {
+    let own = if is_asked_together { b_bytes * 5 / 8 } else { b_bytes / shape.cluster };
+    let fetched = written - b_bytes + own;
+    let a_lines = match plan.packed_pipeline {
         Some(_) => 0,
         None if plan.layout.has_wide_a_operands() => 2 * WGMMA_M,
         None => WGMMA_M,
     };
-    let read = products * (shape.columns + operand_a_lines) * MMA_K_BYTES;
+    let read = products * (shape.columns + a_lines) * MMA_K_BYTES;
     let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
+    let fetch_rate = FETCH_RATE
+        * (shape.align as f32 / COPY_BYTES as f32).sqrt()
+        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.7 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
-    alone * multiplying.max(fetched as f32 / FETCH_RATE).max((written + read) as f32 / shared_rate)
+    alone * multiplying.max(fetched as f32 / fetch_rate).max((written + read) as f32 / shared_rate)
 }

@@ -14,12 +14,14 @@ use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, PackedOperand, Pac
 use crate::tile::mma::warpgroup::promote::Promotion;
 use crate::tile::mma::warpgroup::stages::{StageLayout, WIDE_LINE_DEPTH};
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
-use crate::tile::pipeline::{PipelineState, publish_barriers};
+use crate::tile::pipeline::{PipelineState, Stage, publish_barriers};
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
 use crate::tile::scheduler::stream_k::FixUp;
 use crate::tile::scheduler::work::WorkTile;
-use crate::tile::thread::{elect, issue, sync_block, sync_warp, thread_index, warp_index};
+use crate::tile::thread::{
+    WARP_SIZE, elect, issue, sync_block, sync_warp, thread_index, warp_index,
+};
 
 /// Large stages that are asked for before the first has arrived. More would hold that one up.
 const OPENING_STAGES: u32 = 2;
@@ -63,7 +65,14 @@ pub fn build(launch: &Launch, plan: &Plan, scheduler: &Persistent, fix_up: Optio
             true => b.when(b.eq(warp, consumers + 1), || produce(true)),
             false => block.produce_packed(),
         };
-        b.branch(b.eq(warp, consumers), || produce(false), others);
+        match plan.copying_threads() {
+            None => b.branch(b.eq(warp, consumers), || produce(false), others),
+            Some(threads) => b.branch(
+                b.lt(warp, consumers + threads / WARP_SIZE),
+                || block.produce_by_threads(threads),
+                others,
+            ),
+        }
     });
 }
 
@@ -73,10 +82,12 @@ impl<'a> Block<'a> {
         let &Block { launch, b, plan, layout, .. } = self;
         b.when(b.eq(thread_index(b), 0), || {
             let result = plan.output.staging().map(|staging| &staging.view);
-            for view in layout.tma_tiles().map(|(tma_tile, ..)| &tma_tile.view).chain(result) {
+            let views = layout.tma_tiles().map(|(tile, ..)| &tile.view).chain(result);
+            for view in views.filter(|_| plan.copying_threads().is_none()) {
                 issue(b, HopperOp::PrefetchMap { map: view.bind(launch) }, &[]);
             }
-            let producers = [1 + u32::from(plan.early_side().is_some()), layout.packed_arrivals()];
+            let elected = 1 + u32::from(plan.early_side().is_some());
+            let producers = [plan.copying_threads().unwrap_or(elected), layout.packed_arrivals()];
             for (pipeline, producers) in
                 [&plan.tile_pipeline].into_iter().chain(&plan.packed_pipeline).zip(producers)
             {
@@ -87,7 +98,7 @@ impl<'a> Block<'a> {
                     4 * layout.shape.partners(),
                 );
             }
-            publish_barriers(b);
+            publish_barriers(b, layout.problem.arch);
         });
         let stage = |source: &Source| {
             let unrouted = Source { ids: None, ..source.clone() };
@@ -165,15 +176,28 @@ impl<'a> Block<'a> {
         b.when(b.bool(shape.cluster > 1), || state.drain());
     }
 
+    /// Without TMA, so many `threads` copy the same tiles.
+    fn produce_by_threads(&self, threads: u32) {
+        let &Block { launch, b, plan, layout, scheduler, .. } = self;
+        let (state, thread) = (plan.tile_pipeline.state(b), b.rem(thread_index(b), threads));
+        launch.wait_for_previous();
+        scheduler.for_each(launch, |segment| {
+            let end = b.min(b.mul(segment.end, layout.depth), launch.word(layout.problem.k()));
+            b.for_range(b.mul(segment.first, layout.depth), end, layout.stage_k, |k| {
+                let stage = state.acquire();
+                layout.load_by_threads((&segment.tile, k), stage, (thread, threads));
+            });
+        });
+        state.drain();
+    }
+
     /// Three warps load the packed tiles.
     fn produce_packed(&self) {
         let &Block { launch, b, layout, .. } = self;
-        let Some(state) = self.plan.packed_pipeline.map(|pipeline| pipeline.state(b)) else {
-            return;
-        };
+        let Some(state) = self.plan.packed_pipeline.map(|it| it.state(b)) else { return };
         let producer = b.sub(thread_index(b), layout.shape.threads() - PRODUCERS);
-        b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
         let copies_chunks = b.bool(layout.packed_operands().any(PackedOperand::copies_chunks));
+        b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
         self.scheduler.for_each(launch, |segment| {
             let (batch, row) = (&segment.tile.batch, segment.tile.inner_row());
             let origins = |it: &PackedOperand| {
@@ -184,9 +208,9 @@ impl<'a> Block<'a> {
                 let (stage, k) = (state.acquire(), Index::of(step) * layout.depth);
                 // A warp's idle lanes would otherwise fall a whole turn of the pipeline behind.
                 sync_warp(b);
-                for (packed_operands, origins) in layout.packed_operands().zip(&origins) {
+                for (packed, origins) in layout.packed_operands().zip(&origins) {
                     let at = PackedPosition { corner: [&row, &k], stage, origins };
-                    packed_operands.load(launch, &at, producer, layout.shape.is_narrow());
+                    packed.load(launch, &at, producer, layout.shape.is_narrow());
                 }
                 b.when(copies_chunks, || stage.commit_copies(b));
             });
@@ -242,7 +266,7 @@ struct Consumer<'a> {
 }
 
 impl<'a> Consumer<'a> {
-    /// Leaves a segment's accumulators in the accumulators. `after_step` runs beside the MMAs of each whole
+    /// Leaves a segment's sums in the accumulators. `after_step` runs beside the MMAs of each whole
     /// k-tile, and `started` once the last MMA has started.
     fn multiply(&self, segment: &TileSegment, after_step: impl Fn(Value), started: &dyn Fn()) {
         let (&Consumer { b, layout, mma, .. }, work) = (self, &segment.tile);
@@ -258,13 +282,21 @@ impl<'a> Consumer<'a> {
             after_step(step);
         });
         started();
-        if layout.operands.promotion.is_none() {
+        if layout.operands.promotion.is_none() && layout.shape.is_async() {
             mma.wait(0);
             self.release(1, b.lt(segment.first, end));
         }
         if layout.decodes() {
             b.when(b.lt(end, segment.end), || self.short_step(&decoded, work, b.no_hoist(end)));
         }
+    }
+
+    /// `wgmma` reads through the async proxy, which `cp.async` does not write through.
+    fn wait(&self) -> Stage {
+        let (stage, shape) = (self.tiles.wait(), &self.layout.shape);
+        let crosses = shape.is_async() && !shape.uses_tma(self.layout.problem.arch);
+        self.b.when(self.b.bool(crosses), || issue(self.b, HopperOp::FenceProxy, &[]));
+        stage
     }
 
     /// One lane releases a stage for all, so the others must be done with any tile of `f32`.
@@ -294,11 +326,14 @@ impl<'a> Consumer<'a> {
             // Loads run a round ahead, but not into registers that an MMA may still be reading.
             let (start, fragments) = (b.mark(), mma.decode_all(&round, &mut rows));
             let words = fragments.iter().flatten().flat_map(|fragment| fragment.words.concat());
-            if layout.operands.promotion.is_none() {
+            if layout.operands.promotion.is_none() && layout.shape.is_async() {
                 b.hoist_loads(start, early, &words.collect::<Vec<_>>());
             }
-            packed.iter().for_each(|it| it.release(1, b.bool(along + depth == layout.depth)));
-            let stage = held.filter(|_| within > 0).unwrap_or_else(|| tiles.wait());
+            packed
+                .iter()
+                .filter(|_| along + depth == layout.depth)
+                .for_each(|it| it.release(1, b.bool(true)));
+            let stage = held.filter(|_| within > 0).unwrap_or_else(|| self.wait());
             (held, early) = (Some(stage), b.mark());
             if layout.operands.promotion.is_some() {
                 if within == 0 {
@@ -309,7 +344,9 @@ impl<'a> Consumer<'a> {
             }
             mma.round(&round, &fragments, stage);
             mma.wait(1);
-            if within == 0 {
+            if !layout.shape.is_async() {
+                b.when(b.bool(ends_stage), || tiles.release(1, b.bool(true)));
+            } else if within == 0 {
                 tiles.release(2, if along > 0 { b.bool(true) } else { later });
             }
         }
@@ -352,7 +389,7 @@ impl<'a> Consumer<'a> {
             mma.rows(decoded, work, (&k, Some(skipped)), codes)
         };
         b.for_range(0, grains, per_stage, |first| {
-            let (stage, mut promotion) = (tiles.wait(), Promotion::new(b, layout, tiles));
+            let (stage, mut promotion) = (self.wait(), Promotion::new(b, layout, tiles));
             let last =
                 b.sub(b.div(b.mul(b.sub(grains, first), K_ALIGN), promoted_k.unwrap_or(1)), 1);
             let mut of_stage = rows(b.div(first, per_stage), per_stage);

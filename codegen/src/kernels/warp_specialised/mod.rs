@@ -1,15 +1,16 @@
-//! Hopper's warp-specialised family. Persistent blocks walk the tiles; producers fill pipelines in
-//! shared memory, and warpgroups multiply from them with `wgmma`.
+//! The warp-specialised family. Persistent blocks walk the tiles; producers fill pipelines in
+//! shared memory, and warpgroups multiply from them with `wgmma` or `mma.sync`.
 
 mod cost;
 mod kernel;
+mod menu;
 mod plan;
 
-use crate::lower::Variant;
 use gemmc_bundle::Geometry;
-use gemmc_dsl::model::{Knobs, Unit};
+use gemmc_dsl::model::{Knobs, Precision, Unit};
 
 use crate::arch::AtomKind;
+use crate::lower::Variant;
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::plan::{Candidate, Family, Space};
@@ -17,6 +18,7 @@ use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::mma::warpgroup::packed::PackedOperand;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WGMMA_M, WarpgroupTiling};
+use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, StreamK, StreamKCosts};
 use crate::tile::scheduler::stream_k::FixUp;
 use crate::tile::scheduler::work::TileGrid;
@@ -27,8 +29,12 @@ pub(crate) struct WarpSpecialised;
 
 impl Family for WarpSpecialised {
     fn profile(&self) -> Profile {
-        let has = |arch: &crate::Arch| arch.has_atom(AtomKind::Wgmma);
-        Profile { name: "specialised", rows: Rows::Many, hardware: Some(("`wgmma`", has)) }
+        let has = |arch: &crate::Arch| arch.has.async_copy;
+        Profile {
+            name: "specialised",
+            rows: Rows::Many,
+            hardware: Some(("Ampere's `mma.sync` or `wgmma`", has)),
+        }
     }
 
     fn objection(&self, problem: &Problem) -> Option<Reason> {
@@ -44,17 +50,25 @@ impl Family for WarpSpecialised {
     }
 
     fn own<'p>(&self, problem: &'p Problem<'p>, space: Space) -> Vec<Candidate<'p>> {
-        if !problem.arch.has_atom(AtomKind::Wgmma) {
-            return Vec::new();
-        }
-        let plans = menu(space).into_iter().filter_map(|shapes| best(problem, shapes));
+        let plans =
+            menu::menu(problem.arch, space).into_iter().filter_map(|shapes| best(problem, shapes));
         let mut candidates: Vec<Candidate> = Vec::new();
-        for found in plans.filter(is_of_use).map(candidate) {
+        for found in plans.filter(menu::is_of_use).map(candidate) {
             if candidates.iter().all(|known| known.name != found.name) {
                 candidates.push(found);
             }
         }
         candidates
+    }
+
+    /// Where rules leave `unit` and `split_k` open, 16-bit products add their k-steps as the last
+    /// family does.
+    fn can_be_invariant(&self, problem: &Problem) -> bool {
+        let mut knobs = problem.kernel.schedule.rules.iter().flat_map(|rule| &rule.variants);
+        matches!(problem.common_precision(), Some(Precision::Half(_)))
+            && knobs.all(|knobs| {
+                knobs.unit.is_none() && knobs.split_k.is_none() && knobs.stages != Some(0)
+            })
     }
 
     fn scheduled<'p>(
@@ -89,7 +103,7 @@ impl Family for WarpSpecialised {
 
 fn candidate(plan: Plan) -> Candidate {
     let shape = plan.layout.shape;
-    let [rows, columns] = [shape.rows(), shape.columns];
+    let [rows, columns] = shape.tile();
     let [m, n] = if shape.swapped { [columns, rows] } else { [rows, columns] };
     let options = [
         shape.swapped.then(|| "swap".into()),
@@ -100,21 +114,26 @@ fn candidate(plan: Plan) -> Candidate {
         shape.ping_pong.then(|| "turns".into()),
         shape.routed.then(|| "routed".into()),
         (shape.blocks_per_sm > 1).then(|| "half".into()),
+        (shape.align < COPY_BYTES).then(|| format!("align{}", shape.align)),
+        shape.stores_directly.then(|| "direct".into()),
     ];
     let options: String = options.into_iter().flatten().map(|x: String| format!("-{x}")).collect();
-    let name = format!("wgmma-{m}x{n}x{}{options}", plan.layout.depth);
+    let atom = if shape.is_async() { "wgmma" } else { "mma" };
+    let name = format!("{atom}-{m}x{n}x{}{options}", plan.layout.depth);
     Candidate::new(name, move || Ok(lower(&plan)))
 }
 
 fn lower(plan: &Plan) -> Variant {
     let StageLayout { problem, shape, operands, depth, .. } = &plan.layout;
     let stream_k = match shape.pieces {
-        _ if shape.ping_pong || shape.routed => StreamK::Never,
+        _ if shape.ping_pong || shape.routed || problem.kernel.schedule.batch_invariant => {
+            StreamK::Never
+        }
         Some(1) => StreamK::Never,
         Some(pieces) => StreamK::Pieces(pieces),
         None => StreamK::Weighed,
     };
-    let (tile, times) = ([shape.rows(), shape.columns], Times::of(plan));
+    let (tile, times) = (shape.tile(), Times::of(plan));
     let routing = operands.routing.clone().map(|routing| (1, routing));
     let grid = TileGrid::clustered(problem, tile, shape.cluster, routing);
     // Fetching codes again costs little, but dense tiles make a k-tile a third longer.
@@ -151,10 +170,10 @@ fn best<'p>(
     problem: &Problem<'p>,
     shapes: impl IntoIterator<Item = WarpgroupTiling>,
 ) -> Option<Plan<'p>> {
-    let plans = shapes.into_iter().filter_map(|shape| Plan::new(problem, shape));
+    let plans = shapes.into_iter().filter_map(|shape| Plan::with_cheaper_order(problem, shape));
     plans.min_by_key(|plan| {
-        let is_wide = |packed_operands: &&PackedOperand| {
-            packed_operands
+        let is_wide = |packed: &&PackedOperand| {
+            packed
                 .source
                 .dense_elem()
                 .is_some_and(|elem| elem.bytes() > plan.layout.operands.elem_bytes())
@@ -163,56 +182,4 @@ fn best<'p>(
             + usize::from(plan.layout.has_wide_a_operands());
         plan.layout.operands.scratch.before.len() + 2 * wide
     })
-}
-
-/// Leaves out tiles that are mostly empty at any size, and numbers of warpgroups that do not pay:
-/// one alone cannot hide decoding, and a third helps with nothing else. The flattest tile is only
-/// for rows that take twice the bytes of its columns.
-fn is_of_use(plan: &Plan) -> bool {
-    let StageLayout { problem, shape, operands, .. } = &plan.layout;
-    let decodes = operands.a_operands.iter().any(|operand_a| operand_a.dense_elem().is_none());
-    let is_matrix =
-        !problem.rows.is_empty() && (!problem.columns.is_empty() || shape.columns <= 16);
-    let is_flat = shape.columns >= 4 * shape.rows();
-    is_matrix
-        && (!is_flat || plan.layout.has_wide_a_operands())
-        && (shape.routed || shape.groups != if decodes { 1 } else { 3 })
-}
-
-/// Each entry gives one variant: the best of its shapes.
-fn menu(space: Space) -> Vec<Vec<WarpgroupTiling>> {
-    let plain = |groups, mma_rows, columns| WarpgroupTiling::new(false, groups, mma_rows, columns);
-    let swapped = |groups, mma_rows, columns| WarpgroupTiling::new(true, groups, mma_rows, columns);
-    let paired = |shape: WarpgroupTiling| WarpgroupTiling { cluster: 2, ..shape };
-    let routed = |columns| WarpgroupTiling { routed: true, ..swapped(2, 1, columns) };
-    let mut menu = vec![
-        [plain(2, 1, 256), swapped(2, 1, 256), plain(2, 2, 128), swapped(2, 2, 128)]
-            .map(paired)
-            .into(),
-        vec![plain(2, 1, 128), swapped(2, 1, 128)],
-        // For short accumulators, where storing would otherwise hold up the tensor core.
-        vec![WarpgroupTiling { ping_pong: true, ..paired(plain(2, 2, 128)) }],
-        // For sizes that the tiles above would divide badly among the SMs.
-        vec![swapped(2, 1, 256)],
-        vec![swapped(2, 1, 176)],
-        vec![plain(1, 1, 128), swapped(1, 1, 128)],
-        vec![plain(1, 1, 256)],
-        vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
-        vec![swapped(2, 1, 64)],
-        vec![swapped(2, 1, 32)],
-        vec![WarpgroupTiling { blocks_per_sm: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
-        vec![swapped(3, 1, 16)],
-        vec![WarpgroupTiling { groups: 3, ..routed(16) }, routed(16)],
-        vec![WarpgroupTiling { groups: 3, ..routed(144) }, routed(144), routed(64)],
-    ];
-    if space == Space::Wide {
-        let sides = [plain, swapped].into_iter();
-        let shapes = sides
-            .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
-        let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
-        let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([swapped(2, 1, 16)]).chain([32, 64, 144, 256].map(routed));
-        menu.extend(shapes.map(|shape| vec![shape]));
-    }
-    menu
 }

@@ -5,14 +5,18 @@ use crate::decode::Matrix;
 use crate::lower::problem::Problem;
 use crate::tile::epilogue::warpgroup::store::TileStore;
 use crate::tile::mma::warpgroup::operands::WarpgroupOperands;
-use crate::tile::mma::warpgroup::packed::{K_ALIGN, lines_of};
+use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, lines_of};
 use crate::tile::mma::warpgroup::stages::StageLayout;
-use crate::tile::mma::warpgroup::tiling::WarpgroupTiling;
+use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WarpgroupTiling};
+use crate::tile::mma::warpgroup::trial::decoding_instructions;
+use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::operand::tma::{LINE_BYTES, MMA_K_BYTES};
-use crate::tile::pipeline::{BARRIER_BYTES, Pipeline};
+use crate::tile::pipeline::{BARRIER_BYTES, Pipeline, Release};
 use crate::tile::scheduler::routing::Routing;
 
 const MAX_STAGES: u32 = 8;
+/// Lane runs load B less cheaply.
+const LEAST_RUN_SAVING: f32 = 0.05;
 /// With fewer stages of packed tiles than these, a block loses more than it gains by leaving room.
 const SHARED_PROCESSOR_STAGES: u32 = 4;
 
@@ -25,11 +29,26 @@ pub struct Plan<'p> {
     pub shared_bytes: u32,
     /// Of a producer and of a consumer, where they trade.
     pub registers: Option<[u32; 2]>,
+    /// The share of decoding that lane runs save.
+    pub run_saving: f32,
 }
 
 impl<'p> Plan<'p> {
+    /// Takes K in lane runs where a trial shows that to decode faster.
+    pub fn with_cheaper_order(problem: &Problem<'p>, shape: WarpgroupTiling) -> Option<Plan<'p>> {
+        let plain = Plan::new(problem, shape)?;
+        if shape.is_async() || !plain.layout.decodes() || problem.kernel.schedule.batch_invariant {
+            return Some(plain);
+        }
+        let plain_count = decoding_instructions(&plain.layout);
+        let runs = Plan::new(problem, WarpgroupTiling { lane_runs: true, ..shape }).map(|runs| {
+            Plan { run_saving: 1.0 - decoding_instructions(&runs.layout) / plain_count, ..runs }
+        });
+        Some(runs.filter(|runs| runs.run_saving > LEAST_RUN_SAVING).unwrap_or(plain))
+    }
+
     /// `None` if the problem or the hardware rules it out.
-    pub fn new(problem: &Problem<'p>, shape: WarpgroupTiling) -> Option<Plan<'p>> {
+    fn new(problem: &Problem<'p>, shape: WarpgroupTiling) -> Option<Plan<'p>> {
         let stated = if shape.routed { Routing::grouped(problem)? } else { problem.clone() };
         let problem = if shape.swapped { stated.transposed() } else { stated };
         let operands = WarpgroupOperands::new(&problem, &shape)?;
@@ -43,22 +62,25 @@ impl<'p> Plan<'p> {
         let tries = if shape.blocks_per_sm > 1 { can_fetch.into() } else { depths.len() };
         let depths = depths.into_iter().filter(|depth| depth.is_multiple_of(least));
         // Packed tiles take less room than wide TMA tiles, since two stages of them will do.
-        let mut tries = depths.take(tries).flat_map(|depth| [(depth, true), (depth, false)]);
-        tries.find_map(|tried| Plan::fit(StageLayout::new(&problem, &operands, shape, tried)?))
+        let tries =
+            Vec::from_iter(depths.take(tries).flat_map(|depth| [(depth, true), (depth, false)]));
+        problem.arch.shared_bytes_among(shape.blocks_per_sm).into_iter().find_map(|room| {
+            tries.iter().find_map(|&tried| {
+                Plan::fit(StageLayout::new(&problem, &operands, shape, tried)?, room)
+            })
+        })
     }
 
     /// Divides shared memory between the pipelines and the epilogue, and then the registers.
-    fn fit(layout: StageLayout<'p>) -> Option<Plan<'p>> {
+    fn fit(layout: StageLayout<'p>, room: u32) -> Option<Plan<'p>> {
         let StageLayout { problem, shape, operands, stage_bytes, .. } = &layout;
         let (decodes, is_wide) = (layout.decodes(), layout.has_wide_a_operands());
         let mut output = TileStore::new(problem, shape);
         let codebooks: u32 = operands.a_operands.iter().map(Matrix::codebook_bytes).sum();
-        let room =
-            problem.arch.shared_bytes_among(shape.blocks_per_sm) - 2 * MAX_STAGES * BARRIER_BYTES;
-        let room = room.checked_sub(codebooks)?;
+        let room = room.checked_sub(codebooks + 2 * MAX_STAGES * BARRIER_BYTES)?;
         let per_step = layout.depth / layout.stage_k;
         let stages =
-            stage_counts(room.checked_sub(output.bytes())?, *stage_bytes, per_step, shape.stages)?;
+            stage_counts(room.checked_sub(output.bytes())?, *stage_bytes, per_step, shape)?;
         let pipeline_bytes = [0, 1].map(|pipeline| stages[pipeline] * stage_bytes[pipeline]);
         output.place(pipeline_bytes[0], room - pipeline_bytes[0] - pipeline_bytes[1]);
         let starts = [0, pipeline_bytes[0] + output.bytes()];
@@ -69,9 +91,13 @@ impl<'p> Plan<'p> {
             stages: stages[pipeline],
             stage_bytes: stage_bytes[pipeline],
             cluster: [shape.cluster, 1][pipeline],
-            is_loaded_from: [layout.has_scale_tiles(), true][pipeline],
+            release: match [layout.has_scale_tiles(), true][pipeline] {
+                true => Release::after_loads(problem.arch),
+                false if shape.is_async() => Release::Elected,
+                false => Release::Met,
+            },
         });
-        let registers = Registers::new(&layout)?;
+        let registers = Registers::new(&layout).filter(|_| !Registers::would_spill(&layout))?;
         // Decoding and promoting have a use for every register.
         let has_spare = !decodes && operands.promotion.is_none();
         output.share(
@@ -91,14 +117,25 @@ impl<'p> Plan<'p> {
             output,
             shared_bytes: barriers + 2 * MAX_STAGES * BARRIER_BYTES,
             registers: registers.traded(),
+            run_saving: 0.0,
         })
     }
 
-    /// The side whose TMA tiles have a producer of their own, which need not wait for the launch before.
+    /// The side whose TMA tiles have a producer of their own, which need not wait for the launch
+    /// before.
     pub fn early_side(&self) -> Option<usize> {
         let operands = &self.layout.operands;
         let ready = [operands.a_operands_are_ready(), operands.b_operands_are_ready()];
-        ready.into_iter().position(|is_ready| is_ready).filter(|_| self.packed_pipeline.is_none())
+        ready
+            .into_iter()
+            .position(|is_ready| is_ready)
+            .filter(|_| self.packed_pipeline.is_none() && self.copying_threads().is_none())
+    }
+
+    /// The producers that bring TMA tiles by `cp.async`, where TMA cannot.
+    pub fn copying_threads(&self) -> Option<u32> {
+        let threads = WARPGROUP_SIZE - if self.layout.decodes() { PRODUCERS } else { 0 };
+        (!self.layout.shape.uses_tma(self.layout.problem.arch)).then_some(threads)
     }
 
     /// Tiles of `f32` leave room for few stages. Once a cluster has relieved L2, what limits them is
@@ -139,21 +176,44 @@ impl Registers {
             0
         };
         let scales = if layout.has_scale_tiles() { shape.columns / 4 } else { 0 };
+        let decoding = if shape.is_async() { decoding } else { 16 + 4 * fragments.min(4) };
         let data = accumulators * shape.columns / 2 + scales + decoding;
         // A producer that computes addresses needs more than one that only starts copies.
-        let producer = match layout.decodes() && !layout.has_scale_tiles() || shape.routed {
+        let producer = match layout.decodes() && !layout.has_scale_tiles()
+            || shape.routed
+            || !shape.uses_tma(layout.problem.arch)
+        {
             true if shape.blocks_per_sm > 1 => 32,
             true => 40,
             false => 24,
         };
         let share = Registers::IN_SM / shape.blocks_per_sm / shape.threads() / 8 * 8;
-        let consumer = (share + share.checked_sub(producer)? / shape.groups / 8 * 8).min(240);
+        let traded = (share + share.checked_sub(producer)? / shape.groups / 8 * 8).min(240);
+        let consumer = if layout.problem.arch.has.register_trading { traded } else { share };
         Some(Registers {
             share,
             producer,
             consumer,
             spare: consumer.checked_sub(data + Registers::OVERHEAD)?,
         })
+    }
+
+    /// Where `ptxas` was seen to spill addresses, which the count above leaves out.
+    fn would_spill(layout: &StageLayout) -> bool {
+        let StageLayout { shape, operands, .. } = layout;
+        let columns = operands.dots.len() as u32 * shape.mma_rows * shape.columns;
+        let is_transposed = layout.tma_tiles().any(|(it, ..)| !it.is_k_major());
+        let is_unaligned = shape.align < COPY_BYTES;
+        if shape.is_async() {
+            return is_transposed && is_unaligned && columns > 128;
+        }
+        let has_sums = layout.factors.iter().any(|factors| factors.len() > 1);
+        let is_deep =
+            layout.depth * operands.elem_bytes() > LINE_BYTES << u32::from(layout.decodes());
+        match operands.promotion {
+            Some(_) => shape.mma_rows * shape.columns > if has_sums { 32 } else { 48 },
+            None => columns >= 128 && (is_deep || is_transposed),
+        }
     }
 
     /// Of a producer and of a consumer, if they trade.
@@ -169,7 +229,7 @@ fn preferred_depths(
     shape: &WarpgroupTiling,
 ) -> Vec<u32> {
     let line = LINE_BYTES / operands.elem_bytes();
-    let formats = operands.a_operands.iter().filter(|operand_a| operand_a.dense_elem().is_none());
+    let formats = operands.a_operands.iter().filter(|a_operand| a_operand.dense_elem().is_none());
     let units = formats.flat_map(|source| {
         let dims = source.matrix_dims().map_or([0, problem.kernel.summed], |(_, dims)| dims);
         let codes = source.analysis.code_buffers().into_iter().enumerate();
@@ -195,9 +255,16 @@ fn preferred_depths(
 }
 
 /// How many stages of TMA tiles and of packed tiles fit `room`. A k-tile takes `per_step` of the first.
-fn stage_counts(room: u32, bytes: [u32; 2], per_step: u32, asked: Option<u32>) -> Option<[u32; 2]> {
+fn stage_counts(
+    room: u32,
+    bytes: [u32; 2],
+    per_step: u32,
+    shape: &WarpgroupTiling,
+) -> Option<[u32; 2]> {
+    let (asked, is_async) = (shape.stages, shape.is_async());
     let fits = |stages: &[u32; 2]| stages[0] * bytes[0] + stages[1] * bytes[1] <= room;
-    let mut stages = [asked.unwrap_or(3), if bytes[1] > 0 { 2 } else { 0 }];
+    let least = if fits(&[3, 2]) || is_async { 3 } else { 2 };
+    let mut stages = [asked.unwrap_or(least), if bytes[1] > 0 { 2 } else { 0 }];
     if !(2..=MAX_STAGES).contains(&stages[0]) || !fits(&stages) {
         return None;
     }

@@ -9,7 +9,7 @@ use crate::index::{MAX_EXTENT, Point};
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
 use crate::tile::pipeline::Stage;
-use crate::tile::thread::{issue, thread_index};
+use crate::tile::thread::{WARP_SIZE, issue, lane_index, thread_index};
 
 /// The copy of one tile into a stage, cut short at the edges of the matrix.
 pub struct PackedCopy<'a> {
@@ -59,7 +59,7 @@ impl PackedCopy<'_> {
     }
 
     /// The lines of the tile that the matrix has.
-    pub fn lines(&self) -> Value {
+    fn lines(&self) -> Value {
         let b = &self.launch.b;
         b.min(b.sub(self.launch.word(&self.tile.matrix_lines), self.corner[0]), self.tile.lines)
     }
@@ -83,11 +83,47 @@ impl PackedCopy<'_> {
         issue(b, HopperOp::TensorLoad { map, multicast: false, streamed: self.streamed }, &args);
     }
 
-    /// One thread copies so many `lines`, and gets the bytes that count towards the stage's barrier.
+    /// One run of bytes: by one thread's bulk copy, or else by a whole warp's `cp.async`s.
+    fn copy_run(&self, [to, from, bytes]: [Value; 3]) {
+        let (b, buffer) = (&self.launch.b, self.buffer());
+        if self.launch.problem.arch.has.bulk_copy {
+            let copy = HopperOp::BulkCopy { buffer, streamed: self.streamed };
+            return issue(b, copy, &[to, from, bytes, self.stage.full]);
+        }
+        let own = b.mul(lane_index(b), COPY_BYTES);
+        let [to, from] = [b.add(to, own), b.add(from, b.widen(own))];
+        for skip in (0..self.tile.run_bytes + COPY_BYTES - self.tile.align)
+            .step_by((WARP_SIZE * COPY_BYTES) as usize)
+        {
+            let args = [b.add(to, skip), b.add(from, skip), b.word(COPY_BYTES)];
+            b.when(b.lt(b.add(own, skip), bytes), || {
+                b.effect(Op::AsyncCopy { buffer, bytes: COPY_BYTES as u8 }, &args)
+            });
+        }
+    }
+
+    /// Some of so many `copiers` take one aligned line each, and arrive for it. Every warp gets a
+    /// share: one thread is too slow, and a warp that nothing waits for could miss a phase.
+    pub fn by_lines(&self, copier: Value, copiers: u32) {
+        let (b, tile) = (&self.launch.b, self.tile);
+        let line =
+            b.add(b.mul(b.rem(copier, WARP_SIZE), copiers / WARP_SIZE), b.div(copier, WARP_SIZE));
+        let ([first, stride, bytes], exists) =
+            (self.extent(self.corner[1]), b.lt(line, self.lines()));
+        b.when(b.lt(line, tile.lines), || {
+            let to = b.add(b.add(b.mul(line, tile.pitch), tile.offset), self.stage.data);
+            self.stage.expect(b, b.select(exists, bytes, 0));
+            b.when(exists, || {
+                self.copy_run([to, b.add(first, b.mul(b.widen(line), stride)), bytes])
+            });
+        });
+    }
+
+    /// Copies so many `lines`, run by run, and gives the bytes that count towards the stage's barrier.
     /// They are skewed as if the first had the address `model`.
     pub fn in_bulk(&self, lines: Value, model: Value) -> Value {
         let (b, tile, has_phase) = (&self.launch.b, self.tile, self.tile.align < COPY_BYTES);
-        let copy = HopperOp::BulkCopy { buffer: self.buffer(), streamed: self.streamed };
+
         let [first, stride, bytes] = self.extent(self.corner[1]);
         // Lines with a phase are counted in words from a whole unit, which is cheaper to round.
         let slack = if has_phase { COPY_BYTES - 1 } else { 0 };
@@ -106,7 +142,7 @@ impl PackedCopy<'_> {
                 let rounded = || b.add(origin, b.widen(b.and(line, !slack)));
                 let start = if has_phase { rounded() } else { line };
                 let skew = if has_phase { b.and(line, tile.skew_mask) } else { b.word(0) };
-                issue(b, copy.clone(), &[b.add(place, skew), start, length, self.stage.full]);
+                self.copy_run([b.add(place, skew), start, length]);
                 (line, place) = (b.add(line, stride), b.add(place, tile.pitch));
             }
             b.set(from, line);

@@ -3,9 +3,10 @@
 
 use gemmc_bundle::{Check, Formula, TensorMap};
 use gemmc_dsl::model::DimId;
-use gemmc_ir::Value;
+use gemmc_ir::{Op, Value};
 
-use crate::index::Point;
+use super::packed::COPY_BYTES;
+use crate::index::{Point, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::problem::{dim, product};
 use crate::lower::source::Source;
@@ -18,16 +19,24 @@ pub struct TensorView {
     map: TensorMap,
     /// Each stacking dimension, and 0 if the tensor is broadcast along it or else 1.
     stack: Vec<(DimId, Formula)>,
+    /// The bytes that one copy moves, and that its addresses are multiples of.
+    unit: u32,
     pub needs: Vec<Check>,
 }
 
 impl TensorView {
     /// `None` unless the tensor has all of `inner` and `outer`, and is contiguous along `inner`.
     /// Copies move `tile` elements along those two, and swizzle lines of the tile's length.
-    pub fn new(
+    pub fn new(source: &Source, dims: [&[DimId]; 2], tile: [u32; 2]) -> Option<TensorView> {
+        TensorView::in_units(source, dims, tile, COPY_BYTES)
+    }
+
+    /// The same for rows that are aligned to `unit` bytes. Below 16, only threads can copy them.
+    pub fn in_units(
         source: &Source,
         [inner, outer]: [&[DimId]; 2],
         tile: [u32; 2],
+        unit: u32,
     ) -> Option<TensorView> {
         let (elem, strides) = (source.dense_elem()?, source.strides.as_ref()?);
         // As at a launch, a dimension of size 1 has a stride of 0.
@@ -59,14 +68,16 @@ impl TensorView {
             stack.push((id, moves));
         }
         for stride in &mut map.strides {
-            holds =
-                holds & stride.is_multiple_of(16) & stride.at_least(0) & stride.at_most(MAX_STRIDE);
-            *stride = stride.max(16);
+            holds = holds
+                & stride.is_multiple_of(unit)
+                & stride.at_least(0)
+                & stride.at_most(MAX_STRIDE);
+            *stride = stride.max(unit);
         }
         let text =
-            format!("the rows of {} are evenly spaced, by a multiple of 16 bytes", source.name);
-        let needs = vec![source.address_is_aligned(0, 16), Check { holds, text }];
-        (map.extents.len() <= MAX_RANK).then_some(TensorView { map, stack, needs })
+            format!("the rows of {} are evenly spaced, by a multiple of {unit} bytes", source.name);
+        let needs = vec![source.address_is_aligned(0, unit), Check { holds, text }];
+        (map.extents.len() <= MAX_RANK).then_some(TensorView { map, stack, unit, needs })
     }
 
     /// The same with other extents for its matrices.
@@ -80,12 +91,10 @@ impl TensorView {
         self
     }
 
-    /// The same with the precondition of a store, which writes 16 bytes at a time even at an edge.
-    pub fn stored(mut self) -> TensorView {
-        let holds = (&self.map.extents[0] * self.map.elem_bytes).is_multiple_of(16);
-        let text = "the result's rows are whole units of 16 bytes".into();
-        self.needs.push(Check { holds, text });
-        self
+    /// What a TMA store and `cp.async` need, since they move a whole unit even at an edge.
+    pub fn has_whole_units(&self, name: &str) -> Check {
+        let holds = (&self.map.extents[0] * self.map.elem_bytes).is_multiple_of(self.unit);
+        Check { holds, text: format!("the rows of {name} are whole units of {} bytes", self.unit) }
     }
 
     pub fn rank(&self) -> u32 {
@@ -94,6 +103,65 @@ impl TensorView {
 
     pub fn bind(&self, launch: &Launch) -> u32 {
         launch.tensor_map(self.map.clone())
+    }
+
+    /// What TMA would load, by the `cp.async`s of so many `threads`, each with its number. It needs
+    /// [`TensorView::has_whole_units`].
+    pub fn copy_by_threads(
+        &self,
+        launch: &Launch,
+        to: Value,
+        coordinates: &[Value],
+        (thread, threads): (Value, u32),
+    ) {
+        let (b, map, unit) = (&launch.b, &self.map, self.unit);
+        let (line_bytes, lines) = (map.tile[0] * map.elem_bytes, map.tile[1]);
+        let lanes = (line_bytes / unit).next_power_of_two().min(threads);
+        let together = threads / lanes;
+        let (line, along) = (b.div(thread, lanes), b.mul(b.rem(thread, lanes), unit));
+        let first = b.add(coordinates[1], line);
+        let inner = b.add(coordinates[0], b.div(along, map.elem_bytes));
+        let [length, count] = [0, 1].map(|side| launch.word(&map.extents[side]));
+        let present = b.select(b.lt(inner, length), b.sub(count, b.min(first, count)), 0);
+        let outer = [first].into_iter().chain(coordinates[2..].iter().copied()).zip(&map.strides);
+        let outer = outer.map(|(at, stride)| b.mul(b.widen(at), launch.wide(stride)));
+        let offsets = outer.chain([b.mul(b.widen(inner), map.elem_bytes)]);
+        let from = b.var(b.sum(launch.wide(&map.offset), offsets));
+        let copy = Op::AsyncCopy { buffer: launch.buffer(map.base.clone()), bytes: unit as u8 };
+        let own = b.add(b.mul(line, line_bytes), along);
+        let swizzled =
+            |at| b.xor(at, b.and(b.shr(at, 3), map.swizzle_bytes.saturating_sub(COPY_BYTES)));
+        // Unrolled any further, the addresses would overflow the registers.
+        let batch = gcd(lines.into(), (8 * together).into()) as u32;
+        let copy_batch = |done: Value| {
+            let to = b.add(to, b.mul(done, line_bytes));
+            let present = b.sub(present, b.min(present, done));
+            for passed in (0..batch).step_by(together as usize) {
+                for skip in (0..line_bytes).step_by((lanes * unit) as usize) {
+                    // The swizzle repeats every eight lines.
+                    let place = swizzled(b.add(own, passed % 8 * line_bytes + skip));
+                    let target = b.add(b.add(to, place), passed / 8 * 8 * line_bytes);
+                    let is_in_line = b.lt(b.add(inner, skip / map.elem_bytes), length);
+                    let exists =
+                        b.and(b.or(b.bool(skip == 0), is_in_line), b.lt(b.word(passed), present));
+                    let args =
+                        [target, b.add(b.get(from), skip), b.select(exists, b.word(unit), 0)];
+                    let fits =
+                        |own, step: u32, left: u32| b.or(b.bool(step <= left), b.lt(own, left));
+                    let is_in_tile = b.and(
+                        fits(line, together, batch - passed),
+                        fits(along, lanes * unit, line_bytes - skip),
+                    );
+                    b.when(is_in_tile, || b.effect(copy.clone(), &args));
+                }
+                let step = b.mul(launch.wide(&map.strides[0]), together.min(batch - passed));
+                b.set(from, b.add(b.get(from), step));
+            }
+        };
+        match batch == lines {
+            true => copy_batch(b.word(0)),
+            false => b.for_range(0, lines, batch, copy_batch),
+        }
     }
 
     /// The coordinates of a copy that starts at `corner` of the matrix that `batch` picks.

@@ -1,7 +1,7 @@
 //! A dense operand that the tensor core reads straight from shared memory.
 
 use gemmc_dsl::model::DimId;
-use gemmc_ir::{Builder, HopperOp, SharedOperand, Special, Value};
+use gemmc_ir::{Access, Builder, HopperOp, Op, SharedOperand, Space, Special, Type, Value};
 
 use super::packed::MAX_BOX;
 use super::tensor_map::TensorView;
@@ -33,18 +33,19 @@ pub struct TmaTile {
 }
 
 impl TmaTile {
-    /// A TMA tile of `count` along the dimensions `side` by `depth` along `k`.
+    /// A TMA tile of `count` along the dimensions `side` by `depth` along `k`, which is copied in
+    /// pieces of `unit` bytes.
     pub fn new(
         source: &Source,
         (side, count): (&[DimId], u32),
         (k, depth): (DimId, u32),
-        sharers: u32,
+        [sharers, unit]: [u32; 2],
     ) -> Option<TmaTile> {
         let elem_bytes = source.dense_elem()?.bytes();
         let per_line = LINE_BYTES / elem_bytes;
         let tma_tile = |transposed: bool, dims: [&[DimId]; 2], along: u32, lines: u32| {
             let fits = along.is_multiple_of(per_line) && lines.is_multiple_of(8 * sharers);
-            let view = TensorView::new(source, dims, [per_line, lines / sharers])?;
+            let view = TensorView::in_units(source, dims, [per_line, lines / sharers], unit)?;
             (fits && lines / sharers <= MAX_BOX).then_some(TmaTile {
                 view,
                 transposed,
@@ -56,6 +57,10 @@ impl TmaTile {
         };
         tma_tile(false, [&[k], side], depth, count)
             .or_else(|| tma_tile(true, [side, &[k]], count, depth).filter(|_| elem_bytes == 2))
+    }
+
+    pub fn is_k_major(&self) -> bool {
+        !self.transposed
     }
 
     pub fn bytes(&self) -> u32 {
@@ -97,6 +102,25 @@ impl TmaTile {
         }
     }
 
+    /// The same without TMA, by so many `threads`, each with its number.
+    pub fn load_by_threads(
+        &self,
+        launch: &Launch,
+        stage: Stage,
+        corner: [Value; 2],
+        batch: &Point,
+        threads: (Value, u32),
+    ) {
+        for (offset, coordinates) in self.shares(launch, corner, batch) {
+            self.view.copy_by_threads(
+                launch,
+                launch.b.add(stage.data, offset),
+                &coordinates,
+                threads,
+            );
+        }
+    }
+
     /// Starts to bring into L2 what [`TmaTile::load`] would copy.
     pub fn prefetch(&self, launch: &Launch, corner: [Value; 2], batch: &Point) {
         for (_, coordinates) in self.shares(launch, corner, batch) {
@@ -128,7 +152,73 @@ impl TmaTile {
     }
 }
 
-/// The scales or accumulators of a quantized B operand. A stage holds a line of `f32` for each group,
+/// Loads a warp's fragments for `mma.sync` from a [`TmaTile`]. Each method takes a row, counting
+/// from the warp's first, and a distance along K in bytes.
+pub struct FragmentReader<'a> {
+    pub b: &'a Builder,
+    pub tile: &'a TmaTile,
+    /// Of the tile, in shared memory.
+    pub start: Value,
+    /// The warp's first row, a multiple of 16.
+    pub first: Value,
+    pub lane: Value,
+}
+
+impl FragmentReader<'_> {
+    /// Sixteen rows of one k-step.
+    pub fn a(&self, row: u32, along: Value) -> Vec<Value> {
+        let (b, lane) = (self.b, self.lane);
+        self.matrices([b.and(lane, 8), b.div(lane, 16)], row, along, 4)
+    }
+
+    /// Eight rows of one or two k-steps.
+    pub fn b(&self, row: u32, along: Value, steps: usize) -> Vec<Value> {
+        let b = self.b;
+        self.matrices(
+            [b.word(0), b.rem(b.div(self.lane, 8), 2 * steps as u32)],
+            row,
+            along,
+            2 * steps,
+        )
+    }
+
+    /// Eight rows of two k-steps, in the order in which each lane of a quad has a quarter of a line.
+    pub fn b_in_runs(&self, row: u32, along: Value) -> Vec<Value> {
+        let (b, quad) = (self.b, self.b.div(self.lane, 4));
+        let chunk = b.add(b.mul(b.rem(self.lane, 4), 2), b.rem(b.div(along, 2 * MMA_K_BYTES), 2));
+        let address =
+            self.address(b.div(along, LINE_BYTES), [b.add(self.first, quad), b.word(row)], chunk);
+        b.load(Access::aligned(Space::Shared, 16), address).to_vec()
+    }
+
+    /// `own` is the first row and the chunk along K of the 8 by 8 matrix that this lane points into.
+    fn matrices(&self, own: [Value; 2], row: u32, along: Value, count: usize) -> Vec<Value> {
+        let (b, transposed) = (self.b, self.tile.transposed);
+        let (within, first) = (b.rem(self.lane, 8), b.add(self.first, own[0]));
+        let address = if transposed {
+            let (row, line) = (b.add(first, row), b.add(within, b.mul(own[1], 8)));
+            self.address(
+                b.div(row, LINE_BYTES / 2),
+                [line, b.div(along, 2)],
+                b.rem(b.div(row, 8), 8),
+            )
+        } else {
+            let chunk = b.add(own[1], b.div(b.rem(along, LINE_BYTES), 16));
+            self.address(b.div(along, LINE_BYTES), [b.add(first, within), b.word(row)], chunk)
+        };
+        b.inst(Op::LoadMatrix { transposed }, &[address], &vec![Type::Word; count]).to_vec()
+    }
+
+    /// Of a 16-byte chunk of one box. Its line is a lane's own plus a multiple of eight.
+    fn address(&self, index: Value, [own, below]: [Value; 2], chunk: Value) -> Value {
+        let b = self.b;
+        let swizzled = b.add(b.mul(own, LINE_BYTES), b.mul(b.xor(chunk, b.rem(own, 8)), 16));
+        let past = b.mul(b.add(b.mul(index, self.tile.lines), below), LINE_BYTES);
+        b.add(b.add(self.start, swizzled), past)
+    }
+}
+
+/// The scales or sums of a quantized B operand. A stage holds a line of `f32` for each group,
 /// or one k-step for each column where they are an operand of the tensor core.
 #[derive(Clone)]
 pub struct ScaleTile {
@@ -187,12 +277,24 @@ impl ScaleTile {
         b.mul(self.line(b, depth), self.line_bytes)
     }
 
-    pub fn load(&self, launch: &Launch, stage: Stage, [first, k]: [Value; 2], batch: &Point) {
-        let (b, map) = (&launch.b, self.view.bind(launch));
+    /// By TMA, or else by so many `threads`, each with its number.
+    pub fn load(
+        &self,
+        launch: &Launch,
+        stage: Stage,
+        [first, k]: [Value; 2],
+        batch: &Point,
+        threads: Option<(Value, u32)>,
+    ) {
+        let b = &launch.b;
         let corner =
             if self.is_operand { [self.line(b, k), first] } else { [first, self.line(b, k)] };
         let coordinates = self.view.coordinates(launch, corner, batch);
-        let args = [vec![stage.data, stage.full], coordinates].concat();
+        if let Some(threads) = threads {
+            return self.view.copy_by_threads(launch, stage.data, &coordinates, threads);
+        }
+        let (map, args) =
+            (self.view.bind(launch), [vec![stage.data, stage.full], coordinates].concat());
         issue(b, HopperOp::TensorLoad { map, multicast: false, streamed: false }, &args);
     }
 }

@@ -40,7 +40,8 @@ pub struct Records {
 
 /// What a lane holds of one record.
 pub struct HeldRecord {
-    /// For rows, the tensor core's A at each half of the group. For columns, each half of them as two B.
+    /// For rows, the tensor core's A at each half of the group. For columns, each half of them as
+    /// two B.
     pub codes: [Vec<Value>; 2],
     /// As bits, for each line of the lane's sums: the scales, and then the rows' sums of codes or
     /// the columns' offsets.

@@ -30,8 +30,8 @@ pub struct Persistent {
     fills_device: bool,
     pub tiles: Formula,
     pub steps: Formula,
-    pub shared_tiles: Formula,
-    /// What a shared tile counts as: its k-tiles, or more if runs are to start with tiles.
+    pub split_tiles: Formula,
+    /// What a split tile counts as: its k-tiles, or more if runs are to start with tiles.
     span: Formula,
     /// The length of a worker's run.
     pub quota: Formula,
@@ -105,7 +105,7 @@ impl Persistent {
             & (&steps * &available).at_most(1 << 30)
             & u32::from(weighed);
         let cut = (&in_pieces + 1).at_most(&whole);
-        let shared_tiles = runs.select(&leftover, cut * &tiles);
+        let split_tiles = runs.select(&leftover, cut * &tiles);
         let quota = runs.select(shared_steps, &piece);
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
@@ -119,7 +119,7 @@ impl Persistent {
             fills_device,
             tiles,
             steps,
-            shared_tiles,
+            split_tiles,
             span,
             quota,
             workers,
@@ -145,7 +145,7 @@ impl Persistent {
             0 => (down.min(height) * along).at_most(&self.workers),
             _ => down.at_most(height),
         };
-        together & self.grid.batches.equals(1) & self.shared_tiles.equals(0)
+        together & self.grid.batches.equals(1) & self.split_tiles.equals(0)
     }
 
     pub fn need(&self) -> Check {
@@ -160,7 +160,7 @@ impl Persistent {
     fn share(&self, launch: &Launch) -> [Value; 3] {
         let (b, worker) = (&launch.b, self.worker(launch));
         let [shared, span, quota] =
-            [&self.shared_tiles, &self.span, &self.quota].map(|f| launch.word(f));
+            [&self.split_tiles, &self.span, &self.quota].map(|f| launch.word(f));
         let start = b.mul(worker, quota);
         let stop =
             b.select(b.eq(shared, 0), b.word(0), b.min(b.add(start, quota), b.mul(shared, span)));
@@ -239,7 +239,7 @@ impl Persistent {
         });
     }
 
-    /// The first and last workers that have a partial tile of a shared tile.
+    /// The first and last workers that have a partial tile of a split tile.
     pub fn sharers(&self, launch: &Launch, tile: Value) -> [Value; 2] {
         let b = &launch.b;
         let origin = b.mul(tile, launch.word(&self.span));

@@ -1,5 +1,5 @@
-//! Joins the partial tiles of a shared tile. Each warp leaves its accumulators in the workspace and counts
-//! itself in; the last to do so adds them up in the order of K. None waits for another.
+//! Joins the partial tiles of a split tile. Each warp leaves its accumulators in the workspace and
+//! counts itself in; the last to do so adds them up in the order of K. None waits for another.
 
 use gemmc_bundle::{Arg, COUNTER_BYTES, Check, Formula};
 use gemmc_ir::{Access, Caching, Op, Shuffle, Space, Special, Type, Value, Var};
@@ -34,13 +34,13 @@ impl<'a> FixUp<'a> {
         let cluster = work.grid.cluster;
         let piece_bytes = cluster * warps * accumulators * 128;
         // A worker's partial tiles are of different tiles, so their sum with it numbers them all.
-        let pieces = work.shared_tiles.min(1) * (&work.shared_tiles + &work.workers);
+        let pieces = work.split_tiles.min(1) * (&work.split_tiles + &work.workers);
         let start = scratch.reserve(pieces * piece_bytes);
         FixUp { work, warps, cluster, accumulators, piece_bytes, start }
     }
 
     pub fn need(&self) -> Check {
-        let counters = &self.work.shared_tiles * (self.cluster * self.warps * 4);
+        let counters = &self.work.split_tiles * (self.cluster * self.warps * 4);
         Check {
             holds: counters.at_most(COUNTER_BYTES),
             text: "the workspace has enough counters".into(),
@@ -56,7 +56,7 @@ impl<'a> FixUp<'a> {
         b.when(b.not(is_whole), || {
             let piece =
                 PartialTile::new(self, launch, b.no_hoist(segment.tile.index), accumulators);
-            // A long run's first partial tile of a tile comes last, and can often skip the round trip.
+            // A long run's first partial tile comes last, and can often skip the round trip.
             let is_long = launch.word((&self.work.quota * 2).at_least(&self.work.steps + 2));
             let may_be_last = b.and(b.eq(segment.first, 0), b.ne(is_long, 0));
             b.when(may_be_last, || b.set(finished, piece.others_have_arrived(false)));

@@ -123,6 +123,7 @@ impl Placement {
         };
         move |input| match input {
             Input::Dim(dim) => self.dims[dim as usize] as i64,
+            Input::Bandwidth => 0,
             Input::Processors => self.processors.unwrap_or(64).into(),
             Input::Stride { tensor, axis } => {
                 let own = kernel

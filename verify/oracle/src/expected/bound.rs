@@ -89,7 +89,9 @@ impl Sum {
         let rounding =
             cast + self.rounded(numerics.operand_type, numerics.operand_roundings).min(allowed);
         let summing = self.sum_error(rules, arithmetic, rounding == 0.0);
-        Interval::around(self.value, rounding + summing.min(self.promised_sum_error(rules)))
+        let summing =
+            summing.min(self.promised_sum_error(rules)) + self.subnormal_error(rules, arithmetic);
+        Interval::around(self.value, rounding + summing)
     }
 
     /// What so many roundings of each term to `elem` may cost.
@@ -112,6 +114,19 @@ impl Sum {
             }
             Precision::Cast(_) => self.rounded(rules.narrow, 2 * rules.computed_operands),
             _ => 0.0,
+        }
+    }
+
+    /// RDNA3 can miss each term by a unit in the last place, and aligns a subnormal as the least
+    /// normal number.
+    fn subnormal_error(&self, rules: &Rules, arithmetic: &Arithmetic) -> f64 {
+        let applies =
+            arithmetic.has_inexact_tensor_cores && arithmetic.numerics.truncated_sum_bits.is_some();
+        let peak = self.rows[0].peak.max(self.rows[1].peak);
+        if applies {
+            0.5f64.powi(PROMISED_BITS as i32 + 14) * peak * rules.depth as f64
+        } else {
+            0.0
         }
     }
 

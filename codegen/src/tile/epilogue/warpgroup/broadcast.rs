@@ -87,7 +87,7 @@ impl Broadcast {
 }
 
 impl Held<'_> {
-    /// A thread's element for each of some of its `accumulators` of a MMA row. Whole warps run it.
+    /// A thread's element for each of some of its `accumulators` of an MMA row. Whole warps run it.
     pub fn read(
         &self,
         b: &Builder,

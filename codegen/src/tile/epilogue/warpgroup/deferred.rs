@@ -44,7 +44,7 @@ impl<'a> Deferred<'a> {
             return;
         }
         let (launch, b, count) = (self.launch, &self.launch.b, self.staging.deferred);
-        let is_dealt_whole = b.le(launch.word(&work.shared_tiles), segment.tile.index);
+        let is_dealt_whole = b.le(launch.word(&work.split_tiles), segment.tile.index);
         let spacing = (&work.steps / (count + 1)).max(SPACING[0]).min(SPACING[1]);
         let spacing = launch.word(spacing * work.steps.at_least(count * SPACING[0]));
         b.set(self.spacing, b.select(b.and(segment.has_next, is_dealt_whole), spacing, b.word(0)));

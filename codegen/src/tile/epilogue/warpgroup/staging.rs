@@ -61,7 +61,8 @@ impl Staging {
             let most = LINE_BYTES / elem_bytes;
             let mut widths = (if turned { 16 } else { most }..=most).rev().step_by(16);
             let columns = widths.find(|&width| shape.columns.is_multiple_of(width))?;
-            let view = chunked(problem, &Source::result(problem.kernel), turned, columns)?.stored();
+            let mut view = chunked(problem, &Source::result(problem.kernel), turned, columns)?;
+            view.needs.push(view.has_whole_units("the result"));
             let (in_mma_row, mma_rows) = (shape.columns / columns, shape.mma_rows);
             Some(Staging {
                 view,
@@ -75,7 +76,11 @@ impl Staging {
                 offset: 0,
             })
         };
-        let suits = elem_bytes > 1 && !shape.is_narrow() && !shape.routed;
+        let suits = shape.is_async()
+            && elem_bytes > 1
+            && !shape.is_narrow()
+            && !shape.routed
+            && !shape.stores_directly;
         staging(false).or_else(|| staging(true)).filter(|_| suits)
     }
 

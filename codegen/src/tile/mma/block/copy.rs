@@ -85,7 +85,7 @@ impl<'l> Stager<'l> {
         (is_even && (is_plain || axis == 1)).then_some((axis, threads / grid[1 - axis]))
     }
 
-    /// Starts one of several `shares` of the asynchronous copy of `step` to the slot at `base`.
+    /// Starts one of several `shares` of the asynchronous copy of `step` to the stage at `base`.
     pub fn copy(&self, step: Value, base: Value, [share, shares]: [u32; 2]) {
         let (launch, operand) = (self.work.launch, &self.shared_tile.operand);
         let (b, problem) = (&launch.b, launch.problem);
@@ -219,7 +219,8 @@ fn unit_extent(shared_tile: &SharedTile) -> [u32; 2] {
     }
 }
 
-/// Stages `step` element by element, which needs nothing. `operand` is the shared tile's, without promises.
+/// Stages `step` element by element, which needs nothing. `operand` is the shared tile's, without
+/// promises.
 pub fn stage_loosely(
     work: &WorkTile,
     shared_tile: &SharedTile,

@@ -8,7 +8,7 @@ use gemmc_element::Elem;
 use gemmc_ir::Half;
 
 use crate::arch::AtomKind;
-use crate::decode::{Analysis, Code};
+use crate::decode::Analysis;
 use crate::index::gcd;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
@@ -71,7 +71,7 @@ impl BlockFeed {
             _ if elem == Elem::F32 => true,
             Some(Precision::Cast(wanted) | Precision::Half(wanted)) => wanted == elem,
             Some(Precision::Codes) if elem == Elem::F16 => {
-                let lacks_codes = |codes: &Codes| codes.analysis.code == Code::General;
+                let lacks_codes = |codes: &Codes| !codes.analysis.has_codes();
                 // Activations that are quantized to integers are promised the accuracy of f32.
                 let is_promised = problem.dots.iter().flatten().any(|source| {
                     matches!(

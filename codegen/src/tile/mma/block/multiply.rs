@@ -124,7 +124,7 @@ impl<'l> BlockMma<'l> {
         repeats.flat_map(of_repeat).collect()
     }
 
-    /// The registers of some `repeats` of the shared tile in the slot at `base`, from depth `k`.
+    /// The registers of some `repeats` of the shared tile in the stage at `base`, from depth `k`.
     fn read(
         &self,
         shared_tile: &SharedTile,
@@ -178,7 +178,7 @@ impl<'l> BlockMma<'l> {
         words
     }
 
-    /// `bases` has the slot of each shared tile.
+    /// `bases` has the stage of each shared tile.
     pub fn load(&self, bases: &[Value], k: &Index) -> Loaded {
         let shared_tiles = self.shared_tiles.iter().zip(bases);
         let all = |shared_tile: &SharedTile| 0..self.tiling.repeats[shared_tile.operand.side];

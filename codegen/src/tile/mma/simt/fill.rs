@@ -48,8 +48,8 @@ impl<'l> Fillers<'l> {
     }
 }
 
-/// Has the block fill an activation tile. What lies past K or the last token is never used, so it is skipped
-/// or read from nearer.
+/// Has the block fill an activation tile. What lies past K or the last token is never used, so it
+/// is skipped or read from nearer.
 struct Filler<'l> {
     x_tile: &'l ActivationTile<'l>,
     launch: &'l Launch<'l>,

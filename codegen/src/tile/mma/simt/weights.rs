@@ -23,8 +23,8 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Stages the buffers of codes from `*used` on, or else promises the alignment that lets threads load them
-    /// widely. `None` if they cannot be staged.
+    /// Stages the buffers of codes from `*used` on, or else promises the alignment that lets
+    /// threads load them widely. `None` if they cannot be staged.
     pub fn new(
         plan: &SimtPlan,
         source: &Source,

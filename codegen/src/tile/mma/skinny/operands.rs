@@ -101,8 +101,7 @@ impl<'p> SkinnyOperands<'p> {
             let text = format!("the rows of {} are a multiple of {line_rows}", first.name);
             needs.push(Check { holds: problem.n().is_multiple_of(line_rows), text });
         }
-        let staged: Vec<_> =
-            lines.iter().map(|lines| lines.filter(|_| arch.has.bulk_copy)).collect();
+        let staged = lines.clone();
         let (has_pipeline, mut mn_major) = (staged.iter().any(Option::is_some), Vec::new());
         for (buffer, holds_codes) in first.analysis.code_buffers().into_iter().enumerate() {
             let span_bytes = lines[buffer].and_then(|lines| lines.bytes(LONGEST_SPAN));
@@ -127,7 +126,7 @@ impl<'p> SkinnyOperands<'p> {
         Some(SkinnyOperands {
             may_scale_weights: !(precision == Precision::Codes && is_exact),
             may_scale_sums: is_exact
-                || first.analysis.has_rounded_codes(half) && !first.analysis.has_offset(),
+                || first.analysis.has_exact_table(half) && !first.analysis.has_offset(),
             problem,
             half,
             atom,
@@ -154,7 +153,9 @@ impl<'p> SkinnyOperands<'p> {
 
     /// Whether the weights may be read while the previous launch still runs.
     pub fn can_fetch_early(&self) -> bool {
-        self.tokens.ids.is_none() && self.weights.iter().all(Source::is_ready)
+        self.problem.arch.has.dependent_launch
+            && self.tokens.ids.is_none()
+            && self.weights.iter().all(Source::is_ready)
     }
 
     pub fn weights_may_be_infinite(&self) -> bool {
@@ -179,8 +180,7 @@ impl<'p> SkinnyOperands<'p> {
             Some(elem) => elem.bits().into(),
             None => format.buffers.iter().map(|it| it.bits.eval(256, 256)).sum::<u64>() >> 16,
         };
-        let most_bits =
-            if self.problem.arch.has.bulk_copy && self.quantized.is_none() { 2304 } else { 1536 };
+        let most_bits = if self.quantized.is_none() { 2304 } else { 1536 };
         let span = (most_bits / bits.max(1) as u32).clamp(SHORTEST_SPAN, LONGEST_SPAN);
         (1 << span.ilog2()).max(self.shortest_span())
     }

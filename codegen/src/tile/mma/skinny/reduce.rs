@@ -1,4 +1,4 @@
-//! Each warp's sums for the tiles of a panel, in shared memory, and their way to the result.
+//! Each warp's sums for the tiles of a pass, in shared memory, and their way to the result.
 
 use gemmc_ir::{Access, Shuffle, Space, Special, Value};
 
@@ -37,7 +37,7 @@ impl SkinnyAccumulators<'_> {
         self.share.mma.shape.warps * self.warp_bytes()
     }
 
-    /// `tile` counts within the panel.
+    /// `tile` counts within the pass.
     fn tile_start(&self, tile: Value) -> Value {
         let b = &self.share.mma.launch.b;
         b.add(self.start, b.mul(tile, self.tile_bytes()))

@@ -33,13 +33,13 @@ impl SkinnyTiling {
 
     /// Blocks that must fit on an SM together.
     pub fn blocks_per_sm(&self, operands: &SkinnyOperands) -> u32 {
-        let warps = if operands.quantized.is_some() { 8 } else { 12 };
-        if operands.problem.arch.has.dependent_launch { 2 } else { (warps / self.warps).max(1) }
+        let arch = operands.problem.arch;
+        if arch.has_room_for_next() || self.warps <= 4 { 2 } else { 1 }
     }
 
     /// What a thread may then have. Each quarter of an SM has 512 for each lane.
     pub fn registers(&self, operands: &SkinnyOperands) -> u32 {
-        let warps = self.warps + u32::from(operands.problem.arch.has.bulk_copy);
+        let warps = self.warps + 1;
         (512 / (self.blocks_per_sm(operands) * warps).div_ceil(4) / 8 * 8).min(255)
     }
 

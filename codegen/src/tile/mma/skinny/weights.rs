@@ -14,7 +14,7 @@ use crate::tile::banks::{BANKS_BYTES, SECTOR_BYTES, pitch_for};
 use crate::tile::operand::copy::PackedCopy;
 use crate::tile::operand::packed::{BOX_ALIGN, COPY_BYTES, PackedTile};
 use crate::tile::pipeline::PipelineState;
-use crate::tile::thread::{WARP_SIZE, block_index, issue, quad_and_lane, thread_index};
+use crate::tile::thread::{WARP_SIZE, block_index, issue, lane_index, quad_and_lane, thread_index};
 
 const CACHE_LINE_BYTES: u32 = 128;
 /// A small part of L2.
@@ -48,10 +48,15 @@ impl WeightStage {
             // Room for the phase, and for what the decoder reads past a misaligned run.
             let room = skew_mask + if has_phase { 2 * COPY_BYTES } else { 0 };
             let pitch = pitch_for(tile.run_bytes + room, residue);
+            let is_full = pitch == tile.run_bytes;
             tiles.push(
                 PackedTile { pitch, skew_mask, may_overread: true, ..tile }
                     .placed(&mut end, BANKS_BYTES),
             );
+            // A line's last run may be misaligned, and the word past it must not be the next stage's.
+            if is_full && (pitch * tiles[tiles.len() - 1].lines).is_multiple_of(BANKS_BYTES) {
+                end += BANKS_BYTES;
+            }
         }
         for &(buffer, lines) in &it.mn_major {
             let tile = PackedTile::new(source, (buffer, true, lines), dims, size, grain)?;
@@ -63,7 +68,7 @@ impl WeightStage {
         Some(WeightStage { tiles, bytes: end, needs })
     }
 
-    /// Has `decoder` read the rows of a rehearsal from these addresses.
+    /// Has `decoder` read the rows of a trial from these addresses.
     pub fn aim_anywhere(&self, decoder: &mut Decoder, row: usize, bases: [Value; 2]) {
         for tile in self.tiles.iter().filter(|tile| !tile.is_mn_major) {
             let base = bases[if tile.layout.rows == 1 { row } else { 0 }];
@@ -86,7 +91,7 @@ impl WeightStage {
         share.mma.launch.b.alu(Alu::Narrow, &[line])
     }
 
-    /// One thread fills the next stage with a tile of a k-tile.
+    /// Fills the next stage with a tile of a k-tile: one thread by bulk copies, or else a whole warp.
     pub fn load(
         &self,
         share: &Share,
@@ -99,14 +104,18 @@ impl WeightStage {
         let lines = b.div(b.add(b.min(share.rows_from(tile), TILE_ROWS), line_rows - 1), line_rows);
         let corners: Vec<_> =
             self.tiles.iter().map(|it| WeightStage::corner(share, it, tile, chunk)).collect();
-        let stage = state.acquire();
+        let (stage, has_bulk_copy) = (state.acquire(), operands.problem.arch.has.bulk_copy);
         let copies = self.tiles.iter().zip(corners).rev().map(|(packed, corner)| {
             let (source, origin) =
                 (&matrix.source, packed.origin(launch, matrix, &share.range.batch));
             let streamed = operands.can_fetch_early() && !packed.is_mn_major;
             let copy = PackedCopy { launch, source, tile: packed, origin, corner, stage, streamed };
             if packed.is_mn_major {
-                copy.by_tma();
+                if has_bulk_copy {
+                    copy.by_tma()
+                } else {
+                    copy.by_cp_async(lane_index(b), WARP_SIZE)
+                }
                 return b.word(packed.bytes());
             }
             // The skews are those of the first tile's rows, so that all tiles are read alike.
@@ -115,7 +124,8 @@ impl WeightStage {
                 WeightStage::address(share, matrix, packed, share.range.first_row()),
             )
         });
-        stage.expect(b, b.sum(b.word(0), copies));
+        let bytes = b.sum(b.word(0), copies);
+        if has_bulk_copy { stage.expect(b, bytes) } else { stage.commit_copies(b) }
     }
 
     /// Has `decoder` read one of a lane's two rows from the stage that holds a tile of a k-tile.

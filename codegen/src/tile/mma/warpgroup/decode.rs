@@ -12,6 +12,10 @@ use crate::tile::feed::{Factors, Feed};
 use crate::tile::operand::tma::OFFSETS;
 use crate::tile::thread::QUAD;
 
+/// Where lanes decode runs: the elements of one, and of a quad's four.
+const LANE_RUN: u32 = 16;
+const QUAD_RUN: u32 = QUAD * LANE_RUN;
+
 /// One MMA row of an A operand for one round.
 pub struct RegisterA {
     /// For each k-step.
@@ -29,6 +33,7 @@ pub struct ADecoder<'a> {
     decoders: Vec<Decoder<'a>>,
     k: Index,
     lane: Value,
+    lane_runs: bool,
     /// The depth of a group, if a quad's lanes work out the factors of one each and exchange them.
     dealt: Option<u32>,
     /// For each row, the group whose factors were fetched last, and those.
@@ -38,7 +43,7 @@ pub struct ADecoder<'a> {
 }
 
 /// The depth of a group, if four fit a k-tile and their factors take more work than a shuffle.
-pub fn dealt_group(layout: &StageLayout, source: &Source) -> Option<u32> {
+fn dealt_group(layout: &StageLayout, source: &Source) -> Option<u32> {
     let (analysis, operands) = (&source.analysis, &layout.operands);
     let is_plain = analysis.scale_bits() == Some(11) && !analysis.has_offset();
     let suits = match operands.feed {
@@ -48,10 +53,13 @@ pub fn dealt_group(layout: &StageLayout, source: &Source) -> Option<u32> {
     };
     let fits =
         analysis.group.is_multiple_of(16) && layout.depth.is_multiple_of(QUAD * analysis.group);
-    (suits && fits && analysis.has_scale() && !is_plain).then_some(analysis.group)
+    // A lane whose run is a whole group has nothing to share.
+    let is_shared = !layout.shape.lane_runs || analysis.group > LANE_RUN;
+    (suits && fits && is_shared && analysis.has_scale() && !is_plain).then_some(analysis.group)
 }
 
 impl<'a> ADecoder<'a> {
+    /// `whole` is the operand, if a whole k-tile of it is to be decoded.
     pub fn new(
         b: &'a Builder,
         layout: &'a StageLayout,
@@ -59,7 +67,7 @@ impl<'a> ADecoder<'a> {
         decoders: Vec<Decoder<'a>>,
         k: Index,
         lane: Value,
-        dealt: Option<u32>,
+        whole: Option<&Source>,
     ) -> ADecoder<'a> {
         ADecoder {
             b,
@@ -68,7 +76,8 @@ impl<'a> ADecoder<'a> {
             decoders,
             k,
             lane,
-            dealt,
+            lane_runs: layout.shape.lane_runs && whole.is_some(),
+            dealt: whole.and_then(|source| dealt_group(layout, source)),
             fetched: [None; 2],
             fetched_halves: None,
         }
@@ -97,7 +106,7 @@ impl<'a> ADecoder<'a> {
         RegisterA { words, factors }
     }
 
-    /// The offsets of eight groups from `along` on, as two k-k-tiles of `tf32` that add up to them.
+    /// The offsets of eight groups from `along` on, as two k-steps of `tf32` that add up to them.
     /// Groups past the `last` repeat it.
     pub fn offsets(&mut self, along: u32, last: Option<Value>) -> RegisterA {
         let (b, operands) = (self.b, &self.layout.operands);
@@ -117,8 +126,12 @@ impl<'a> ADecoder<'a> {
     fn words(&mut self, row: usize, along: u32) -> Vec<Value> {
         let (b, operands) = (self.b, &self.layout.operands);
         let per_word = 4 / operands.elem_bytes();
-        let first = self.quad_lane() * per_word + along;
-        let places = (0..per_word).chain(QUAD * per_word..(QUAD + 1) * per_word);
+        let (run, second, along, past) = match self.lane_runs {
+            true => (LANE_RUN, per_word, along / QUAD_RUN * QUAD_RUN, along % QUAD_RUN / QUAD),
+            false => (per_word, QUAD * per_word, along, 0),
+        };
+        let first = self.quad_lane() * run + (along + past);
+        let places = (0..per_word).chain(second..second + per_word);
         let points: Vec<Point> = places.map(|at| self.point(row, first.clone() + at)).collect();
         let (Some(group), Feed::Halves(half), Some(four)) =
             (self.dealt, operands.feed, points.first_chunk())
@@ -134,7 +147,9 @@ impl<'a> ADecoder<'a> {
     /// that group's.
     fn deal(&self, row: usize, number: u32, group: u32) -> (Point, Value) {
         let own = self.point(row, (self.quad_lane() + number / QUAD * QUAD) * group);
-        (own, self.b.or(self.b.and(self.lane, !(QUAD - 1)), number % QUAD))
+        let (b, run) = (self.b, if self.lane_runs { LANE_RUN } else { 0 });
+        let later = b.div(b.mul(self.quad_lane().value(b), run), group);
+        (own, b.add(b.or(b.and(self.lane, !(QUAD - 1)), number % QUAD), later))
     }
 
     /// The factors of the `number`-th group, from the lane that has them.

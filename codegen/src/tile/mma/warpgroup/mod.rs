@@ -1,5 +1,5 @@
-//! Products by warpgroups, whose B is a swizzled tile that TMA brought. A is another such tile, or
-//! is decoded in registers from its packed bytes.
+//! Products by warpgroups, on `wgmma` or `mma.sync`. B is a swizzled tile, as TMA brings it. A is
+//! another such tile, or is decoded in registers from its packed bytes.
 
 pub mod decode;
 pub mod multiply;
@@ -7,5 +7,7 @@ pub mod operands;
 pub mod packed;
 pub mod promote;
 pub mod stages;
+mod synchronous;
 pub mod tiling;
+pub mod trial;
 pub mod wide;

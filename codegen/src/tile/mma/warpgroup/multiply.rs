@@ -3,10 +3,11 @@
 use gemmc_element::Elem;
 use gemmc_ir::{HopperOp, Special, Type, Value, Var, Wgmma};
 
-use super::decode::{ADecoder, RegisterA, dealt_group};
+use super::decode::{ADecoder, RegisterA};
 use super::packed::{PackedOperand, PackedPosition};
 use super::promote::{Promotion, Scaling, Site, WarpgroupAccumulators};
 use super::stages::{OperandA, StageLayout};
+use super::synchronous::Product;
 use super::tiling::{WARP_ROWS, WGMMA_M};
 use super::wide::WideReader;
 use crate::decode::Matrix;
@@ -24,16 +25,16 @@ pub struct WarpgroupMma<'a> {
     /// For each A operand, with its codebooks staged.
     matrices: &'a [Matrix<'a>],
     pub accumulators: WarpgroupAccumulators,
-    /// The tensor core's own accumulators, if they are drained.
+    /// The tensor core's own accumulators, if they are promoted.
     partial: Vec<Var>,
     offset_partial: Vec<Var>,
     /// Worked out after registers have been traded, or what follows from it would be spilled.
-    lane: Value,
+    pub(super) lane: Value,
 }
 
 /// What a thread needs of one tile to decode one A operand.
 pub struct Decoded<'a> {
-    packed_operands: &'a PackedOperand,
+    packed: &'a PackedOperand,
     matrix: Matrix<'a>,
     origins: Vec<Origin>,
 }
@@ -83,41 +84,41 @@ impl<'a> WarpgroupMma<'a> {
 
     /// Must come between making an A, or using the accumulators, and an MMA that takes them.
     pub fn fence(&self) {
-        issue(&self.launch.b, HopperOp::WgmmaFence, &[]);
+        self.layout.shape.order(&self.launch.b, HopperOp::WgmmaFence);
     }
 
     /// Closes a group of MMAs.
     pub fn commit(&self) {
-        issue(&self.launch.b, HopperOp::WgmmaCommit, &[]);
+        self.layout.shape.order(&self.launch.b, HopperOp::WgmmaCommit);
     }
 
     /// Waits until at most so many groups are `pending`.
     pub fn wait(&self, pending: u8) {
-        issue(&self.launch.b, HopperOp::WgmmaWait(pending), &[]);
+        self.layout.shape.order(&self.launch.b, HopperOp::WgmmaWait(pending));
     }
 
     /// By A and MMA row: one line of a stage of `f32`, `within` elements into it, rounded.
     pub fn read_wide(&self, stage: Stage, within: Value) -> Vec<Vec<RegisterA>> {
         let (b, layout) = (&self.launch.b, self.layout);
-        let of_operand_a = |operand_a: &OperandA| {
-            let OperandA::Wide(tma_tile, offset) = operand_a else { return Vec::new() };
+        let of_operand = |a_operand: &OperandA| {
+            let OperandA::Wide(tma_tile, offset) = a_operand else { return Vec::new() };
             let (elem, start) = (layout.operands.elems[0], b.add(stage.data, *offset));
             let reader = WideReader { b, tma_tile, elem, start, lane: self.lane };
             let read = |mma_row| reader.fragment(b.add(self.first_mma_row(), mma_row), within);
             (0..layout.shape.mma_rows).map(read).collect()
         };
-        layout.a_operands.iter().map(of_operand_a).collect()
+        layout.a_operands.iter().map(of_operand).collect()
     }
 
-    fn decoded(&self, operand_a: usize, place: &WorkTile) -> Option<Decoded<'a>> {
-        let OperandA::Packed(packed_operands) = &self.layout.a_operands[operand_a] else {
+    fn decoded(&self, a_operand: usize, place: &WorkTile) -> Option<Decoded<'a>> {
+        let OperandA::Packed(packed) = &self.layout.a_operands[a_operand] else {
             return None;
         };
-        let bound = Matrix::bind(self.launch, &packed_operands.source, &place.batch);
-        let origins = packed_operands.origins(self.launch, &bound, &place.batch);
-        let mut matrix = self.matrices[operand_a].clone();
+        let bound = Matrix::bind(self.launch, &packed.source, &place.batch);
+        let origins = packed.origins(self.launch, &bound, &place.batch);
+        let mut matrix = self.matrices[a_operand].clone();
         matrix.regions = bound.regions;
-        Some(Decoded { packed_operands, matrix, origins })
+        Some(Decoded { packed, matrix, origins })
     }
 
     /// By A operand and MMA row; none for a TMA tile. Rows past the matrix repeat its last. The
@@ -138,7 +139,7 @@ impl<'a> WarpgroupMma<'a> {
             let own = b.add(b.mul(b.add(self.first_mma_row(), mma_row), WGMMA_M / WARP_ROWS), warp);
             let band = b.add(place.inner_row().div_rem(b, WARP_ROWS).0.value(b), own);
             let within = Index::below(b.div(lane, 4), 8);
-            let rows = [0, 8].map(|down| match decoded.packed_operands.is_banded() {
+            let rows = [0, 8].map(|down| match decoded.packed.is_banded() {
                 true => {
                     let last = launch.word(problem.m().ceil_div(WARP_ROWS) - 1);
                     Index::of(b.min(band, last)) * WARP_ROWS + within.clone() + down
@@ -149,22 +150,21 @@ impl<'a> WarpgroupMma<'a> {
                 }
             });
             let at = PackedPosition { corner: [&inner_row, k], stage, origins: &decoded.origins };
-            let decoder = |row| decoded.packed_operands.decoder(launch, &decoded.matrix, &at, row);
-            let distinct = &rows[..if decoded.packed_operands.shares_lines() { 1 } else { 2 }];
+            let decoder = |row| decoded.packed.decoder(launch, &decoded.matrix, &at, row);
+            let distinct = &rows[..if decoded.packed.shares_lines() { 1 } else { 2 }];
             let decoders = distinct.iter().map(decoder).collect();
             let points = rows.map(|row| place.batch.with(problem.rows[0], row));
-            let dealt = dealt_group(self.layout, &decoded.packed_operands.source)
-                .filter(|_| skipped.is_none());
             let first = k.clone() + skipped.clone().unwrap_or_default();
-            ADecoder::new(b, self.layout, points, decoders, first, lane, dealt)
+            let whole = skipped.is_none().then_some(&decoded.packed.source);
+            ADecoder::new(b, self.layout, points, decoders, first, lane, whole)
         };
-        let of_operand_a = |decoded: &Option<Decoded<'a>>| match decoded.as_ref().zip(stage) {
+        let of_operand = |decoded: &Option<Decoded<'a>>| match decoded.as_ref().zip(stage) {
             Some((decoded, stage)) => (0..self.layout.shape.mma_rows)
                 .map(|mma_row| of_mma_row(decoded, stage, mma_row))
                 .collect(),
             None => Vec::new(),
         };
-        decoded.iter().map(of_operand_a).collect()
+        decoded.iter().map(of_operand).collect()
     }
 
     /// By A operand and MMA row, like `rows`.
@@ -178,6 +178,20 @@ impl<'a> WarpgroupMma<'a> {
 
     /// Starts a round's products into the true accumulators.
     pub fn round(&self, round: &Round, decoded: &[Vec<RegisterA>], stage: Stage) {
+        if !self.layout.shape.is_async() {
+            let dots = self.layout.operands.dots.iter().zip(&self.accumulators);
+            let products = dots.flat_map(|(&dot, all)| {
+                all.iter().enumerate().map(move |(mma_row, accumulators)| {
+                    let site = Site { dot, mma_row, slice: 0, first_column: 0 };
+                    Product { site, decoded: decoded[dot[0]].get(mma_row), accumulators }
+                })
+            });
+            return self.multiply_in_warp(
+                (stage, round.within),
+                self.slices(round),
+                &Vec::from_iter(products),
+            );
+        }
         self.fence();
         for slice in 0..self.slices(round) {
             self.start_k_step(round.within, decoded, stage, slice);
@@ -201,7 +215,7 @@ impl<'a> WarpgroupMma<'a> {
         }
     }
 
-    /// Multiplies a MMA row at a time, and adds what comes of it to the true accumulators, scaled.
+    /// Multiplies an MMA row at a time, and adds what comes of it to the true accumulators, scaled.
     pub fn promoted_round<'s>(
         &'s self,
         round: &Round,
@@ -212,23 +226,17 @@ impl<'a> WarpgroupMma<'a> {
         let (b, layout) = (&self.launch.b, self.layout);
         promotion.round(&self.accumulators, &self.partial, round.ends_stage, |site, partial| {
             let fragment = decoded[site.dot[0]].get(site.mma_row);
-            for slice in 0..self.slices(round) {
-                self.start(round.within, stage, Site { slice, ..site }, fragment, partial);
+            if layout.shape.is_async() {
+                for slice in 0..self.slices(round) {
+                    self.start(round.within, stage, Site { slice, ..site }, fragment, partial);
+                }
+            } else {
+                let product = Product { site, decoded: fragment, accumulators: partial };
+                self.multiply_in_warp((stage, round.within), self.slices(round), &[product]);
             }
-            let own = b.add(
-                stage.data,
-                b.mul(
-                    b.rem(
-                        if b.constant_of(round.within).is_some() {
-                            self.lane
-                        } else {
-                            b.no_hoist(self.lane)
-                        },
-                        4,
-                    ),
-                    16,
-                ),
-            );
+            let is_whole = b.constant_of(round.within).is_some();
+            let lane = if is_whole { self.lane } else { b.no_hoist(self.lane) };
+            let own = b.add(stage.data, b.mul(b.rem(lane, 4), 16));
             let in_lines = if layout.operands.offsets_depth.is_some() { 1 } else { 2 };
             let of_columns =
                 layout.factors[site.dot[1]].iter().take(in_lines).map(|(factors, offset)| {
@@ -244,8 +252,8 @@ impl<'a> WarpgroupMma<'a> {
         });
     }
 
-    /// Multiplies a stage's offsets by their groups' accumulators, if that is the tensor core's job. Both come in
-    /// two parts, and the product of the lesser ones is too small to count.
+    /// Multiplies a stage's offsets by their groups' sums, if that is the tensor core's job. Both
+    /// come in two parts, and the product of the lesser ones is too small to count.
     pub fn offsets_round<'s>(
         &'s self,
         rows: &mut [Vec<ADecoder>],
@@ -257,22 +265,22 @@ impl<'a> WarpgroupMma<'a> {
         if layout.operands.offsets_depth.is_none() {
             return;
         }
-        let of_operand_a = |mma_rows: &mut Vec<ADecoder>| {
+        let of_operand = |mma_rows: &mut Vec<ADecoder>| {
             mma_rows.iter_mut().map(|rows| rows.offsets(along, last)).collect()
         };
-        let offsets: Vec<Vec<RegisterA>> = rows.iter_mut().map(of_operand_a).collect();
+        let offsets: Vec<Vec<RegisterA>> = rows.iter_mut().map(of_operand).collect();
         promotion.round(&self.accumulators, &self.offset_partial, false, |site, partial| {
             let fragment = &offsets[site.dot[0]][site.mma_row];
-            for (operand_a, operand_b) in [(1, 0), (0, 1), (0, 0)] {
+            for (a_operand, b_operand) in [(1, 0), (0, 1), (0, 0)] {
                 let start =
-                    layout.factors[site.dot[1]][1 + operand_b].1 + site.first_column * MMA_K_BYTES;
-                let rest = [b.add(stage.sixteenths, start / 16), b.bool(operand_a == 0)];
+                    layout.factors[site.dot[1]][1 + b_operand].1 + site.first_column * MMA_K_BYTES;
+                let rest = [b.add(stage.sixteenths, start / 16), b.bool(a_operand == 0)];
                 let (a, b_shared) = (Elem::TF32, ScaleTile::LAYOUT);
                 let product = Wgmma { a, b: a, a_shared: None, b_shared, sums: partial.to_vec() };
                 issue(
                     b,
                     HopperOp::Wgmma(Box::new(product)),
-                    &[&fragment.words[operand_a][..], &rest].concat(),
+                    &[&fragment.words[a_operand][..], &rest].concat(),
                 );
             }
             Scaling { of_rows: fragment.factors, of_columns: Vec::new() }
@@ -293,13 +301,13 @@ impl<'a> WarpgroupMma<'a> {
         accumulators: &[Var],
     ) {
         let (b, layout) = (&self.launch.b, self.layout);
-        let Site { dot: [operand_a, operand_b], mma_row, slice, first_column } = site;
+        let Site { dot: [a_operand, b_operand], mma_row, slice, first_column } = site;
         let skipped = b.mul(within, layout.operands.elem_bytes());
         let along = b.add(skipped, slice as u32 * MMA_K_BYTES);
         let operand = |tma_tile: &TmaTile, start: Value, offset: u32| {
             b.add(start, b.div(b.add(tma_tile.offset_of(b, along), offset), 16))
         };
-        let (mut args, a_shared) = match &layout.a_operands[operand_a] {
+        let (mut args, a_shared) = match &layout.a_operands[a_operand] {
             OperandA::Tma(tma_tile, offset) => {
                 let first = b.add(
                     stage.sixteenths,
@@ -312,7 +320,7 @@ impl<'a> WarpgroupMma<'a> {
                 (fragment.iter().flat_map(|it| it.words[slice]).collect(), None)
             }
         };
-        let (tma_tile, offset) = &layout.b_operands[operand_b];
+        let (tma_tile, offset) = &layout.b_operands[b_operand];
         let accumulates = b.bool(layout.operands.promotion.is_none() || slice > 0);
         args.extend([
             operand(tma_tile, stage.sixteenths, offset + first_column * LINE_BYTES),

@@ -1,7 +1,7 @@
 //! Which product instruction serves a problem, and how each operand gets to it.
 //!
 //! Only the A operand can come from registers, so that is the one that may have a format. A
-//! right one that the tensor core cannot read as it is goes through the workspace first.
+//! B that the tensor core cannot read as it is goes through the workspace first.
 
 use gemmc_bundle::Numerics;
 use gemmc_dsl::model::Precision;
@@ -10,25 +10,26 @@ use gemmc_ir::Half;
 
 use super::packed::K_ALIGN;
 use super::tiling::WarpgroupTiling;
-use crate::arch::{Atom, AtomKind};
+use crate::arch::Atom;
 use crate::decode::Code;
 use crate::index::gcd;
 use crate::lower::problem::{Problem, product};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::tile::feed::Feed;
-use crate::tile::operand::tma::OFFSETS;
+use crate::tile::operand::tma::{MMA_K_BYTES, OFFSETS};
 use crate::tile::prepass::cast::cast_operand;
 use crate::tile::prepass::quantized::{Arrangement, GroupSums, quantize_arranged};
 use crate::tile::scheduler::routing::Routing;
 
-/// The language's limit on the depth of a sum in the fp8 unit. It also keeps integer accumulators exact.
+/// The language's limit on the depth of a sum in fp8. It also keeps integer sums exact.
 pub const PROMOTION_K: u32 = 128;
 #[derive(Clone)]
 pub struct OperandB {
     /// Dense, in the tensor core's type.
     pub codes: Source,
-    /// If it was quantized: each group's scale, and then its [`GroupSums`] if an A operand has an offset.
+    /// If it was quantized: each group's scale, and then its [`GroupSums`] if an A operand has an
+    /// offset.
     pub factors: Vec<Source>,
     /// `None` for the whole row.
     pub group: Option<u32>,
@@ -46,10 +47,10 @@ pub struct WarpgroupOperands {
     pub feed: Feed,
     /// The depth after which the tensor core's accumulators are scaled and added to the true ones.
     pub promotion: Option<u32>,
-    /// The depth whose offsets the tensor core multiplies at once by their groups' accumulators. Without it, they
-    /// are added in with each promotion.
+    /// The depth whose offsets the tensor core multiplies at once by their groups' sums. Without
+    /// it, they are added in with each promotion.
     pub offsets_depth: Option<u32>,
-    /// With the launches that convert B operand.
+    /// With the launches that convert B.
     pub scratch: Scratch,
     pub routing: Option<Routing>,
 }
@@ -73,22 +74,21 @@ impl WarpgroupOperands {
             // The tensor cores truncate to `tf32` by themselves.
             Precision::Cast(Elem::TF32) => ([Elem::TF32; 2], Feed::Rounded(Elem::F32), None),
             Precision::Cast(elem) => ([elem; 2], Feed::Rounded(elem), None),
-            Precision::Codes => code_unit(&a_operands, &b_operands)?,
+            Precision::Codes => {
+                let has_fp8 = problem.arch.atoms_of(shape.atom).any(|atom| atom.elem == Elem::E4M3);
+                code_unit(&a_operands, &b_operands, has_fp8)?
+            }
         };
-        let is_like = |atom: &&Atom| {
-            atom.elem == elems[0]
-                || atom.elem.bits() == 8
-                    && elems[0].bits() == 8
-                    && atom.elem.is_float() == elems[0].is_float()
-        };
-        let atom = *problem.arch.atoms_of(AtomKind::Wgmma).find(is_like)?;
+        let suits =
+            |atom: &&Atom| atom.takes(elems) && atom.shape[2] * atom.elem.bytes() == MMA_K_BYTES;
+        let atom = *problem.arch.atoms_of(shape.atom).find(suits)?;
         let may_quantize = promotion.is_some() && routed.is_none();
         // Weights are never dequantized into memory, which would take the format's point away.
-        let suits = |operand_b: &Source| {
-            let is_activation = operand_b.dense_elem().is_some() && operand_b.ids.is_none();
-            is_activation && (may_quantize || operand_b.quantization().is_none())
+        let suits = |b_operand: &Source| {
+            let is_activation = b_operand.dense_elem().is_some() && b_operand.ids.is_none();
+            is_activation && (may_quantize || b_operand.quantization().is_none())
         };
-        if a_operands.iter().any(|operand_a| operand_a.quantization().is_some())
+        if a_operands.iter().any(|a_operand| a_operand.quantization().is_some())
             || !b_operands.iter().all(suits)
         {
             return None;
@@ -96,20 +96,22 @@ impl WarpgroupOperands {
         let (mut scratch, stated) = (Scratch::new(problem), problem.transposed());
         let routing = routed.map(|width| Routing::new(&stated, &mut scratch, width));
         let is_grouped = |depth: &u32| {
-            a_operands.iter().all(|operand_a| {
-                operand_a.analysis.has_offset() && operand_a.analysis.group == *depth
+            a_operands.iter().all(|a_operand| {
+                a_operand.analysis.has_offset() && a_operand.analysis.group == *depth
             })
         };
         let offsets_depth = promotion
             .filter(|depth| *depth <= K_ALIGN && is_grouped(depth))
             .map(|depth| OFFSETS * depth);
         let pays = |&depth: &u32| {
-            !shape.is_narrow() && shape.depth.is_none_or(|step| step.is_multiple_of(depth))
+            shape.is_async()
+                && !shape.is_narrow()
+                && shape.depth.is_none_or(|step| step.is_multiple_of(depth))
         };
         let offsets_depth = offsets_depth.filter(pays);
         let arrangement = Arrangement {
             halves: feed == Feed::HalfCodes,
-            sums: match a_operands.iter().any(|operand_a| operand_a.analysis.has_offset()) {
+            sums: match a_operands.iter().any(|a_operand| a_operand.analysis.has_offset()) {
                 true if offsets_depth.is_some() => GroupSums::Split,
                 true => GroupSums::LikeScales,
                 false => GroupSums::Unwanted,
@@ -148,7 +150,7 @@ impl WarpgroupOperands {
     }
 
     pub fn b_operands_are_ready(&self) -> bool {
-        self.b_operands.iter().all(|operand_b| operand_b.codes.is_ready())
+        self.b_operands.iter().all(|b_operand| b_operand.codes.is_ready())
     }
 
     /// What a stage must hold a multiple of, for the sake of scales and offsets.
@@ -196,38 +198,41 @@ fn readable(
     copy
 }
 
-/// How to multiply exact codes: in eight bits where the tensor core has a product for them, else in `f16`.
+/// How to multiply exact codes: in eight bits where the tensor core has a product for them, else in
+/// `f16`.
 fn code_unit(
     a_operands: &[Source],
     b_operands: &[Source],
+    has_fp8: bool,
 ) -> Option<([Elem; 2], Feed, Option<u32>)> {
-    let operand_b_codes = |operand_b: &Source| match operand_b.quantization() {
+    let b_codes = |b_operand: &Source| match b_operand.quantization() {
         Some((elem, group)) => Some((elem, group.unwrap_or(0))),
-        None => operand_b.dense_elem().filter(|elem| elem.bits() == 8).map(|elem| (elem, 0)),
+        None => b_operand.dense_elem().filter(|elem| elem.bits() == 8).map(|elem| (elem, 0)),
     };
-    let b_operands = b_operands.iter().map(operand_b_codes).collect::<Option<Vec<_>>>()?;
+    let b_operands = b_operands.iter().map(b_codes).collect::<Option<Vec<_>>>()?;
     let groups = a_operands
         .iter()
-        .map(|operand_a| operand_a.analysis.group)
+        .map(|a_operand| a_operand.analysis.group)
         .chain(b_operands.iter().map(|r| r.1));
     let promotion = groups.map(u64::from).fold(PROMOTION_K.into(), gcd) as u32;
-    let has_offset = a_operands.iter().any(|operand_a| operand_a.analysis.has_offset());
+    let has_offset = a_operands.iter().any(|a_operand| a_operand.analysis.has_offset());
     if promotion < 16 || has_offset && b_operands.iter().any(|&(_, group)| group != promotion) {
         return None;
     }
-    let in_bytes = byte_codes(&a_operands[0]).filter(|&(operand_a, feed)| {
-        let pairs = |&(operand_b, _): &(Elem, u32)| {
-            operand_b == b_operands[0].0 && operand_b.is_float() == operand_a.is_float()
+    let in_bytes = byte_codes(&a_operands[0]).filter(|&(a_operand, feed)| {
+        let pairs = |&(b_operand, _): &(Elem, u32)| {
+            b_operand == b_operands[0].0 && b_operand.is_float() == a_operand.is_float()
         };
-        let agree = a_operands.iter().all(|other| byte_codes(other) == Some((operand_a, feed)));
+        let agree = a_operands.iter().all(|other| byte_codes(other) == Some((a_operand, feed)));
         agree
-            && promotion >= if operand_a.is_float() { PROMOTION_K } else { 32 }
+            && (has_fp8 || !a_operand.is_float())
+            && promotion >= if a_operand.is_float() { PROMOTION_K } else { 32 }
             && b_operands.iter().all(pairs)
     });
     let fits_halves =
-        a_operands.iter().all(|operand_a| operand_a.analysis.has_exact_codes(Half::F16));
+        a_operands.iter().all(|a_operand| a_operand.analysis.has_exact_codes(Half::F16));
     match in_bytes {
-        Some((operand_a, feed)) => Some(([operand_a, b_operands[0].0], feed, Some(promotion))),
+        Some((a_operand, feed)) => Some(([a_operand, b_operands[0].0], feed, Some(promotion))),
         None => fits_halves.then_some(([Elem::F16; 2], Feed::HalfCodes, Some(promotion))),
     }
 }

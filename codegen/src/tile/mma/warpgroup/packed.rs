@@ -6,6 +6,7 @@ use gemmc_dsl::model::DimId;
 use gemmc_ir::{Alu, Value};
 
 use super::tiling::WARP_ROWS;
+use crate::Arch;
 use crate::decode::{Decoder, Lines, Matrix};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
@@ -27,10 +28,12 @@ const BULK_BYTES: u32 = 512;
 pub struct PackedOperand {
     pub source: Source,
     tiles: Vec<PackedTile>,
+    has_bulk_copy: bool,
     pub needs: Vec<Check>,
 }
 
-/// One k-tile of one work tile: its first row and k, its stage, and what [`PackedOperand::origins`] gave.
+/// One k-tile of one work tile: its first row and k, its stage, and what [`PackedOperand::origins`]
+/// gave.
 pub struct PackedPosition<'a> {
     pub corner: [&'a Index; 2],
     pub stage: Stage,
@@ -65,7 +68,7 @@ impl PackedOperand {
     /// Tiles of `size` rows and depth, laid in a stage from `*end` on. Buffers that have none are
     /// read where they are, unless they hold codes.
     pub fn new(
-        source: &Source,
+        (source, arch): (&Source, &Arch),
         dims: [DimId; 2],
         size: [u32; 2],
         end: &mut u32,
@@ -81,7 +84,12 @@ impl PackedOperand {
             tiles.extend(tile.map(|tile| tile.placed(end, BOX_ALIGN)));
         }
         let needs = distinct(tiles.iter().flat_map(|tile| tile.needs.clone()));
-        let mut made = PackedOperand { source: source.clone(), tiles, needs };
+        let mut made = PackedOperand {
+            source: source.clone(),
+            tiles,
+            has_bulk_copy: arch.has.bulk_copy,
+            needs,
+        };
         if made.is_banded() && !whole_bands {
             let text = format!("{} has a multiple of {WARP_ROWS} rows", source.name);
             made.needs.push(Check { holds: dim(dims[0]).is_multiple_of(WARP_ROWS), text });
@@ -104,17 +112,20 @@ impl PackedOperand {
     }
 
     fn may_use_tma(&self, tile: &PackedTile) -> bool {
-        tile.has_tensor_map(&self.source).constant() != Some(0)
+        self.has_bulk_copy && tile.has_tensor_map(&self.source).constant() != Some(0)
     }
 
     fn is_bulk(&self, tile: &PackedTile) -> bool {
         let has_long_runs = tile.align == COPY_BYTES && tile.run_bytes >= BULK_BYTES;
-        has_long_runs && tile.lines <= PRODUCERS && !self.may_use_tma(tile)
+        self.has_bulk_copy && has_long_runs && tile.lines <= PRODUCERS && !self.may_use_tma(tile)
     }
 
-    /// Arrivals at a stage's barrier, each to expect the bytes of one tile.
+    /// Arrivals at a stage's barrier, each to expect the bytes of one copy.
     pub fn bulk_arrivals(&self) -> u32 {
-        self.tiles.iter().filter(|tile| self.may_use_tma(tile) || self.is_bulk(tile)).count() as u32
+        let copies = |tile: &PackedTile| {
+            if self.is_bulk(tile) { tile.lines } else { self.may_use_tma(tile).into() }
+        };
+        self.tiles.iter().map(copies).sum()
     }
 
     /// Whether the producers must also arrive for their `cp.async`s.
@@ -134,10 +145,10 @@ impl PackedOperand {
             let copy = PackedCopy { launch, source, tile, origin, corner, stage, streamed };
             let is_first = b.eq(producer, 0);
             if self.is_bulk(tile) {
-                b.when(is_first, || stage.expect(b, copy.in_bulk(copy.lines(), b.word(0))));
+                copy.by_lines(producer, PRODUCERS);
                 continue;
             }
-            let has_map = launch.holds(tile.has_tensor_map(source));
+            let has_map = launch.holds(tile.has_tensor_map(source) & u32::from(self.has_bulk_copy));
             b.when(b.and(is_first, b.bool(self.may_use_tma(tile))), || {
                 stage.expect(b, b.select(has_map, b.word(tile.bytes()), 0));
                 b.when(has_map, || copy.by_tma());

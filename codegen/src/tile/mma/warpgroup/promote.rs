@@ -1,5 +1,5 @@
-//! Scales the tensor core's own accumulators and adds them to the true ones. Where that takes as long as
-//! multiplying, one half of the columns is drained while the tensor core has the other.
+//! Scales the tensor core's own accumulators and adds them to the true ones. Where that takes as
+//! long as multiplying, one half of the columns is promoted while the tensor core has the other.
 
 use gemmc_ir::{Access, Alu, Builder, HopperOp, Space, Type, Value, Var};
 
@@ -7,7 +7,6 @@ use super::operands::PROMOTION_K;
 use super::stages::StageLayout;
 use crate::tile::feed::Factors;
 use crate::tile::pipeline::PipelineState;
-use crate::tile::thread::issue;
 
 /// A thread's accumulators of each `dot`, by MMA row, in the order of the instruction.
 pub type WarpgroupAccumulators = Vec<Vec<Vec<Var>>>;
@@ -24,7 +23,7 @@ pub struct Site {
 /// What some of the tensor core's accumulators are to be scaled by.
 pub struct Scaling {
     pub of_rows: [Factors; 2],
-    /// Where the thread's first scales of columns are, and its first accumulators of them.
+    /// Where the thread's first scales of columns are, and its first sums of them.
     pub of_columns: Vec<Value>,
 }
 
@@ -78,9 +77,9 @@ impl<'a> Promotion<'a> {
                 parts.zip((0..).step_by(2 * width)).map(move |part| (mma_row, part))
             });
             for (mma_row, ((accumulators, partial), first_column)) in parts {
-                issue(b, HopperOp::WgmmaFence, &[]);
+                layout.shape.order(b, HopperOp::WgmmaFence);
                 let scaling = start(Site { dot, mma_row, slice: 0, first_column }, partial);
-                issue(b, HopperOp::WgmmaCommit, &[]);
+                layout.shape.order(b, HopperOp::WgmmaCommit);
                 remaining -= width;
                 self.add_offsets(accumulators, &scaling);
                 let started = Pending {
@@ -120,8 +119,10 @@ impl<'a> Promotion<'a> {
     /// Waits for some products, after which `later` groups have been started, and adds them in.
     fn add(&self, pending: Pending, later: u8) {
         let b = self.b;
-        issue(b, HopperOp::WgmmaWait(later), &[]);
-        self.tma_tiles.release(1 + u32::from(later), b.bool(pending.ends_stage));
+        self.layout.shape.order(b, HopperOp::WgmmaWait(later));
+        b.when(b.bool(pending.ends_stage), || {
+            self.tma_tiles.release(1 + u32::from(later), b.bool(true))
+        });
         for (index, (&sum, &partial)) in
             pending.accumulators.iter().zip(pending.partial).enumerate()
         {

@@ -58,15 +58,18 @@ impl<'p> StageLayout<'p> {
     ) -> Option<StageLayout<'p>> {
         let (k, line) = (problem.kernel.summed, LINE_BYTES / operands.elem_bytes());
         let held = if is_wide { Elem::F32 } else { operands.elems[0] };
-        let operand_a_tma_tile = |source: &Source, depth: u32| {
+        let a_tile = |source: &Source, depth: u32| {
             let is_plain = source.holds(held) && (source.ids.is_none() || shape.routed);
-            TmaTile::new(source, (&problem.rows, shape.rows()), (k, depth), 1).filter(|_| is_plain)
+            TmaTile::new(source, (&problem.rows, shape.rows()), (k, depth), [1, shape.align])
+                .filter(|_| is_plain)
         };
-        let decodes = operands
-            .a_operands
-            .iter()
-            .any(|operand_a| operand_a_tma_tile(operand_a, line).is_none());
-        if is_wide && (decodes || !matches!(operands.feed, Feed::Rounded(Elem::F16 | Elem::BF16))) {
+        let decodes = operands.a_operands.iter().any(|a_operand| a_tile(a_operand, line).is_none());
+        if is_wide
+            && (decodes
+                || !shape.is_async()
+                || !shape.uses_tma(problem.arch)
+                || !matches!(operands.feed, Feed::Rounded(Elem::F16 | Elem::BF16)))
+        {
             return None;
         }
         // Stages of about 16 KiB keep a pipeline long, and its barriers rare.
@@ -74,7 +77,7 @@ impl<'p> StageLayout<'p> {
         let wanted = (lines * line).max(operands.least_depth());
         let stage_k = gcd(depth.into(), wanted.into()) as u32;
 
-        let (mut tma_tile_bytes, mut strip_bytes) = (0, 0);
+        let (mut tma_tile_bytes, mut packed_bytes) = (0, 0);
         let mut place = |tma_tile: TmaTile| {
             let offset = tma_tile_bytes;
             tma_tile_bytes += tma_tile.bytes();
@@ -82,36 +85,35 @@ impl<'p> StageLayout<'p> {
         };
         let mut a_operands = Vec::new();
         for source in &operands.a_operands {
-            a_operands.push(
-                match (operand_a_tma_tile(source, stage_k).map(&mut place), &problem.rows[..]) {
-                    (Some((tma_tile, offset)), _) if is_wide => OperandA::Wide(tma_tile, offset),
-                    (Some((tma_tile, offset)), _) => OperandA::Tma(tma_tile, offset),
-                    (None, &[row]) => {
-                        let tile = [shape.rows(), depth];
-                        OperandA::Packed(PackedOperand::new(
-                            source,
-                            [row, k],
-                            tile,
-                            &mut strip_bytes,
-                        )?)
-                    }
-                    _ => return None,
-                },
-            );
+            a_operands.push(match (a_tile(source, stage_k).map(&mut place), &problem.rows[..]) {
+                (Some((tma_tile, offset)), _) if is_wide => OperandA::Wide(tma_tile, offset),
+                (Some((tma_tile, offset)), _) => OperandA::Tma(tma_tile, offset),
+                (None, &[row]) => {
+                    let tile = [shape.rows(), depth];
+                    OperandA::Packed(PackedOperand::new(
+                        (source, problem.arch),
+                        [row, k],
+                        tile,
+                        &mut packed_bytes,
+                    )?)
+                }
+                _ => return None,
+            });
         }
         let side = (&problem.columns[..], shape.columns);
-        let operand_b = |source| TmaTile::new(source, side, (k, stage_k), shape.cluster);
+        let b_operand =
+            |source| TmaTile::new(source, side, (k, stage_k), [shape.cluster, shape.align]);
         let b_operands =
-            operands.b_operands.iter().map(|source| operand_b(&source.codes).map(&mut place));
+            operands.b_operands.iter().map(|source| b_operand(&source.codes).map(&mut place));
         let b_operands = b_operands.collect::<Option<Vec<_>>>()?;
         let (mut stage_bytes, mut factors) = (tma_tile_bytes, vec![Vec::new(); b_operands.len()]);
-        for (operand_b, factors) in operands.b_operands.iter().zip(&mut factors) {
-            for (position, source) in operand_b.factors.iter().enumerate() {
+        for (b_operand, factors) in operands.b_operands.iter().zip(&mut factors) {
+            for (position, source) in b_operand.factors.iter().enumerate() {
                 let is_operand = position > 0 && operands.offsets_depth.is_some();
                 let made = ScaleTile::new(
                     problem,
                     source,
-                    operand_b.group,
+                    b_operand.group,
                     [shape.columns, stage_k],
                     is_operand,
                 )?;
@@ -127,19 +129,25 @@ impl<'p> StageLayout<'p> {
         let decoded = shape.mma_rows * operands.a_operands.len() as u32;
         let round_k = match operands.promotion {
             Some(promotion) => promotion,
+            None if !shape.is_async() => 2 * mma_k,
             // One round is decoded while the one before is multiplied, so a k-tile has at least two.
             None if decodes => (mma_k * if decoded > 1 { 2 } else { 4 }).min(depth / 2),
             None if is_wide => WIDE_LINE_DEPTH,
             None => stage_k,
         };
-        Some(StageLayout {
+        let is_in_rows = |it: &OperandA| matches!(it, OperandA::Packed(it) if !it.is_banded());
+        let may_run = operands.promotion.is_none()
+            && operands.elem_bytes() == 2
+            && a_operands.iter().all(is_in_rows)
+            && b_operands.iter().all(|(tile, _)| tile.is_k_major());
+        (may_run || !shape.lane_runs).then(|| StageLayout {
             problem: problem.clone(),
             shape,
             operands: operands.clone(),
             a_operands,
             b_operands,
             factors,
-            stage_bytes: [stage_bytes, strip_bytes],
+            stage_bytes: [stage_bytes, packed_bytes],
             depth,
             stage_k,
             round_k,
@@ -155,8 +163,8 @@ impl<'p> StageLayout<'p> {
     }
 
     pub fn packed_operands(&self) -> impl Iterator<Item = &PackedOperand> {
-        self.a_operands.iter().filter_map(|operand_a| match operand_a {
-            OperandA::Packed(packed_operands) => Some(packed_operands),
+        self.a_operands.iter().filter_map(|a_operand| match a_operand {
+            OperandA::Packed(packed) => Some(packed),
             OperandA::Tma(..) | OperandA::Wide(..) => None,
         })
     }
@@ -167,7 +175,7 @@ impl<'p> StageLayout<'p> {
 
     /// Each TMA tile with its offset in a stage, and its side.
     pub fn tma_tiles(&self) -> impl Iterator<Item = (&TmaTile, u32, usize)> {
-        let a_operands = self.a_operands.iter().filter_map(|operand_a| match operand_a {
+        let a_operands = self.a_operands.iter().filter_map(|a_operand| match a_operand {
             OperandA::Tma(tma_tile, offset) | OperandA::Wide(tma_tile, offset) => {
                 Some((tma_tile, *offset, 0))
             }
@@ -188,10 +196,10 @@ impl<'p> StageLayout<'p> {
         needs.extend(self.decodes().then(|| self.problem.depth_is_multiple_of(K_ALIGN)));
         needs.extend(self.tma_tiles().flat_map(|(tma_tile, ..)| tma_tile.view.needs.clone()));
         needs.extend(self.factors.iter().flatten().flat_map(|(made, _)| made.view.needs.clone()));
+        let copied = self.tma_tiles().filter(|_| !self.shape.uses_tma(self.problem.arch));
+        needs.extend(copied.map(|(tile, ..)| tile.view.has_whole_units("the operands")));
         needs.extend(self.operands.routing.iter().map(Routing::rows_fit));
-        needs.extend(
-            self.packed_operands().flat_map(|packed_operands| packed_operands.needs.clone()),
-        );
+        needs.extend(self.packed_operands().flat_map(|packed| packed.needs.clone()));
         needs
     }
 
@@ -219,7 +227,31 @@ impl<'p> StageLayout<'p> {
             b.branch(launch.holds(streamed(side)), || load(true), || load(false));
         }
         for (factors, offset) in scales() {
-            factors.load(launch, stage.at(b, *offset), [work.origin[1].value(b), k], &work.batch);
+            factors.load(
+                launch,
+                stage.at(b, *offset),
+                [work.origin[1].value(b), k],
+                &work.batch,
+                None,
+            );
         }
+    }
+
+    /// The same for both sides without TMA. So many `threads` run this, each with its number.
+    pub fn load_by_threads(
+        &self,
+        (work, k): (&WorkTile, Value),
+        stage: Stage,
+        threads: (Value, u32),
+    ) {
+        let (launch, b) = (work.launch, &work.launch.b);
+        let corner = |side: usize| [work.origin[side].value(b), k];
+        for (tile, offset, side) in self.tma_tiles() {
+            tile.load_by_threads(launch, stage.at(b, offset), corner(side), &work.batch, threads);
+        }
+        for (factors, offset) in self.factors.iter().flatten() {
+            factors.load(launch, stage.at(b, *offset), corner(1), &work.batch, Some(threads));
+        }
+        stage.commit_copies(b);
     }
 }

@@ -1,9 +1,12 @@
 //! How warpgroups share a tile.
 
-use gemmc_ir::{Builder, Value};
+use gemmc_ir::{Builder, HopperOp, Value};
 
+use crate::Arch;
+use crate::arch::AtomKind;
 use crate::tile::layout::Layout;
-use crate::tile::thread::warp_index;
+use crate::tile::operand::packed::COPY_BYTES;
+use crate::tile::thread::{issue, warp_index};
 
 pub const WARPGROUP_SIZE: u32 = 128;
 /// Rows of one `wgmma`, and those of them that one warp has.
@@ -16,10 +19,18 @@ pub const ACCUMULATORS: Layout = Layout::nvidia_accumulators(WARP_ROWS, 256);
 pub struct WarpgroupTiling {
     /// The second operand of each `dot` is on the left.
     pub swapped: bool,
-    /// Warpgroups that multiply, and the MMA rows of rows that each has.
+    /// Warpgroups that multiply, and the rows of MMAs that each has.
     pub groups: u32,
     pub mma_rows: u32,
     pub columns: u32,
+    /// `wgmma`, or a warp's own `mma.sync`.
+    pub atom: AtomKind,
+    /// K is taken in an order that gives each lane a run of 16 to decode, which `mma.sync` allows.
+    pub lane_runs: bool,
+    /// The bytes that the rows of dense operands are aligned to.
+    pub align: u32,
+    /// Results go from registers to memory, so their rows need no alignment.
+    pub stores_directly: bool,
     /// Depth of a k-tile, and stages of TMA tiles, unless they are to be derived.
     pub depth: Option<u32>,
     pub stages: Option<u32>,
@@ -41,6 +52,11 @@ impl WarpgroupTiling {
             groups,
             mma_rows,
             columns,
+
+            atom: AtomKind::Wgmma,
+            lane_runs: false,
+            align: COPY_BYTES,
+            stores_directly: false,
             depth: None,
             stages: None,
             cluster: 1,
@@ -60,6 +76,20 @@ impl WarpgroupTiling {
         self.partners() * self.mma_rows * WGMMA_M
     }
 
+    pub fn tile(&self) -> [u32; 2] {
+        [self.rows(), self.columns]
+    }
+
+    /// Whether MMAs run on after they are started, and read shared memory by themselves.
+    pub fn is_async(&self) -> bool {
+        self.atom == AtomKind::Wgmma
+    }
+
+    /// Otherwise producers copy the dense tiles with `cp.async`.
+    pub fn uses_tma(&self, arch: &Arch) -> bool {
+        arch.has.bulk_copy && self.align == COPY_BYTES
+    }
+
     pub fn threads(&self) -> u32 {
         (self.groups + 1) * WARPGROUP_SIZE
     }
@@ -67,6 +97,11 @@ impl WarpgroupTiling {
     /// Which of the tile's MMA rows is this warpgroup's first.
     pub fn first_mma_row(&self, b: &Builder) -> Value {
         b.mul(if self.partners() == 1 { b.word(0) } else { b.div(warp_index(b), 4) }, self.mma_rows)
+    }
+
+    /// Runs one of the instructions that order `wgmma`s. Other atoms need none.
+    pub(super) fn order(&self, b: &Builder, op: HopperOp) {
+        b.when(b.bool(self.is_async()), || issue(b, op, &[]));
     }
 
     /// This warp's first row in the tile.

@@ -1,4 +1,4 @@
-//! A left TMA tile of `f32`, which threads round to 16 bits on its way to the tensor core.
+//! A TMA tile of A of `f32`, which threads round to 16 bits on its way to the tensor core.
 
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Builder, Space, Special, Value};
@@ -24,7 +24,7 @@ pub(super) struct WideReader<'a> {
 }
 
 impl WideReader<'_> {
-    /// A thread's part of one line of a MMA row, `within` elements into the TMA tile's depth.
+    /// A thread's part of one line of an MMA row, `within` elements into the TMA tile's depth.
     pub fn fragment(&self, mma_row: Value, within: Value) -> RegisterA {
         let (b, lane) = (self.b, self.lane);
         let (row, warp) = (b.div(lane, 4), b.rem(b.special(Special::SubgroupIndex), 4));

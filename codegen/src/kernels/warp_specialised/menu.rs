@@ -1,0 +1,115 @@
+//! The tiles that are offered unasked.
+
+use gemmc_ir::MatrixUnit;
+
+use super::plan::Plan;
+use crate::Arch;
+use crate::arch::AtomKind;
+use crate::plan::Space;
+use crate::tile::mma::warpgroup::stages::StageLayout;
+use crate::tile::mma::warpgroup::tiling::WarpgroupTiling;
+use crate::tile::operand::packed::COPY_BYTES;
+
+/// Each entry gives one variant: the best of its shapes.
+pub fn menu(arch: &Arch, space: Space) -> Vec<Vec<WarpgroupTiling>> {
+    match arch.has_atom(AtomKind::Wgmma) {
+        true => {
+            [wgmma(space), [16, 32].map(|columns| vec![in_warps(2, 1, columns)]).into()].concat()
+        }
+        false if arch.has.async_copy => mma_sync(space),
+        false => Vec::new(),
+    }
+}
+
+/// Leaves out tiles that are mostly empty at any size, and numbers of warpgroups that do not pay:
+/// one alone cannot hide decoding, and a third helps with nothing else. The flattest tile is only
+/// for rows that take twice the bytes of its columns.
+pub fn is_of_use(plan: &Plan) -> bool {
+    let StageLayout { problem, shape, operands, .. } = &plan.layout;
+    let decodes = operands.a_operands.iter().any(|a_operand| a_operand.dense_elem().is_none());
+    let is_matrix =
+        !problem.rows.is_empty() && (!problem.columns.is_empty() || shape.columns <= 16);
+    let is_flat = shape.columns >= 4 * shape.rows();
+    // Beside `wgmma`, all that `mma.sync` has to offer is its free order of K.
+    let is_outdone =
+        !shape.is_async() && problem.arch.has_atom(AtomKind::Wgmma) && plan.run_saving < 0.25;
+    is_matrix
+        && !is_outdone
+        && (shape.align == COPY_BYTES || !plan.layout.decodes())
+        && (!is_flat || plan.layout.has_wide_a_operands())
+        && (shape.routed || !shape.is_async() || shape.groups != if decodes { 1 } else { 3 })
+}
+
+fn aligned(align: u32, shape: WarpgroupTiling) -> WarpgroupTiling {
+    WarpgroupTiling { align, ..shape }
+}
+
+fn in_warps(groups: u32, mma_rows: u32, columns: u32) -> WarpgroupTiling {
+    let atom = AtomKind::Mma(MatrixUnit::Nvidia);
+    WarpgroupTiling { atom, ..WarpgroupTiling::new(true, groups, mma_rows, columns) }
+}
+
+fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
+    let plain = |groups, mma_rows, columns| WarpgroupTiling::new(false, groups, mma_rows, columns);
+    let swapped = |groups, mma_rows, columns| WarpgroupTiling::new(true, groups, mma_rows, columns);
+    let paired = |shape: WarpgroupTiling| WarpgroupTiling { cluster: 2, ..shape };
+    let direct = |shape| WarpgroupTiling { stores_directly: true, ..shape };
+    let routed = |columns| WarpgroupTiling { routed: true, ..swapped(2, 1, columns) };
+    let mut menu = vec![
+        [plain(2, 1, 256), swapped(2, 1, 256), plain(2, 2, 128), swapped(2, 2, 128)]
+            .map(paired)
+            .into(),
+        vec![plain(2, 1, 128), swapped(2, 1, 128)],
+        // For short sums, where storing would otherwise hold up the tensor core.
+        vec![WarpgroupTiling { ping_pong: true, ..paired(plain(2, 2, 128)) }],
+        // For sizes that the tiles above would divide badly among the SMs.
+        vec![swapped(2, 1, 256)],
+        vec![swapped(2, 1, 176)],
+        vec![plain(1, 1, 128), swapped(1, 1, 128)],
+        vec![plain(1, 1, 256)],
+        vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
+        vec![swapped(2, 1, 64)],
+        vec![swapped(2, 1, 32)],
+        vec![WarpgroupTiling { blocks_per_sm: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
+        vec![swapped(3, 1, 16)],
+        vec![WarpgroupTiling { groups: 3, ..routed(16) }, routed(16)],
+        vec![WarpgroupTiling { groups: 3, ..routed(144) }, routed(144), routed(64)],
+        // For rows that TMA cannot store, or cannot load.
+        [swapped(2, 1, 192), plain(2, 1, 192), swapped(2, 1, 96)].map(direct).into(),
+        vec![aligned(4, swapped(2, 1, 32))],
+        [plain(2, 1, 256), plain(2, 1, 128)].map(|shape| aligned(8, shape)).into(),
+    ];
+    if space == Space::Wide {
+        let sides = [plain, swapped].into_iter();
+        let shapes = sides
+            .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
+        let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
+        let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
+        let shapes = shapes.chain([swapped(2, 1, 16)]).chain([32, 64, 144, 256].map(routed));
+        menu.extend(shapes.map(|shape| vec![shape]));
+    }
+    menu
+}
+
+/// A warp with 32 rows loads half as much of B for each MMA.
+fn mma_sync(space: Space) -> Vec<Vec<WarpgroupTiling>> {
+    let routed = |columns| WarpgroupTiling { routed: true, ..in_warps(2, 1, columns) };
+    let mut menu = vec![
+        vec![in_warps(2, 1, 16)],
+        vec![in_warps(2, 1, 32)],
+        vec![in_warps(1, 1, 32)],
+        vec![in_warps(2, 2, 32)],
+        vec![in_warps(2, 1, 64), in_warps(2, 1, 48)],
+        vec![in_warps(2, 2, 64)],
+        vec![routed(16)],
+        vec![routed(64), routed(48)],
+        vec![aligned(4, in_warps(2, 1, 32))],
+        [128, 64].map(|columns| aligned(8, in_warps(2, 1, columns))).into(),
+    ];
+    if space == Space::Wide {
+        menu.extend(
+            [in_warps(3, 1, 32), in_warps(2, 2, 48), in_warps(2, 1, 128)].map(|shape| vec![shape]),
+        );
+    }
+    menu
+}

@@ -1,0 +1,97 @@
+//! The same products on `mma.sync`, for which each warp loads its own fragments from the swizzled
+//! tiles.
+
+use gemmc_ir::{Value, Var};
+
+use super::decode::RegisterA;
+use super::multiply::WarpgroupMma;
+use super::promote::Site;
+use super::stages::OperandA;
+use super::tiling::WGMMA_M;
+use crate::tile::atom::MmaAtom;
+use crate::tile::operand::tma::{FragmentReader, MMA_K_BYTES};
+use crate::tile::pipeline::Stage;
+
+/// The columns of one MMA.
+const MMA_N: u32 = 8;
+/// So many are loaded together, and their MMAs interleaved: each takes longer to finish than to issue.
+const COLUMNS_ABREAST: u32 = 32;
+
+/// Accumulators that some k-steps add to, with their A if that was decoded.
+pub(super) struct Product<'a> {
+    pub site: Site,
+    pub decoded: Option<&'a RegisterA>,
+    pub accumulators: &'a [Var],
+}
+
+impl WarpgroupMma<'_> {
+    /// Multiplies `steps` k-steps, from `within` elements into the stage. The `products` have the same
+    /// columns, so each fragment of B is loaded once for all.
+    pub(super) fn multiply_in_warp(
+        &self,
+        (stage, within): (Stage, Value),
+        steps: usize,
+        products: &[Product],
+    ) {
+        let (b, layout, shape) = (&self.launch.b, self.layout, &self.layout.shape);
+        let (atom, elems) = (MmaAtom::new(&layout.operands.atom), layout.operands.elems);
+        let along = |step: usize| {
+            b.add(b.mul(within, layout.operands.elem_bytes()), step as u32 * MMA_K_BYTES)
+        };
+        // What a rare short k-tile derives from the lane must not be kept through the main loop.
+        let is_whole = b.constant_of(within).is_some();
+        let lane = if is_whole { self.lane } else { b.no_hoist(self.lane) };
+        let reader = |tile, offset: u32, first| FragmentReader {
+            b,
+            tile,
+            start: b.add(stage.data, offset),
+            first,
+            lane,
+        };
+        let a = |product: &Product, step: usize| match &layout.a_operands[product.site.dot[0]] {
+            OperandA::Tma(tile, offset) => reader(tile, *offset, shape.first_row(b))
+                .a(product.site.mma_row as u32 * WGMMA_M, along(step)),
+            _ => product.decoded.iter().flat_map(|it| it.words[step]).collect(),
+        };
+        let (first_column, width) =
+            (products[0].site.first_column, 2 * products[0].accumulators.len() as u32);
+        for first in (0..steps).step_by(2) {
+            let count = (steps - first).min(2);
+            let of_product =
+                |product| Vec::from_iter((first..first + count).map(|step| a(product, step)));
+            let a: Vec<_> = products.iter().map(of_product).collect();
+            for abreast in (0..width).step_by(COLUMNS_ABREAST as usize) {
+                let columns =
+                    (abreast..width.min(abreast + COLUMNS_ABREAST)).step_by(MMA_N as usize);
+                let of_column = |column: u32| {
+                    let read = |at: usize| {
+                        let (tile, offset) = &layout.b_operands[at];
+                        let reader = reader(tile, *offset, b.word(0));
+                        match shape.lane_runs && is_whole {
+                            true => reader.b_in_runs(first_column + column, along(first)),
+                            false => reader.b(first_column + column, along(first), count),
+                        }
+                    };
+                    (column as usize / 2, Vec::from_iter((0..layout.b_operands.len()).map(read)))
+                };
+                let loaded: Vec<_> = columns.map(of_column).collect();
+                for step in 0..count {
+                    for ((at, words), (product, a)) in loaded
+                        .iter()
+                        .flat_map(|it| products.iter().zip(&a).map(move |with| (it, with)))
+                    {
+                        let own = &product.accumulators[*at..at + 4];
+                        let restarts = layout.operands.promotion.is_some() && first + step == 0;
+                        let zero = if elems[0].is_float() { b.float(0.0) } else { b.word(0) };
+                        let before = Vec::from_iter(
+                            own.iter().map(|&var| if restarts { zero } else { b.get(var) }),
+                        );
+                        let words = &words[product.site.dot[1]][2 * step..][..2];
+                        let after = atom.apply(b, elems, [&a[step], words], &before);
+                        own.iter().zip(after).for_each(|(&var, sum)| b.set(var, sum));
+                    }
+                }
+            }
+        }
+    }
+}
