@@ -92,12 +92,12 @@ fn no_rounding_biases_a_whole_group_or_row() {
 }
 
 #[test]
-#[ignore = "takes the simulator many minutes; GEMMC_TEST_DEVICES may name a GPU"]
-fn every_variant_of_every_format_is_near_rounding_each_weight_once() {
+#[ignore = "needs a GPU, or takes a simulator in GEMMC_TEST_DEVICES minutes"]
+fn every_variant_of_every_format_is_near_rounding_each_weight_once_on_a_gpu() {
     std::thread::scope(|scope| {
         for vector in vectors() {
             scope.spawn(move || {
-                let compile = |spec: &str| rig::try_compile(spec, &rig::devices(spec)).unwrap();
+                let compile = |spec: &str| rig::try_compile(spec, &rig::fast_devices()).unwrap();
                 for (kernel, elem) in
                     ["product", "packed"].map(|it| [(it, Elem::F16), (it, Elem::BF16)]).concat()
                 {
@@ -106,6 +106,12 @@ fn every_variant_of_every_format_is_near_rounding_each_weight_once() {
             });
         }
     });
+}
+
+#[test]
+fn results_that_overflow_have_the_same_bits_at_each_launch() {
+    let vector = vectors().into_iter().find(|vector| vector.format == "mxfp4_planar").unwrap();
+    require_near_one_rounding(&vector, "product", Elem::F16, |spec| rig::compile(spec, &hopper()));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use gemmc_runtime::{Chooser, Device, DeviceInfo};
 
 const SOURCE: &str = "
 kernel linear<W in [f16, q6_k]>(x: f16[M, K], const w: W[N, K]) -> f16[M, N] { dot(x, w) }
+kernel packed(x: f16[M, K], const w: repacked bnb_nf4[N, K]) -> f16[M, N] { dot(x, w) }
 kernel fixed(x: f16[M, K], const w: q4_k[N, K]) -> f16[M, N] { dot(x, w) }
 schedule fixed { batch_invariant = true; }
 kernel ruled(x: f32[M, K], w: f32[N, K]) -> f32[M, N] { dot(x, w) }
@@ -46,7 +47,7 @@ fn unaligned_rows_keep_the_fast_family() {
     for arch in ["sm_80", "sm_90a"] {
         require_warp_specialised("linear<f16>", arch, &cases);
     }
-    require_warp_specialised("linear<f16>", "sm_90a", &[[2048, 768, 50257]]);
+    require_warp_specialised("linear<f16>", "sm_90a", &[[256, 768, 50257], [2048, 768, 50257]]);
     let test = "test k.gemm -k linear<f16> --device sim:sm_80 --device sim:sm_90a --variant *align* --variant *direct";
     let report =
         Folder::with(SOURCE).gemmc(&format!("{test} --dims M=9,N=131,K=70,76,80 --json")).json();
@@ -72,4 +73,10 @@ fn reading_weights_is_priced_by_the_devices_own_bandwidth() {
 fn a_rule_for_sm_80_covers_the_architectures_that_extend_it() {
     let is_ruled = |arch| choices("ruled", arch, None, &[[64; 3]])[0].0 == "ampere";
     assert_eq!(["sm_75", "sm_86", "sm_90a", "sm_120"].map(is_ruled), [false, true, false, true]);
+}
+
+#[test]
+fn one_row_by_a_repacked_table_keeps_the_tensor_core() {
+    let chosen = choices("packed", "sm_90a", None, &[[1, 4096, 14336], [1, 14336, 4096]]);
+    assert!(chosen.iter().all(|(name, _)| name.starts_with("stream-")), "{chosen:?}");
 }

@@ -3,7 +3,9 @@
 use gemmc_bundle::Formula;
 
 use super::kernel::Block;
+use crate::decode::Matrix;
 use crate::lower::problem::{dim, sm_count};
+use crate::lower::source::Source;
 use crate::tile::mma::simt::shape::{SimtPlan, Tier, quantizes_in_teams};
 
 const LAUNCH: u32 = 2000;
@@ -58,7 +60,10 @@ fn step_instructions(plan: &SimtPlan) -> u32 {
     // For four weights: those that unpack a format, and those for each token.
     let (unpack, multiply) = [(28, 9), (16, 5), (8, 3), (80, 0), (20, 0)][shape.tier as usize];
     let unpacked = dots.iter().filter(|[_, w]| w.dense_elem().is_none_or(|elem| elem.bits() < 16));
-    let of_four = unpacked.count() as u32 * unpack + dots.len() as u32 * multiply * shape.tokens;
+    // A table in shared memory was measured only beside the families that copy asynchronously.
+    let looks_up = |w: &Source| plan.problem.arch.has.async_copy && Matrix::codebook_bytes(w) > 0;
+    let of_four = unpacked.map(|[_, w]| unpack + 12 * u32::from(looks_up(w))).sum::<u32>()
+        + dots.len() as u32 * multiply * shape.tokens;
     let weights = shape.block_rows() * of_four / 4;
     let per_token = match !shape.prepared && dots.iter().any(|[x, _]| x.is_quantized()) {
         true if quantizes_in_teams(plan.problem, shape.tier) => 18,

@@ -59,6 +59,11 @@ fn step_time(plan: &Plan) -> u32 {
     // Measured on Vulkan, where every load is checked against its bounds.
     if atom.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
         matrix / 2 + 2 * lanes
+    } else if atom.kind == AtomKind::Mma(MatrixUnit::Nvidia)
+        && plan.problem.arch.has_atom(AtomKind::Wgmma)
+    {
+        // There it reaches a smaller share of the rates than the other families count on.
+        (matrix + lanes) * 3 / 2
     } else {
         matrix + lanes
     }

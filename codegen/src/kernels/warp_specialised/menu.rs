@@ -75,7 +75,7 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![WarpgroupTiling { groups: 3, ..routed(16) }, routed(16)],
         vec![WarpgroupTiling { groups: 3, ..routed(144) }, routed(144), routed(64)],
         // For rows that TMA cannot store, or cannot load.
-        [swapped(2, 1, 192), plain(2, 1, 192), swapped(2, 1, 96)].map(direct).into(),
+        [swapped(2, 1, 128), plain(2, 1, 128), swapped(2, 1, 96)].map(direct).into(),
         vec![aligned(4, swapped(2, 1, 32))],
         [plain(2, 1, 256), plain(2, 1, 128)].map(|shape| aligned(8, shape)).into(),
     ];

@@ -6,7 +6,7 @@ mod kernel;
 mod menu;
 mod plan;
 
-use gemmc_bundle::Geometry;
+use gemmc_bundle::{Formula, Geometry};
 use gemmc_dsl::model::{Knobs, Precision, Unit};
 
 use crate::arch::AtomKind;
@@ -161,7 +161,14 @@ fn lower(plan: &Plan) -> Variant {
         ..stated.geometry("specialised", [m, n, *depth], 4 * shape.groups)
     };
     let (main, cost) = (launch.finish(scheduler.blocks()), times.total(plan, &scheduler));
-    Variant { needs, numerics: operands.numerics(), ..scratch.variant(main, geometry, cost) }
+    // Where TMA can store the result, the same tile has a faster twin.
+    let when = match shape.stores_directly {
+        true => {
+            (stated.n() * problem.kernel.result_elem.bytes()).is_multiple_of(COPY_BYTES).equals(0)
+        }
+        false => Formula::TRUE,
+    };
+    Variant { needs, when, numerics: operands.numerics(), ..scratch.variant(main, geometry, cost) }
 }
 
 /// The first shape that the problem allows, preferring one that converts no operand beforehand.

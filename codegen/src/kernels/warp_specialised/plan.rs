@@ -205,7 +205,8 @@ impl Registers {
         let is_transposed = layout.tma_tiles().any(|(it, ..)| !it.is_k_major());
         let is_unaligned = shape.align < COPY_BYTES;
         if shape.is_async() {
-            return is_transposed && is_unaligned && columns > 128;
+            return is_transposed && is_unaligned && columns > 128
+                || shape.stores_directly && columns > 192;
         }
         let has_sums = layout.factors.iter().any(|factors| factors.len() > 1);
         let is_deep =

@@ -72,7 +72,11 @@ macro_rules! paired {
 pub fn of(alu: Alu, ty: Type) -> ValueLoop {
     use Alu::*;
     match (alu, ty) {
-        (Add, F32) => evaluated!(Add, F32),
+        // NVIDIA's sums give one NaN, so that they commute to the bit. The host's keep an operand's.
+        (Add, F32) => lanewise!(|a, b, _| {
+            let sum = f32::from_bits(a) + f32::from_bits(b);
+            if sum.is_nan() { 0x7fff_ffff } else { sum.to_bits() }
+        }),
         (Sub, F32) => evaluated!(Sub, F32),
         (Mul, F32) => evaluated!(Mul, F32),
         (Div, F32) | (DivExact, _) => evaluated!(DivExact, F32),

@@ -84,7 +84,8 @@ impl TileStore {
     /// Lets its large inputs follow a tile through `pipeline`. Where it is staged, small inputs wait
     /// in `spare` registers, and so do chunks that there is no room for, if they `may_defer`.
     pub fn share(&mut self, problem: &Problem, pipeline: &Pipeline, spare: u32, may_defer: bool) {
-        self.inputs = Inputs::new(problem, &self.shape, self.staging.as_ref(), pipeline);
+        let by_tma = self.staging.as_ref().filter(|_| self.shape.uses_tma(problem.arch));
+        self.inputs = Inputs::new(problem, &self.shape, by_tma, pipeline);
         let Some(staging) = &mut self.staging else { return };
         self.broadcasts = Broadcast::all(problem, &self.shape, spare);
         // Where inputs follow a tile through the pipeline, deferring its stores is slower.

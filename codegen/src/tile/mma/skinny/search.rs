@@ -115,7 +115,13 @@ fn estimate(function: &Function, it: &SkinnyOperands, shape: &SkinnyTiling) -> (
     let allowance = if shape.tokens <= 4 { IDLE_WAVEFRONTS } else { 0 };
     let (pitch_residue, wavefronts) = match it.line_rows {
         1 => cheapest_pitch(&patterns.map(|(pattern, _)| pattern).collect::<Vec<_>>(), allowance),
-        _ => (0, patterns.map(|(pattern, pitch)| pattern.wavefronts(pitch % BANKS_BYTES)).sum()),
+        // A load that no row moves is of a table, whose words lie in banks of their own.
+        _ => (
+            0,
+            patterns
+                .map(|(it, pitch)| if pitch == 0 { 1 } else { it.wavefronts(pitch % BANKS_BYTES) })
+                .sum(),
+        ),
     };
 
     let mut defined_inside = vec![false; function.values.len()];
