@@ -161,7 +161,7 @@ impl WorkTile<'_> {
         self.unsorted(side, Index::of(b.div(inside, run)) * run)
     }
 
-    /// The coordinates of its batch, and of [`WorkTile::flat`].
+    /// The coordinates of its batch, and of `flat`.
     pub fn point(&self, side: usize, local: &Index, run: u32) -> Point {
         let (dims, flat) = (self.launch.problem.side(side), self.flat(side, local, run));
         self.batch.and(&self.launch.unflatten_run(dims, &flat, run))
