@@ -57,14 +57,16 @@ pub fn launch(kernel: &Kernel, stream: &Stream, tensors: &[Bound], room: &Worksp
     let mut dims = SmallVec::<[u64; 16]>::new();
     let mut operands = SmallVec::<[Operand; 16]>::new();
     let mut results = SmallVec::<[View; 8]>::new();
-    dims.resize(kernel.signature().dims.len(), UNKNOWN);
-    find_dims(kernel.signature(), tensors, &mut dims)?;
+    let (signature, passed) = (kernel.signature(), kernel.signature().dims.len());
+    dims.resize(passed + signature.digits.len(), UNKNOWN);
+    find_dims(signature, tensors, &mut dims)?;
+    require_digits(signature, &dims)?;
     operands.extend(params.iter().map(Bound::operand));
     results.extend(written.iter().map(|tensor| match tensor.kind {
         Kind::Dense(Loan(view, _)) => view,
         _ => unreachable!("a generated launch ends with dense results"),
     }));
-    let (dims, params, result) = (&dims[..], &operands[..], &results[..]);
+    let (dims, params, result) = (&dims[..passed], &operands[..], &results[..]);
     kernel.launch(stream, &Args { dims, params, result, workspace: Some(room.view()) })
 }
 
@@ -80,11 +82,25 @@ fn find_dims(signature: &Signature, tensors: &[Bound], sizes: &mut [u64]) -> Res
             if known != size && known != UNKNOWN {
                 let first =
                     named.clone().find(|(_, dims)| dims.contains(dim)).map_or(name, |it| it.0);
-                let dim = &signature.dims[*dim as usize];
+                let dim = signature.dim_name(*dim);
                 let problem =
                     format!("`{first}` has {dim} = {known}, but `{name}` has {dim} = {size}");
                 return Err(Error::Shape { kernel: signature.name.clone(), problem });
             }
+        }
+    }
+    Ok(())
+}
+
+/// `sizes` has those that the tensors give the dimensions, and then the digits.
+fn require_digits(signature: &Signature, sizes: &[u64]) -> Result<()> {
+    let (passed, digits) = sizes.split_at(signature.dims.len());
+    for (dim, &found) in (passed.len() as u32..).zip(digits).filter(|it| *it.1 != UNKNOWN) {
+        let (name, size) = (signature.dim_name(dim), signature.size_of(dim, passed));
+        if size != found {
+            let problem =
+                format!("its split gives {name} = {size}, but a tensor has {name} = {found}");
+            return Err(Error::Shape { kernel: signature.name.clone(), problem });
         }
     }
     Ok(())

@@ -99,7 +99,9 @@ typedef struct gemmc_tensor_info {
   const char *name;
   const char *type; /* an element type such as "f16", or a format such as "awq<64>" */
   size_t rank;      /* 0 for a scalar */
-  const uint32_t *dims; /* `rank` indices of the kernel's dimensions, outermost first */
+  /* `rank` indices of the kernel's dimensions, outermost first. One past the last dimension is a
+   * digit of a `split`, whose size follows from the others: see gemmc_kernel_tensor_bytes. */
+  const uint32_t *dims;
   size_t buffer_count;  /* the views of its declared bytes; 0 for a scalar */
   uint32_t elem_bytes;  /* 0 for a format */
   uint32_t is_const, is_repacked;

@@ -7,14 +7,14 @@ use crate::lower::problem::{Problem, dim, product};
 use crate::lower::scratch::workspace;
 use crate::lower::source::Source;
 use crate::lower::{Step, Variant};
-use crate::repack::Repacking;
 use gemmc_bundle::{Arg, COUNTER_BYTES, Formula, Input, Tensor};
-use gemmc_dsl::model::DimId;
+use gemmc_dsl::model::{DimId, ParamId};
 use gemmc_ir::{Access, Param, Space, Special};
 
-/// The variant that takes any shape, and the name of its twin that reads copies.
-pub const GENERAL: &str = "tiled.general";
-pub const COPIED: &str = "tiled.copied";
+/// The name of the twin that reads copies, of a variant that takes any shape.
+pub fn twin_of(name: &str) -> String {
+    format!("{}.copied", name.trim_end_matches(".general"))
+}
 
 const THREADS: u32 = 128;
 
@@ -31,11 +31,12 @@ struct InputBuffer {
     unit: u32,
 }
 
-fn inputs(problem: &Problem) -> Vec<InputBuffer> {
+fn inputs(problem: &Problem, reads: &[ParamId]) -> Vec<InputBuffer> {
     let (kernel, mut inputs) = (problem.kernel, Vec::new());
-    for id in (0..kernel.params.len()).filter(|&id| !kernel.params[id].dims.is_empty()) {
-        let repacked = Repacking::of(kernel, id).map(|it| it.source(kernel, id));
-        let source = repacked.unwrap_or_else(|| Source::param(kernel, id));
+    for id in (0..kernel.params.len())
+        .filter(|id| reads.contains(id) && !kernel.params[*id].dims.is_empty())
+    {
+        let source = Source::stored(kernel, id);
         for (index, home) in source.buffers.iter().enumerate() {
             let strides = source.strides.iter().flatten().cloned();
             let mut outer: Vec<_> = source.dims.iter().copied().zip(strides).collect();
@@ -49,8 +50,8 @@ fn inputs(problem: &Problem) -> Vec<InputBuffer> {
 }
 
 /// Whether the inputs, the result and the workspace are more than every device can bind.
-pub fn may_run_out(problem: &Problem) -> bool {
-    problem.arch.guaranteed_buffers.is_some_and(|most| inputs(problem).len() + 2 > most)
+pub fn may_run_out(problem: &Problem, reads: &[ParamId]) -> bool {
+    problem.arch.guaranteed_buffers.is_some_and(|most| inputs(problem, reads).len() + 2 > most)
 }
 
 impl InputBuffer {
@@ -90,9 +91,9 @@ impl InputBuffer {
 }
 
 /// `variant`, with no launch that binds more buffers than the architecture guarantees.
-pub fn with_copies(problem: &Problem, mut variant: Variant) -> Variant {
+pub fn with_copies(problem: &Problem, reads: &[ParamId], mut variant: Variant) -> Variant {
     let most = problem.arch.guaranteed_buffers.unwrap_or(usize::MAX);
-    let mut inputs = inputs(problem);
+    let mut inputs = inputs(problem, reads);
     inputs.sort_by_key(|input| input.bytes_from(0).eval(&|_| NOMINAL_SIZE));
     let (mut copies, mut end) = (Vec::new(), variant.workspace.max(COUNTER_BYTES).round_up(256));
     for input in &inputs {
@@ -136,14 +137,11 @@ fn of_copy(formula: &Formula, input: &InputBuffer) -> Formula {
         Arg::Repacked { param, buffer: own } => (Tensor::Param(param), own) == (tensor, buffer),
         _ => input.arg == Arg::Buffer { tensor, buffer },
     };
-    match *formula {
-        Formula::Input(Input::Stride { tensor, axis }) if is_own(tensor, 0) => {
-            input.bytes_from(axis as usize + 1) / input.unit
+    formula.substitute(&|which| match which {
+        Input::Stride { tensor, axis } if is_own(tensor, 0) => {
+            Some(input.bytes_from(axis as usize + 1) / input.unit)
         }
-        Formula::Input(Input::Alignment { tensor, buffer }) if is_own(tensor, buffer) => 256.into(),
-        Formula::Apply(op, ref args) => {
-            of_copy(&args[0], input).apply(op, of_copy(&args[1], input))
-        }
-        _ => formula.clone(),
-    }
+        Input::Alignment { tensor, buffer } if is_own(tensor, buffer) => Some(256.into()),
+        _ => None,
+    })
 }

@@ -8,6 +8,7 @@ mod error;
 pub mod explain;
 pub mod index;
 mod kernels;
+pub mod layer;
 pub mod lower;
 pub mod math;
 mod plan;

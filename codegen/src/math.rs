@@ -3,7 +3,7 @@
 use gemmc_dsl::model::{Binary, Unary};
 use gemmc_element::Elem;
 use gemmc_ir::{Alu, Builder, Half, Value};
-use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_2_SQRT_PI, FRAC_PI_4, LN_2, LOG2_E, TAU};
 
 pub fn unary(b: &Builder, op: Unary, x: Value) -> Value {
     match op {
@@ -15,6 +15,8 @@ pub fn unary(b: &Builder, op: Unary, x: Value) -> Value {
         Unary::Tanh => tanh(b, x),
         Unary::Erf => erf(b, x),
         Unary::Sqrt => b.alu(Alu::Sqrt, &[x]),
+        Unary::Sin => sine(b, x, 0),
+        Unary::Cos => sine(b, x, 1),
         // These take integers, which reach here only as floats already.
         Unary::Popcount | Unary::ToFloat | Unary::FromBits(_) => x,
     }
@@ -94,6 +96,51 @@ fn tanh(b: &Builder, x: Value) -> Value {
     b.select(b.lt(magnitude, 0.4), near, with_sign_of(b, far, x))
 }
 
+/// `|x| / 2 pi` modulo 1, in units of 2^-32, for `|x|` of one half or more. It is found in integers,
+/// since Vulkan's `fma` may round twice. Only those bits of `1 / 2 pi` are taken that reach the fraction.
+fn turns(b: &Builder, x: Value) -> Value {
+    const RECIPROCAL: [u32; 7] =
+        [0, 0x28be_60db, 0x9391_054a, 0x7f09_d5f4, 0x7d4d_3770, 0x36d8_a566, 0x4f10_e410];
+    let bits = b.bitcast(x);
+    let (mantissa, first_bit) =
+        (b.or(b.and(bits, 0x7f_ffff), 1 << 23), b.sub(b.and(b.shr(bits, 23), 255), 118));
+    let word = |ahead: usize| {
+        let pick = |word, at: u32| {
+            b.select(
+                b.le(b.word(32 * at), first_bit),
+                b.word(RECIPROCAL[at as usize + ahead]),
+                word,
+            )
+        };
+        (1..5).fold(b.word(RECIPROCAL[ahead]), pick)
+    };
+    let shift = b.and(first_bit, 31);
+    let window =
+        |ahead| b.or(b.shl(word(ahead), shift), b.shr(b.shr(word(ahead + 1), 1), b.xor(shift, 31)));
+    let (high, low) = (window(0), b.shr(window(1), 12));
+    let carried =
+        [b.shr(b.mul(b.shr(mantissa, 12), low), 8), b.shr(b.mul(b.and(mantissa, 0xfff), low), 20)];
+    b.sum(b.mul(mantissa, high), carried)
+}
+
+/// The sine of `x` plus so many quarter turns, at any magnitude.
+fn sine(b: &Builder, x: Value, quarters: u32) -> Value {
+    const SINE: [f32; 5] = [1.0 / 362880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
+    const COSINE: [f32; 5] = [1.0 / 40320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0];
+    let turns = b.select(b.lt(x, 0.0), b.sub(b.word(0), turns(b, x)), turns(b, x));
+    let (is_small, nearest) = (b.lt(abs(b, x), FRAC_PI_4), b.and(b.add(turns, 1 << 29), 3 << 30));
+    let rest =
+        b.mul(b.alu(Alu::SignedToFloat, &[b.sub(turns, nearest)]), TAU / (1u64 << 32) as f32);
+    let (rest, quadrant) =
+        (b.select(is_small, x, rest), b.select(is_small, b.word(0), b.shr(nearest, 30)));
+    let (square, quadrant) = (b.mul(rest, rest), b.add(quadrant, quarters));
+    let is_odd = b.ne(b.and(quadrant, 1), 0);
+    let value =
+        b.select(is_odd, polynomial(b, square, &COSINE), b.mul(rest, polynomial(b, square, &SINE)));
+    let value = b.bitcast(b.xor(b.bitcast(value), b.shl(b.and(quadrant, 2), 30)));
+    b.select(b.lt(abs(b, x), f32::INFINITY), value, f32::NAN)
+}
+
 /// Minimax fits of `erf(x) / x` below one half and of `log2(1 - erf(x))` above it.
 fn erf(b: &Builder, x: Value) -> Value {
     const NEAR: &[f32] = &[-0.024401035, 0.11246072, -0.37610775, FRAC_2_SQRT_PI];
@@ -130,6 +177,22 @@ pub fn one_plus_erf(b: &Builder, gain: f32, x: Value) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sines_are_right_at_every_magnitude() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let drawn = (0..4000).map(|_| f32::from_bits(rng.u32(..)));
+        for x in drawn.chain([0.0, 0.78, 0.79, 1e6, -1e6, f32::MAX, f32::INFINITY]) {
+            for op in [Unary::Sin, Unary::Cos] {
+                let b = Builder::new(1);
+                let found =
+                    f32::from_bits(b.constant_of(unary(&b, op, b.float(x))).unwrap() as u32);
+                let exact = gemmc_dsl::reference::unary(op, x.into());
+                let is_near = (f64::from(found) - exact).abs() <= 2.0 * f64::from(f32::EPSILON);
+                assert!(is_near || found.is_nan() && exact.is_nan(), "{op:?} of {x} is {found}");
+            }
+        }
+    }
 
     #[test]
     fn the_fit_of_erf_leaves_half_of_the_testers_bound_to_the_hardware() {

@@ -1,15 +1,20 @@
 //! Decides which variants a kernel gets on an architecture, and lowers them.
 
-use crate::bindings;
+use crate::kernels::general::Domain;
+use crate::layer::{self, Placement};
 use crate::lower::problem::{Problem, dim};
 use crate::lower::{Variant, stored};
-use crate::repack::{Gather, layouts};
+use crate::repack::{self, Gather};
 use crate::slowness::{Profile, Reason};
-use crate::{Arch, Error, Target, kernels};
+use crate::{Arch, Error, Target, bindings, kernels};
 use gemmc_bundle::{Build, Formula, NO_RULE, Operator};
-use gemmc_dsl::model::{Binary, DimId, Expr, Graph, Kernel, Knobs, Rule, Unary};
+use gemmc_dsl::model::{Binary, DimId, Expr, Graph, Kernel, Knobs, Rule, Storage, Unary, Work};
 use rayon::prelude::*;
+use std::collections::BTreeSet;
 use std::ops::Range;
+
+/// The variant of a product that takes any shape.
+const GENERAL: &str = "tiled.general";
 
 /// Which of the compiler's own variants to build, beside those of the schedule.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -97,8 +102,8 @@ pub fn plan_named(
     plan_picked(kernel, arch, options, 0..FAMILY_COUNT, &pick)
 }
 
-/// Like [`plan`], but only the families of these numbers offer their own variants. `pick` sees
-/// every variant's name, the schedule's first, and gives the positions of those to lower.
+/// Like [`plan`], but only the families of these numbers offer their own variants; general parts go
+/// with the last. `pick` sees every name, the schedule's first, and gives the positions to lower.
 pub fn plan_picked(
     kernel: &Kernel,
     arch: &Arch,
@@ -106,47 +111,122 @@ pub fn plan_picked(
     offering: Range<usize>,
     pick: &dyn Fn(&[&str]) -> Vec<usize>,
 ) -> Result<Build, Error> {
-    let mut problem = Problem::new(kernel, arch);
-    let gather = Gather::prepare(&mut problem);
-    let suits = |family: &&&dyn Family| {
-        family.can_be_invariant(&problem) || !kernel.schedule.batch_invariant
-    };
-    let families: Vec<&dyn Family> = FAMILIES.iter().filter(suits).copied().collect();
+    let frames = Vec::from_iter(kernel.parts.iter().map(|part| layer::frame(kernel, part)));
+    let mut problems = Vec::from_iter(frames.iter().map(|frame| Problem::new(frame, arch)));
+    let gathers = Vec::from_iter(problems.iter_mut().map(Gather::prepare));
+    let of_part = |part, offering| part_jobs(kernel, part, &problems[part], options, offering);
+    let jobs = (0..problems.len()).map(|part| of_part(part, offering.clone()));
+    let mut jobs = Vec::from_iter(jobs.collect::<Result<Vec<_>, _>>()?.into_iter().flatten());
+    let picked = pick(&Vec::from_iter(jobs.iter().map(|job| &*job.candidate.name)));
 
-    let mut jobs = Vec::new();
-    for (rule, position) in kernel.schedule.rules.iter().zip(0..) {
-        if applies(rule, arch)? {
-            let candidates = scheduled(&problem, &families, rule)?;
-            jobs.extend(
-                candidates.into_iter().map(|candidate| (Some((rule, position)), candidate)),
-            );
+    // A variant of a layer runs beside others for the rest of its parts.
+    let parts = BTreeSet::from_iter(picked.iter().map(|&position| jobs[position].part));
+    let is_idle =
+        |part| !parts.is_empty() && !parts.contains(&part) && offering == (0..FAMILY_COUNT);
+    let mut positions = 0..;
+    jobs.retain(|job| positions.next().is_some_and(|it| picked.contains(&it) || is_idle(job.part)));
+    for part in (0..problems.len()).filter(|&part| parts.iter().any(|&other| other != part)) {
+        let mut fallbacks = of_part(part, FAMILY_COUNT - 1..FAMILY_COUNT)?;
+        fallbacks.retain(|it| {
+            it.takes_any && jobs.iter().all(|job| job.candidate.name != it.candidate.name)
+        });
+        jobs.extend(fallbacks);
+    }
+
+    let finish = |Job { part, rule, candidate, copies, .. }| {
+        let mut variant = realise(candidate, rule)?;
+        if let Some(gather) = &gathers[part] {
+            variant = gather.surround(variant);
+        }
+        if copies {
+            variant = bindings::with_copies(&problems[part], &kernel.parts[part].reads(), variant);
+        }
+        Ok(with_features(Placement { kernel, part }.variant(variant), arch).map(stored))
+    };
+    let variants: Vec<_> = jobs.into_par_iter().map(finish).collect();
+    let layout = |id| repack::layout(&Problem::new(&layer::reader(kernel, id), arch), id);
+    let is_repacked =
+        |&id: &usize| matches!(kernel.params[id].storage, Storage::Packed { repacked: true, .. });
+    Ok(Build {
+        arch: arch.name.into(),
+        variants: variants.into_iter().collect::<Result<_, Error>>()?,
+        layouts: (0..kernel.params.len()).filter(is_repacked).filter_map(layout).collect(),
+        tuned: Vec::new(),
+        parts: layer::parts(kernel),
+    })
+}
+
+struct Job<'p> {
+    part: usize,
+    rule: Option<Ruled<'p>>,
+    candidate: Candidate<'p>,
+    /// It has no needs.
+    takes_any: bool,
+    /// It reads some inputs from copies in the workspace.
+    copies: bool,
+}
+
+/// A schedule's rule, and its position.
+type Ruled<'p> = (&'p Rule, u32);
+
+fn part_jobs<'p>(
+    kernel: &'p Kernel,
+    part: usize,
+    problem: &'p Problem<'p>,
+    options: &Options,
+    offering: Range<usize>,
+) -> Result<Vec<Job<'p>>, Error> {
+    let (own, prefix) = (&kernel.parts[part], layer::prefix(kernel, part));
+    let keep = options.keep.iter().filter_map(|name| Some(name.strip_prefix(&prefix)?.into()));
+    let options = Options { keep: keep.collect(), ..*options };
+    let general = |general| Domain::new(kernel, general, own.target).candidates(problem);
+    let (all, fallback) = match &own.work {
+        Work::General(_) if !offering.contains(&(FAMILY_COUNT - 1)) => (Vec::new(), None),
+        Work::General(it) => (
+            Vec::from_iter(general(it).into_iter().map(|it| (None, it))),
+            general(it).into_iter().next(),
+        ),
+        Work::Product(_) => {
+            let mut tiled =
+                kernels::multistage::Multistage.own(problem, Space::Default).into_iter();
+            (candidates(problem, &options, offering)?, tiled.find(|it| it.name == GENERAL))
+        }
+    };
+    let job = |(rule, candidate): (_, Candidate<'p>), takes_any, copies| {
+        let candidate = Candidate { name: prefix.clone() + &candidate.name, ..candidate };
+        Job { part, rule, candidate, takes_any, copies }
+    };
+    let is_fallback = |name: &str| fallback.as_ref().is_some_and(|it| it.name == name);
+    let each = all.into_iter().map(|it| (is_fallback(&it.1.name), it));
+    let mut jobs = Vec::from_iter(each.map(|(takes_any, it)| job(it, takes_any, false)));
+    if jobs.iter().any(|job| job.takes_any) && bindings::may_run_out(problem, &own.reads()) {
+        let twin = fallback.map(|it| Candidate { name: bindings::twin_of(&it.name), ..it });
+        jobs.extend(twin.map(|twin| job((None, twin), true, true)));
+    }
+    Ok(jobs)
+}
+
+/// The variants of a product: the schedule's, and then those that these families offer.
+pub(crate) fn candidates<'p>(
+    problem: &'p Problem<'p>,
+    options: &Options,
+    offering: Range<usize>,
+) -> Result<Vec<(Option<Ruled<'p>>, Candidate<'p>)>, Error> {
+    let schedule = &problem.kernel.schedule;
+    let suits =
+        |family: &&&dyn Family| family.can_be_invariant(problem) || !schedule.batch_invariant;
+    let families: Vec<&dyn Family> = FAMILIES.iter().filter(suits).copied().collect();
+    let mut all = Vec::new();
+    for (rule, position) in schedule.rules.iter().zip(0..) {
+        if applies(rule, problem.arch)? {
+            let candidates = scheduled(problem, &families, rule)?;
+            all.extend(candidates.into_iter().map(|candidate| (Some((rule, position)), candidate)));
         }
     }
     for family in FAMILIES[offering].iter().filter(suits) {
-        jobs.extend(own(*family, &problem, options).into_iter().map(|candidate| (None, candidate)));
+        all.extend(own(*family, problem, options).into_iter().map(|candidate| (None, candidate)));
     }
-    if jobs.iter().any(|(_, job)| job.name == bindings::GENERAL) && bindings::may_run_out(&problem)
-    {
-        let own = kernels::multistage::Multistage.own(&problem, Space::Default).into_iter();
-        let general = own.filter(|job| job.name == bindings::GENERAL);
-        jobs.extend(general.map(|job| (None, Candidate { name: bindings::COPIED.into(), ..job })));
-    }
-    let picked = pick(&Vec::from_iter(jobs.iter().map(|(_, job)| &*job.name)));
-    let mut positions = 0..;
-    jobs.retain(|_| positions.next().is_some_and(|position| picked.contains(&position)));
-    let finish = |(rule, job)| {
-        let mut variant = realise(job, rule)?;
-        if let Some(gather) = &gather {
-            variant = gather.surround(variant);
-        }
-        if variant.name == bindings::COPIED {
-            variant = bindings::with_copies(&problem, variant);
-        }
-        Ok(with_features(variant, arch).map(stored))
-    };
-    let variants: Vec<_> = jobs.into_par_iter().map(finish).collect();
-    let variants = variants.into_iter().collect::<Result<_, Error>>()?;
-    Ok(Build { arch: arch.name.into(), variants, layouts: layouts(&problem), tuned: Vec::new() })
+    Ok(all)
 }
 
 fn own<'p>(family: &dyn Family, problem: &'p Problem<'p>, options: &Options) -> Vec<Candidate<'p>> {
@@ -228,7 +308,7 @@ fn with_features(mut variant: Variant, arch: &Arch) -> Variant {
     variant
 }
 
-fn realise(candidate: Candidate, rule: Option<(&Rule, u32)>) -> Result<Variant, Error> {
+fn realise(candidate: Candidate, rule: Option<Ruled>) -> Result<Variant, Error> {
     let name = candidate.name;
     let lowered = (candidate.lower)();
     let Some((rule, position)) = rule else {

@@ -3,7 +3,7 @@
 use crate::lower::Step;
 use gemmc_bundle::{Arg, Formula, Input};
 use gemmc_dsl::Program;
-use gemmc_dsl::model::{Format, Kernel};
+use gemmc_dsl::model::{Format, Kernel, Product};
 use gemmc_element::Elem;
 use gemmc_sim::{Argument, Buffer, Launch, Memory};
 
@@ -37,24 +37,32 @@ pub const KERNELS: &str = "
 
 /// The instances of one of the kernels above for formats invented from a range of seeds.
 /// `GEMMC_TEST_FORMATS` makes the range that long.
-pub fn invented(kernel: &str, count: u64) -> Vec<Kernel> {
+pub fn invented(kernel: &str, count: u64) -> Vec<Product> {
     let count = std::env::var("GEMMC_TEST_FORMATS").map_or(count, |count| count.parse().unwrap());
     let instance = |seed| {
         let name = format!("seed{seed}");
         let text = gemmc_generate::format(&gemmc_generate::Choices::new(seed), &name) + KERNELS;
         Program::from_text(&text).unwrap().instance(&format!("{kernel}<{name}>")).unwrap()
     };
-    (0..count).map(instance).collect()
+    (0..count).map(instance).map(product).collect()
 }
 
 /// The instances of one of the kernels above: for every standard format, then the unusual ones.
-pub fn instances(kernel: &str) -> Vec<Kernel> {
+pub fn kernels(kernel: &str) -> Vec<Kernel> {
     let program = Program::from_text(&[UNUSUAL, KERNELS].concat())
         .unwrap_or_else(|errors| panic!("{errors}"));
     let variations = ["mlx<u2>", "mlx<u3>", "mlx<u5>", "mlx<u6>", "mlx<u8>"];
     let mut names: Vec<&str> = Program::standard_format_names().chain(variations).collect();
     names.extend(program.format_names());
     names.iter().map(|name| program.instance(&format!("{kernel}<{name}>")).unwrap()).collect()
+}
+
+pub fn instances(kernel: &str) -> Vec<Product> {
+    kernels(kernel).into_iter().map(product).collect()
+}
+
+fn product(kernel: Kernel) -> Product {
+    kernel.product().unwrap().clone()
 }
 
 /// Random buffers for one matrix, whose scales are moderate and whose group numbers are small.

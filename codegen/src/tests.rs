@@ -1,7 +1,7 @@
 //! What holds of every plan.
 
 use crate::arch::{SM_90A, VULKAN};
-use crate::testing::{KERNELS, instances};
+use crate::testing::{KERNELS, kernels};
 use crate::{Arch, plan, plan_named};
 use gemmc_bundle::{Feature, Step, Variant};
 use gemmc_dsl::Program;
@@ -56,16 +56,23 @@ fn a_renamed_copy_of_each_standard_format_compiles_to_the_same_code() {
 fn every_kernel_has_a_variant_and_conversions_within_vulkans_least_limits() {
     let invent = |seed| {
         let text = gemmc_generate::program(&gemmc_generate::Choices::new(seed));
-        Program::from_text(&text).unwrap().default_instances().to_vec()
+        let text = text.split("\nschedule").next().unwrap();
+        Program::from_text(text).unwrap().default_instances().to_vec()
     };
     let fits =
         |step: &Step| step.threads <= 128 && step.shared_bytes <= 16 * 1024 && step.buffers() <= 4;
-    let is_general = |name: &str| ["tiled.general", "tiled.copied"].contains(&name);
-    for mut kernel in instances("repacked_half").into_iter().chain((0..100).flat_map(invent)) {
-        kernel.schedule.rules.clear();
+    let is_general =
+        |name: &str| ["general", "copied", "each", "team"].iter().any(|it| name.contains(it));
+    for kernel in kernels("repacked_half").into_iter().chain((0..100).flat_map(invent)) {
         let build = plan_named(&kernel, &VULKAN, &Default::default(), &is_general).unwrap();
         let serves = |it: &Variant| it.features.is_empty() && it.steps.iter().all(fits);
-        assert!(build.variants.iter().any(serves), "{kernel:?}");
+        let is_served = |part| {
+            build
+                .variants
+                .iter()
+                .any(|it| it.part as usize == part && it.needs.is_empty() && serves(it))
+        };
+        assert!((0..kernel.parts.len()).all(is_served), "{kernel:?}");
         assert!(
             build.layouts.iter().all(|it| it.pack.iter().chain(&it.unpack).all(fits)),
             "{kernel:?}"

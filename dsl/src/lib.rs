@@ -9,6 +9,7 @@
 //! ```
 
 mod check;
+mod cut;
 mod diagnostic;
 pub mod limits;
 pub mod model;

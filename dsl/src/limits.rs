@@ -26,8 +26,10 @@ pub const FIELDS: usize = 128;
 pub const DIMENSIONS: usize = 16;
 /// Parameters of one kernel, format or function.
 pub const PARAMETERS: usize = 64;
-/// Products in one kernel.
-pub const DOTS: usize = 8;
+/// Digits that one kernel's splits name.
+pub const DIGITS: usize = 32;
+/// Products and reductions in one kernel.
+pub const SUMS: usize = 64;
 /// Default instances of one program.
 pub const INSTANCES: usize = 4096;
 /// Variants in one schedule.

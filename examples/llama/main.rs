@@ -1,21 +1,26 @@
-//! Greedy generation from a Llama-family GGUF file, with every weight product through gemmc.
+//! An engine to copy: greedy generation from a Llama or Qwen3 GGUF file, all on the device.
 //!
-//! `cargo run --release --example llama -- MODEL.gguf [--device NAME] [--count N] TOKEN..`
+//! `cargo run --release --example llama -- MODEL.gguf [--device NAME] [--count N] PROMPT..`
 //!
-//! The prompt is given as token numbers. It prints the numbers that follow, up to the model's
-//! end-of-text token.
+//! It continues the prompt up to the model's end-of-text token. A prompt of nothing but numbers is
+//! taken as tokens, and answered in tokens.
 
+mod kernels;
 mod model;
+mod tokenizer;
 mod weights;
 
 use gemmc::Device;
+use gemmc_checkpoint::TensorFile;
 use model::Model;
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Instant;
+use tokenizer::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: llama MODEL.gguf [--device NAME] [--count N] TOKEN..";
+const USAGE: &str = "usage: llama MODEL.gguf [--device NAME] [--count N] PROMPT..";
 
 /// A GPU, else a Vulkan driver that runs on the processor, else the simulator.
 fn default_device() -> gemmc::Result<Device> {
@@ -25,33 +30,49 @@ fn default_device() -> gemmc::Result<Device> {
 
 fn generate() -> Result<()> {
     let mut args = std::env::args().skip(1);
-    let path = args.next().ok_or(USAGE)?;
-    let (mut device, mut count, mut tokens) = (None, 32, Vec::new());
+    let file = TensorFile::open(args.next().ok_or(USAGE)?.as_ref())?;
+    let (mut device, mut count, mut words) = (None, 32, Vec::new());
     while let Some(arg) = args.next() {
-        let number =
-            |text: &str| text.parse().map_err(|_| format!("`{text}` is not a number\n{USAGE}"));
         match arg.as_str() {
             "--device" => device = Some(Device::open(&args.next().ok_or(USAGE)?)?),
-            "--count" => count = number(&args.next().ok_or(USAGE)?)?,
-            token => tokens.push(number(token)?),
+            "--count" => count = args.next().and_then(|it| it.parse::<u32>().ok()).ok_or(USAGE)?,
+            _ => words.push(arg),
         }
     }
-    if tokens.is_empty() {
+    let (prompt, tokenizer) = match words.iter().map(|word| word.parse::<u32>()).collect() {
+        Ok(tokens) => (tokens, None),
+        Err(_) => {
+            let tokenizer = Tokenizer::new(&file.index.metadata)?;
+            (tokenizer.encode(&words.join(" "))?, Some(tokenizer))
+        }
+    };
+    if prompt.is_empty() || count == 0 {
         return Err(USAGE.into());
     }
     let device = device.map_or_else(default_device, Ok)?;
-    eprintln!("loading {path} on {}", device.info().name);
-    let mut model = Model::load(&device, path.as_ref())?;
+    eprintln!("loading on {}", device.info().name);
+    let mut model = Model::load(&device, &file, prompt.len() as u64, count.into())?;
+    let ends = ["eos", "eot"]
+        .map(|end| file.index.metadata.integer(&format!("tokenizer.ggml.{end}_token_id")));
 
-    for _ in 0..count {
-        let logits = model.feed(&tokens)?;
-        let best = (0..logits.len()).max_by(|&a, &b| logits[a].total_cmp(&logits[b]));
-        let Some(next) = best.filter(|&token| Some(token) != model.end_of_text) else { break };
-        print!("{next} ");
-        std::io::stdout().flush()?;
-        tokens = vec![next];
+    let (start, mut out) = (Instant::now(), std::io::stdout());
+    let (mut token, mut steps) = (model.read(&prompt)?, 0);
+    let reading = start.elapsed();
+    while !ends.contains(&Some(token.into())) {
+        match &tokenizer {
+            Some(tokenizer) => out.write_all(&tokenizer.decode(token))?,
+            None => write!(out, "{token} ")?,
+        }
+        out.flush()?;
+        if steps + 1 == count {
+            break;
+        }
+        (token, steps) = (model.step()?, steps + 1);
     }
     println!();
+    let read = prompt.len() as f64 / reading.as_secs_f64();
+    let made = f64::from(steps) / (start.elapsed() - reading).as_secs_f64();
+    eprintln!("prompt: {read:.1} tokens a second; generation: {made:.1} tokens a second");
     Ok(())
 }
 

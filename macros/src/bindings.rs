@@ -128,7 +128,7 @@ fn launch(signature: &Signature) -> Result<String> {
         signature.results.iter().map(|it| taken.fresh(&parameter_name(&it.name))).collect();
     let [stream, workspace] = ["stream", "workspace"].map(|name| taken.fresh(name));
     let shape = |dims: &[u32]| {
-        dims.iter().map(|&dim| &signature.dims[dim as usize][..]).collect::<Vec<_>>().join(", ")
+        dims.iter().map(|&dim| signature.dim_name(dim)).collect::<Vec<_>>().join(", ")
     };
     let (mut declared, mut bound, mut doc) = (String::new(), String::new(), String::new());
     let params = signature.params.iter().zip(&names);

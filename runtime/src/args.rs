@@ -125,7 +125,7 @@ impl<'a> Facts<'a> {
     }
 
     pub fn dim(&self, dim: u32) -> u64 {
-        self.problem.dims[dim as usize]
+        self.signature.size_of(dim, self.problem.dims)
     }
 
     pub fn dims_of(&self, tensor: Tensor) -> &'a [u32] {

@@ -4,8 +4,10 @@
 use crate::args::Facts;
 use crate::error::list;
 use crate::{DeviceInfo, Error, Problem, Result, validate};
-use gemmc_bundle::{Arg, Build, Feature, Signature, Step, Tuned, Variant};
+use gemmc_bundle::{Arg, Build, COUNTER_BYTES, Feature, Signature, Step, Tuned, Variant};
+use smallvec::SmallVec;
 use std::fmt;
+use std::ops::Range;
 
 /// Chooses among the variants of one build, for one device.
 #[derive(Clone, Copy)]
@@ -47,19 +49,60 @@ pub enum Verdict<'a> {
 }
 
 impl<'a> Chooser<'a> {
-    /// The variant that serves `problem`.
+    /// The variant that serves `problem`; for a layer, that of its costliest part.
     #[cfg_attr(feature = "internals", visibility::make(pub))]
     pub(crate) fn choose<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<usize> {
-        self.choose_for(&self.facts(problem.into())?)
+        let facts = self.facts(problem.into())?;
+        let chosen = self.busy_parts(&facts).map(|part| self.choose_for(part, &facts));
+        let cost = |&index: &usize| facts.eval(&self.build.variants[index].cost);
+        Ok(chosen.collect::<Result<Vec<_>>>()?.into_iter().max_by_key(cost).unwrap_or(0))
+    }
+
+    /// The variant that serves each part that has anything to write.
+    #[cfg(feature = "internals")]
+    pub fn choose_all<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<Vec<usize>> {
+        let facts = self.facts(problem.into())?;
+        self.busy_parts(&facts).map(|part| self.choose_for(part, &facts)).collect()
+    }
+
+    fn parts(&self) -> Range<u32> {
+        0..self.build.parts.len().max(1) as u32
+    }
+
+    /// The parts that have anything to write.
+    pub(crate) fn busy_parts(&self, facts: &Facts) -> impl Iterator<Item = u32> {
+        let own = |part: u32| self.build.parts.get(part as usize);
+        self.parts().filter(move |&part| own(part).is_none_or(|it| facts.eval(&it.elements) != 0))
+    }
+
+    /// The bytes of a workspace whose variants use `scratch` of it, and where each temporary lies.
+    pub(crate) fn with_temporaries(
+        &self,
+        scratch: u64,
+        facts: &Facts,
+    ) -> (u64, SmallVec<[Range<u64>; 32]>) {
+        let (mut end, mut places) = (scratch, SmallVec::new());
+        for part in &self.build.parts {
+            let bytes = facts.size(&part.temporary_bytes);
+            let start = if bytes > 0 {
+                end.max(COUNTER_BYTES.into()).saturating_add(255) & !255
+            } else {
+                0
+            };
+            end = end.max(start.saturating_add(bytes));
+            places.push(start..start.saturating_add(bytes));
+        }
+        (end, places)
     }
 
     /// Every variant's verdict and estimated nanoseconds, in order.
     #[cfg(feature = "internals")]
     pub fn explain<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<Vec<(Verdict<'a>, u64)>> {
         let facts = self.facts(problem.into())?;
-        let winner = self.winner(&facts);
-        let rule = winner.map(|(index, _)| self.build.variants[index].rule);
+        let winners = Vec::from_iter(self.parts().map(|part| self.winner(part, &facts)));
         let explain = |(index, variant): (usize, &'a Variant)| {
+            let winner = winners[variant.part as usize];
+            let rule = winner.map(|(index, _)| self.build.variants[index].rule);
             let verdict = match (self.obstacle_for(variant, &facts), winner) {
                 (Some(obstacle), _) => Verdict::Blocked(obstacle),
                 (_, Some((chosen, why))) if chosen == index => why,
@@ -91,28 +134,44 @@ impl<'a> Chooser<'a> {
         Ok(self.obstacle_for(variant, &self.facts(problem.into())?))
     }
 
-    /// Bytes of workspace that a variant needs for `problem`.
+    /// Bytes of workspace that a variant needs for `problem`, with those chosen for other parts.
     #[cfg_attr(feature = "internals", visibility::make(pub))]
     pub(crate) fn workspace_bytes<'p>(
         &self,
         variant: &Variant,
         problem: impl Into<Problem<'p>>,
     ) -> Result<u64> {
-        Ok(self.facts(problem.into())?.size(&variant.workspace))
+        let facts = self.facts(problem.into())?;
+        let mut scratch = facts.size(&variant.workspace);
+        for part in self.busy_parts(&facts).filter(|&part| part != variant.part) {
+            let other = &self.build.variants[self.choose_for(part, &facts)?];
+            scratch = scratch.max(facts.size(&other.workspace));
+        }
+        Ok(self.with_temporaries(scratch, &facts).0)
     }
 
     /// Bytes of workspace that are enough at these dimensions, whatever the strides and alignments.
     pub fn workspace_bound(&self, dims: &[u64]) -> Result<u64> {
-        let (facts, variants) = (self.facts(dims.into())?, &self.build.variants);
+        let facts = self.facts(dims.into())?;
+        let scratch = self.parts().map(|part| self.scratch_bound(part, &facts)).max();
+        Ok(self.with_temporaries(scratch.unwrap_or(0), &facts).0)
+    }
+
+    fn variants_of(&self, part: u32) -> impl Iterator<Item = (usize, &'a Variant)> + use<'a> {
+        self.build.variants.iter().enumerate().filter(move |(_, variant)| variant.part == part)
+    }
+
+    fn scratch_bound(&self, part: u32, facts: &Facts) -> u64 {
+        let dims = facts.problem.dims;
         let applies = |variant: &'a Variant| -> Option<bool> {
             let needs = variant.needs.iter().map(|need| &need.holds);
             let known: Vec<_> = needs.chain([&variant.when]).map(|it| facts.by_dims(it)).collect();
-            if known.contains(&Some(0)) || self.limit_for(variant, &facts).is_some() {
+            if known.contains(&Some(0)) || self.limit_for(variant, facts).is_some() {
                 return Some(false);
             }
             (!known.contains(&None)).then_some(true)
         };
-        let certain = variants.iter().filter(|variant| applies(variant) == Some(true));
+        let certain = self.variants_of(part).map(|it| it.1).filter(|it| applies(it) == Some(true));
         let fallback =
             certain.map(|it| (it.rule, facts.by_dims(&it.cost).unwrap_or(i64::MAX))).min();
         let (last_rule, highest_cost) = fallback.unwrap_or((u32::MAX, i64::MAX));
@@ -121,8 +180,8 @@ impl<'a> Chooser<'a> {
             let cost = facts.by_dims(&variant.cost).filter(|_| !is_tuned).unwrap_or(i64::MIN);
             applies(variant) != Some(false) && (variant.rule, cost) <= (last_rule, highest_cost)
         };
-        let possible = variants.iter().enumerate().filter(may_serve);
-        Ok(possible.map(|(_, variant)| facts.size(&variant.workspace)).max().unwrap_or(0))
+        let possible = self.variants_of(part).filter(may_serve);
+        possible.map(|(_, variant)| facts.size(&variant.workspace)).max().unwrap_or(0)
     }
 
     /// The index of the variant called `name`.
@@ -144,31 +203,31 @@ impl<'a> Chooser<'a> {
         Ok(facts)
     }
 
-    pub(crate) fn choose_for(&self, facts: &Facts) -> Result<usize> {
-        self.winner(facts).map(|(index, _)| index).ok_or_else(|| {
+    pub(crate) fn choose_for(&self, part: u32, facts: &Facts) -> Result<usize> {
+        self.winner(part, facts).map(|(index, _)| index).ok_or_else(|| {
             let reason = |variant: &'a Variant| {
                 let verdict = self.obstacle_for(variant, facts).map(Verdict::Blocked);
                 format!("`{}` {}", variant.name, verdict.unwrap_or(Verdict::NotMeant))
             };
-            let reasons = list(self.build.variants.iter().map(reason));
+            let reasons = list(self.variants_of(part).map(|it| reason(it.1)));
             let kernel = self.signature.name.clone();
             Error::NoVariant { kernel, dims: facts.describe_dims(), reasons }
         })
     }
 
-    fn winner(&self, facts: &Facts) -> Option<(usize, Verdict<'a>)> {
+    fn winner(&self, part: u32, facts: &Facts) -> Option<(usize, Verdict<'a>)> {
         let variants = &self.build.variants;
         let applies = |variant: &'a Variant| {
             facts.eval(&variant.when) != 0 && self.obstacle_for(variant, facts).is_none()
         };
-        let candidates = variants.iter().enumerate().filter(|(_, variant)| applies(variant));
+        let candidates = self.variants_of(part).filter(|(_, variant)| applies(variant));
         let (cheapest, first) =
             candidates.min_by_key(|(_, variant)| (variant.rule, facts.eval(&variant.cost)))?;
 
         let nearest = (self.tuned_near(facts.problem.dims))
             .filter(|(_, entry)| {
                 let variant = &variants[entry.variant as usize];
-                variant.rule == first.rule && applies(variant)
+                (variant.part, variant.rule) == (part, first.rule) && applies(variant)
             })
             .min_by(|a, b| a.0.total_cmp(&b.0));
         Some(match nearest {

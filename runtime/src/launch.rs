@@ -6,6 +6,7 @@ use crate::memo::Tape;
 use crate::{Args, Error, Kernel, Operand, Problem, Result, Stream, View, validate};
 use gemmc_bundle::{Arg, Step, Tensor, TensorMap};
 use smallvec::SmallVec;
+use std::ops::Range;
 
 impl Kernel {
     /// Checks `args`, chooses a variant and enqueues it.
@@ -63,16 +64,27 @@ impl Kernel {
         tape: &mut Tape,
     ) -> Result<()> {
         let (device, chooser) = (self.device(), self.chooser());
-        let index = tape.choice(|| forced.map_or_else(|| chooser.choose_for(facts), Ok))?;
-        let variant = self.variant(index)?;
-        let name = || variant.name.clone();
-        if let Some(obstacle) = forced.and_then(|_| chooser.obstacle_for(variant, facts)) {
-            return Err(Error::Unsuitable { variant: name(), reason: format!("it {obstacle}") });
+        let forced =
+            forced.map(|index| Ok::<_, Error>((index, self.variant(index)?))).transpose()?;
+        let (mut chosen, mut scratch) = (SmallVec::<[_; 32]>::new(), 0);
+        for part in chooser.busy_parts(facts) {
+            let forced = forced.filter(|(_, variant)| variant.part == part).map(|(index, _)| index);
+            let index =
+                tape.choice(|| forced.map_or_else(|| chooser.choose_for(part, facts), Ok))?;
+            let variant = self.variant(index)?;
+            if let Some(obstacle) = forced.and_then(|_| chooser.obstacle_for(variant, facts)) {
+                let reason = format!("it {obstacle}");
+                return Err(Error::Unsuitable { variant: variant.name.clone(), reason });
+            }
+            scratch = scratch.max(tape.size(facts, &variant.workspace));
+            chosen.push((variant, self.loaded.variants[index].get()));
         }
-        let needed = tape.size(facts, &variant.workspace);
-        bound.workspace = validate::workspace(device, bound, &variant.name, needed, workspace)?;
-        let modules = self.loaded.variants[index].get();
-        let modules = modules.ok_or_else(|| Error::NotLoaded { variant: name() })?;
+        let Some((last, _)) = chosen.last() else { return Ok(()) };
+        let (needed, temporaries) = chooser.with_temporaries(scratch, facts);
+        bound.workspace = validate::workspace(device, bound, &last.name, needed, workspace)?;
+        if let Some((variant, _)) = chosen.iter().find(|(_, modules)| modules.is_none()) {
+            return Err(Error::NotLoaded { variant: variant.name.clone() });
+        }
 
         let settled = self.constants_are_settled(facts.problem);
         self.note_uses(stream, facts, workspace, bound.workspace);
@@ -81,10 +93,21 @@ impl Kernel {
         let region = |arg: &Arg| match *arg {
             Arg::Buffer { tensor, buffer } => bound.region(tensor, buffer),
             Arg::Repacked { param, buffer } => bound.region(Tensor::Param(param), buffer),
-            _ => bound.workspace,
+            Arg::Temporary(part) => {
+                let Range { start, end } = temporaries[part as usize];
+                Region {
+                    offset: bound.workspace.offset + start,
+                    bytes: end - start,
+                    ..bound.workspace
+                }
+            }
+            _ => Region { bytes: scratch, ..bound.workspace },
         };
+        let steps = chosen
+            .iter()
+            .flat_map(|(it, modules)| it.steps.iter().zip(modules.iter().copied().flatten()));
         // SAFETY: every region has been checked against its view and the stream's device.
-        unsafe { enqueue(stream, &variant.steps, modules, facts, tape, &region, settled) }
+        unsafe { enqueue(stream, steps, facts, tape, &region, settled) }
     }
 
     fn constants_are_settled(&self, problem: Problem) -> bool {
@@ -110,17 +133,16 @@ impl Kernel {
 ///
 /// # Safety
 /// `region` gives live memory of the stream's device, of the size that each argument stands for.
-pub(crate) unsafe fn enqueue(
+pub(crate) unsafe fn enqueue<'s>(
     stream: &Stream,
-    steps: &[Step],
-    modules: &[Box<dyn Module>],
+    steps: impl Iterator<Item = (&'s Step, &'s Box<dyn Module>)>,
     facts: &Facts,
     tape: &mut Tape,
     region: &dyn Fn(&Arg) -> Region,
     settled: bool,
 ) -> Result<()> {
     let mut is_first = true;
-    for (step, module) in steps.iter().zip(modules) {
+    for (step, module) in steps {
         let blocks = tape.size(facts, &step.blocks) as u32;
         if blocks == 0 {
             continue;

@@ -101,9 +101,11 @@ impl Kernel {
             (self.device(), self.chooser(), &self.build().layouts[index]);
         let param = &self.signature().params[layout.param as usize];
         validate::count(&param.name, "dimensions", param.dims.len(), shape.len())?;
-        let mut dims = vec![1; self.signature().dims.len()];
+        let signature = self.signature();
+        let mut dims = vec![1; signature.dims.len() + signature.digits.len()];
         param.dims.iter().zip(shape).for_each(|(&dim, &size)| dims[dim as usize] = size);
-        let facts = chooser.facts(dims[..].into())?;
+        let facts = Facts { signature, problem: dims[..].into(), device: chooser.device };
+        validate::of_param(&facts, param)?;
         if let Operand::Repacked(repacked) = source {
             repacked.require_fit(layout, &facts)?;
         }
@@ -144,8 +146,7 @@ impl Kernel {
         unsafe {
             launch::enqueue(
                 &stream,
-                steps,
-                modules,
+                steps.iter().zip(modules),
                 &facts,
                 &mut Default::default(),
                 &region,

@@ -3,8 +3,9 @@
 use crate::args::Facts;
 use crate::backend::Region;
 use crate::{Device, Error, Operand, Problem, Result, View};
-use gemmc_bundle::{Build, PackedBuffer, Storage, Tensor};
+use gemmc_bundle::{Build, Check, Input, PackedBuffer, Param, Storage, Tensor};
 use smallvec::SmallVec;
+use std::cell::Cell;
 use std::fmt;
 
 pub(crate) fn count(name: &str, what: &'static str, expected: usize, found: usize) -> Result<()> {
@@ -23,7 +24,11 @@ fn shape_error(facts: &Facts, required: &str) -> Error {
 pub(crate) fn dims(facts: &Facts) -> Result<()> {
     let (signature, dims) = (facts.signature, facts.problem.dims);
     count(&signature.name, "dimensions", signature.dims.len(), dims.len())?;
-    if dims.iter().any(|&size| size >= 1 << 31) {
+    sizes(facts)
+}
+
+fn sizes(facts: &Facts) -> Result<()> {
+    if facts.problem.dims.iter().any(|&size| size >= 1 << 31) {
         return Err(shape_error(facts, "every dimension is below 2^31"));
     }
     Ok(())
@@ -31,6 +36,24 @@ pub(crate) fn dims(facts: &Facts) -> Result<()> {
 
 pub(crate) fn checks(facts: &Facts) -> Result<()> {
     let broken = facts.signature.checks.iter().find(|check| facts.eval(&check.holds) == 0);
+    broken.map_or(Ok(()), |check| Err(shape_error(facts, &check.text)))
+}
+
+/// Like [`dims`] and [`checks`], where only the shape of one parameter is known.
+pub(crate) fn of_param(facts: &Facts, param: &Param) -> Result<()> {
+    sizes(facts)?;
+    let is_known = |check: &&Check| {
+        let is_known = Cell::new(true);
+        check.holds.eval(&|input| {
+            is_known.set(
+                is_known.get() && matches!(input, Input::Dim(dim) if param.dims.contains(&dim)),
+            );
+            1
+        });
+        is_known.get()
+    };
+    let mut checks = facts.signature.checks.iter().filter(is_known);
+    let broken = checks.find(|check| facts.eval(&check.holds) == 0);
     broken.map_or(Ok(()), |check| Err(shape_error(facts, &check.text)))
 }
 
@@ -145,7 +168,7 @@ pub(crate) fn tensors(
     signature.written().try_for_each(|written| is_apart(facts, bound, written))
 }
 
-fn kind_error(param: &gemmc_bundle::Param, operand: &Operand) -> Error {
+fn kind_error(param: &Param, operand: &Operand) -> Error {
     let expected = match &param.storage {
         Storage::Dense(_) if param.dims.is_empty() => "a scalar".into(),
         Storage::Dense(elem) => format!("a dense tensor of {elem}"),

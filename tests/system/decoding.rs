@@ -129,7 +129,10 @@ fn require_scales(
             if chooser.obstacle(about, &inputs.dims[..]).unwrap().is_some() {
                 continue;
             }
-            let found = floats(Elem::F32, &run::launch(&subject.kernel, variant, &inputs).unwrap());
+            let found = floats(
+                Elem::F32,
+                &run::launch(&subject.kernel, variant, &inputs).unwrap()[0].bytes,
+            );
             for (bits, found) in (0..).zip(found) {
                 let expected = f64::from((scale(bits) * depth as f64) as f32);
                 // Some devices flush the subnormals of f32, and an infinite scale may meet a zero.

@@ -141,7 +141,7 @@ fn the_standard_formats_keep_the_first_release_s_layouts() {
         let (layout, format) = line.split_once(' ').unwrap();
         let kernel = program.instance(&format!("halves<{format}>")).unwrap();
         assert_eq!(
-            gemmc_codegen::repack::Repacking::of(&kernel, 1).unwrap().name(),
+            gemmc_codegen::repack::Repacking::of(kernel.product().unwrap(), 1).unwrap().name(),
             layout,
             "{format}"
         );

@@ -293,7 +293,7 @@ fn an_older_architectures_build_brings_its_own_geometry() {
             Ok(kernel) => {
                 let variant = kernel.chooser().choose(&inputs.dims[..]).unwrap();
                 let found = run::launch(&kernel, variant, &inputs).unwrap();
-                assert_eq!(floats(Elem::F32, &found), [256.0; 16]);
+                assert_eq!(floats(Elem::F32, &found[0].bytes), [256.0; 16]);
             }
             Err(error) => {
                 assert!(!device.info().archs.contains(&"sm_75".into()), "{error}");

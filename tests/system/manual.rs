@@ -36,7 +36,9 @@ fn console_sessions_go_as_shown() {
         let folder = Folder::with("");
         folder.copy("kernels.gemm", "kernels.gemm");
         folder.write("q3s.gemm", &declared);
-        std::os::unix::fs::symlink(root().join("tests"), folder.path("tests")).unwrap();
+        for name in ["tests", "examples"] {
+            std::os::unix::fs::symlink(root().join(name), folder.path(name)).unwrap();
+        }
         for step in format!("\n{session}").split("\n$ ").skip(1) {
             let (command, shown) = step.split_once('\n').unwrap_or((step, ""));
             let outcome = shell(&folder, command).succeeds();

@@ -13,6 +13,7 @@ mod formats;
 mod gptq;
 mod hopper;
 mod launches;
+mod layers;
 #[cfg(unix)]
 mod loss;
 #[cfg(target_os = "linux")]

@@ -174,11 +174,11 @@ impl Case {
         for dims in self.sizes(sizes) {
             let element = |mut position: u64| {
                 let mut indices = Vec::new();
-                for &dim in self.model.result_dims.iter().rev() {
+                for &dim in self.model.results[0].dims.iter().rev() {
                     indices.insert(0, (position % dims[dim]) as f64);
                     position /= dims[dim];
                 }
-                Element { indices, depth: dims[self.model.summed] as f64 }
+                Element { indices, depth: dims[self.model.product().unwrap().summed] as f64 }
             };
             for (who, found) in self.results(self.inputs(&dims)) {
                 for (element, found) in (0..found.len() as u64).map(element).zip(found) {

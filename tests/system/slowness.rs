@@ -88,7 +88,7 @@ fn a_family_is_called_absent_exactly_where_it_has_no_variant() {
     let source = kernel("x: f16[M, K], const w: q8_0[N, K]", "dot(quantize(x, i8, 32), w)");
     let kernel = Program::from_text(&source).unwrap().instance("k").unwrap();
     for arch in Arch::ALL {
-        let absent = absent_families(&kernel, arch, &|_| false).unwrap();
+        let absent = absent_families(kernel.product().unwrap(), arch, &|_| false).unwrap();
         let mut serving = 0;
         for family in 0..FAMILY_COUNT {
             let first = |_: &[&str]| vec![0];

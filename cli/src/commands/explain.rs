@@ -4,7 +4,7 @@ use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_bundle::Variant;
 use gemmc_codegen::repack::Repacking;
 use gemmc_codegen::slowness::{Reason, absent_families};
-use gemmc_codegen::{explain, signature};
+use gemmc_codegen::{explain, layer, signature};
 use gemmc_dsl::Program;
 use gemmc_dsl::model::{Format, Kernel, Storage};
 use gemmc_harness::bench::Suite;
@@ -146,6 +146,12 @@ fn choices_as_json(
     };
     let variants = &chooser.build.variants;
     if cases.is_empty() {
+        for part in explain::parts(kernel) {
+            console.print_json(&json!({
+                "kernel": kernel.name, "device": card.name, "arch": card.arch.name,
+                "part": part.name, "writes": part.writes, "work": part.work, "cut": part.cut,
+            }));
+        }
         for (family, Reason { why, help }) in absent(kernel, card, chooser)? {
             console.print_json(&json!({
                 "kernel": kernel.name, "device": card.name, "arch": card.arch.name,
@@ -186,9 +192,12 @@ fn choices(
         kernel.name, arch.name
     ));
     for (id, param) in kernel.params.iter().enumerate() {
-        if let Some(repacking) = Repacking::of(kernel, id) {
+        if let Some(repacking) = Repacking::of(&layer::reader(kernel, id), id) {
             console.print(format!("  {} is {}", param.name, explain::layout(&repacking)));
         }
+    }
+    for part in explain::parts(kernel) {
+        console.print(format!("  {part}"));
     }
     for (family, Reason { why, help }) in absent(kernel, card, chooser)? {
         let help = help.map_or(String::new(), |help| format!("; {help}"));
@@ -213,6 +222,7 @@ fn choices(
         let mut verdicts: Vec<_> =
             chooser.explain(&dims[..])?.into_iter().zip(&build.variants).collect();
         verdicts.sort_by_key(|&((verdict, cost), _)| (rank(verdict), cost));
+        verdicts.sort_by_key(|(_, variant)| variant.part);
         for ((verdict, cost), variant) in verdicts {
             let estimate = if rank(verdict) < 3 {
                 format!("{:.1} us", cost as f64 / 1e3)
@@ -236,9 +246,20 @@ fn choices(
 }
 
 /// The families that have no variant in the build, unless only `--variant` left them out.
-fn absent(kernel: &Kernel, card: &Card, chooser: &Chooser) -> Result<Vec<(&'static str, Reason)>> {
-    let is_built = |name: &str| chooser.build.variants.iter().any(|it| it.geometry.family == name);
-    absent_families(kernel, card.arch, &is_built).map_err(|error| Error::Input(error.to_string()))
+fn absent(kernel: &Kernel, card: &Card, chooser: &Chooser) -> Result<Vec<(String, Reason)>> {
+    let mut all = Vec::new();
+    for (part, product) in
+        kernel.parts.iter().enumerate().filter_map(|(at, it)| Some((at, it.product()?)))
+    {
+        let own = || chooser.build.variants.iter().filter(|it| it.part as usize == part);
+        let absent =
+            absent_families(product, card.arch, &|name| own().any(|it| it.geometry.family == name));
+        let absent = absent.map_err(|error| Error::Input(error.to_string()))?;
+        all.extend(
+            absent.into_iter().map(|(family, why)| (layer::prefix(kernel, part) + family, why)),
+        );
+    }
+    Ok(all)
 }
 
 fn rank(verdict: Verdict) -> u8 {

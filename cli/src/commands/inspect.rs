@@ -60,7 +60,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     for kernel in &bundle.kernels {
         let name = &kernel.signature.name;
         let model = session.kernels.iter().find(|model| model.name == *name);
-        let dots = model.map_or(1, |model| model.dots.len() as u32);
+
         for build in &kernel.builds {
             let title = format!("{name} on {}", build.arch);
             let names = build.variants.iter().map(|variant| variant.name.len() + 2);
@@ -69,6 +69,8 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
                 console.print(format!("{title:width$} {HEADINGS}"));
             }
             for variant in &build.variants {
+                let product = model.and_then(|model| model.parts[variant.part as usize].product());
+                let dots = product.map_or(1, |product| product.dots.len() as u32);
                 let figures = Figures::of(name, &build.arch, variant, dots);
                 args.print(&figures.map_err(Error::Input)?, width - 2, console);
             }

@@ -19,7 +19,7 @@ pub struct Args {
     /// A safetensors file with a tensor for each parameter, and w.BUFFER for a format's buffers
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
-    /// The safetensors file to write, in which the result is `out`
+    /// The safetensors file to write, with the results and `mut` parameters; an unnamed result is `out`
     #[arg(long, value_name = "FILE")]
     output: PathBuf,
     /// Take a parameter from a GGUF or safetensors file; may be repeated
@@ -64,10 +64,14 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
         false => from_source(args, &device, console)?,
     };
     kernel.load_variant(variant)?;
-    let result = run::launch(&kernel, variant, &inputs)?;
-    let shape = run::result_shape(kernel.signature(), &inputs.dims);
-    let signature = kernel.signature();
-    write_results(&args.output, &[("out", signature.results[0].elem, &shape, &result)])?;
+    for other in kernel.chooser().choose_all(&inputs.dims[..]).unwrap_or_default() {
+        if kernel.build().variants[other].part != kernel.build().variants[variant].part {
+            kernel.load_variant(other)?;
+        }
+    }
+    let (signature, written) = (kernel.signature(), run::launch(&kernel, variant, &inputs)?);
+    let tensors = written.iter().map(|it| (&*it.name, it.elem, &it.shape[..], &it.bytes[..]));
+    write_results(&args.output, &Vec::from_iter(tensors))?;
     if args.json {
         console.print_json(&serde_json::json!({
             "kernel": signature.name, "dims": Sizes::new(&signature.dims, &inputs.dims),
@@ -99,7 +103,8 @@ impl Args {
         let filter = self.how.filter();
         if filter.0.is_empty() {
             // Nothing is launched for an empty result, so no variant need claim it.
-            let is_empty = run::result_shape(chooser.signature, dims).contains(&0);
+            let is_empty =
+                run::written(chooser.signature, dims).iter().all(|it| it.1.shape.contains(&0));
             let runs = |variant| chooser.unsupported(variant).is_none();
             let any = chooser.build.variants.iter().position(runs).filter(|_| is_empty);
             return Ok(any.map_or_else(|| chooser.choose(dims), Ok)?);

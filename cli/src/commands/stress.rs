@@ -23,6 +23,9 @@ pub struct Args {
     /// Shrink one failure of each kind, and write it to this folder as a .gemm file
     #[arg(long, value_name = "DIR")]
     shrink: Option<PathBuf>,
+    /// Run only the programs that are whole layers
+    #[arg(long)]
+    layers: bool,
     /// Print the first program, and run nothing
     #[arg(long)]
     show: bool,
@@ -37,7 +40,12 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
         return Ok(());
     }
     let (devices, time_limit) = (args.devices.open()?, args.seconds.map(Duration::from_secs));
-    let options = Options { first_seed: args.seed, programs: args.programs as usize, time_limit };
+    let options = Options {
+        first_seed: args.seed,
+        programs: args.programs as usize,
+        time_limit,
+        only_layers: args.layers,
+    };
     let report = stress::stress(&devices, &options, console);
     args.print(&report, console);
     let mut kinds: BTreeMap<_, Vec<&Failure>> = BTreeMap::new();

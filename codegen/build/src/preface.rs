@@ -42,6 +42,7 @@ impl Names<'_> {
                 ("buffer", format!("repacked({})[{buffer}]", self.tensor(Tensor::Param(*param))))
             }
             Arg::Workspace => ("buffer", "the workspace".into()),
+            Arg::Temporary(part) => ("buffer", format!("what part {} writes", part + 1)),
             Arg::TensorMap(_) => ("buffer", "a tensor map".into()),
             Arg::Scalar(param) => ("arg", self.tensor(Tensor::Param(*param)).into()),
             Arg::U32(formula) | Arg::Wide(formula) => ("arg", self.formula(formula)),
@@ -68,7 +69,7 @@ impl Names<'_> {
 
     fn input(&self, input: Input) -> String {
         match input {
-            Input::Dim(dim) => self.0.dims[dim as usize].clone(),
+            Input::Dim(dim) => self.0.dim_name(dim).into(),
             Input::Stride { tensor, axis } => format!("stride({}, {axis})", self.tensor(tensor)),
             Input::Alignment { tensor, buffer } => {
                 format!("alignment({})", self.buffer(tensor, buffer))

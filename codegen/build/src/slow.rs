@@ -38,8 +38,11 @@ fn judge(kernel: &Kernel, groups: &[(&str, Vec<&Arch>)]) -> Vec<Slow> {
     let mut found: Vec<((&str, Reason), Vec<&str>)> = Vec::new();
     for (name, archs) in groups {
         // Building a kernel reports what keeps it from being planned.
-        for miss in guarded(|| missed(kernel, archs)).unwrap_or_default() {
+        for miss in
+            kernel.products().flat_map(|it| guarded(|| missed(it, archs)).unwrap_or_default())
+        {
             match found.iter_mut().find(|(known, _)| *known == miss) {
+                Some((_, names)) if names.contains(name) => {}
                 Some((_, names)) => names.push(name),
                 None => found.push((miss, vec![name])),
             }

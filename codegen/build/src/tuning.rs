@@ -53,8 +53,9 @@ impl Entry {
         self.code == source || cache::is_hex(&self.code, 16)
     }
 
-    fn key(&self) -> (&str, &str, &str, Vec<(&String, &u64)>) {
-        (&self.device, &self.arch, &self.kernel, self.dims.iter().rev().collect())
+    fn key(&self) -> (&str, &str, &str, Vec<(&String, &u64)>, &str) {
+        let part = gemmc_bundle::split_part(&self.variant).0;
+        (&self.device, &self.arch, &self.kernel, self.dims.iter().rev().collect(), part)
     }
 }
 
@@ -140,7 +141,7 @@ impl Tuning {
         &self.entries
     }
 
-    /// Adds entries, which replace those for the same device, kernel and sizes.
+    /// Adds entries, which replace those for the same device, kernel, sizes and part.
     pub fn merge(&mut self, entries: impl IntoIterator<Item = Entry>) {
         self.entries.extend(entries);
         self.entries.reverse();

@@ -7,7 +7,7 @@ use crate::lower::Step;
 use crate::lower::{launch::Launch, problem::Problem, source::Source};
 use crate::testing::{Bench, instances, invented, random_matrix};
 use gemmc_bundle::Arg;
-use gemmc_dsl::model::Kernel;
+use gemmc_dsl::model::Product;
 use gemmc_dsl::reference;
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Alu, Half, Space, Special, Value};
@@ -95,7 +95,7 @@ fn read(decoder: &mut Decoder, path: Path, points: &[Point; 4]) -> Option<[[Valu
 
 /// A block for each row and a thread for each `run` along K. It writes four words for each path
 /// and element.
-fn program(kernel: &Kernel, home: Home, run: u32) -> (Step, Vec<Path>) {
+fn program(kernel: &Product, home: Home, run: u32) -> (Step, Vec<Path>) {
     let problem = Problem::new(kernel, if home == Home::Declared { &SM_75 } else { &SM_80 });
     let mut source = problem.dots[0][1].clone();
     let [n, k] = [source.dims[0], source.dims[1]];
@@ -167,7 +167,7 @@ fn stage(launch: &Launch, matrix: &mut Matrix, row: &Point) {
     b.effect(gemmc_ir::Op::Barrier { global: false }, &[]);
 }
 
-fn check(kernel: &Kernel, home: Home, run: u32) -> Result<(), String> {
+fn check(kernel: &Product, home: Home, run: u32) -> Result<(), String> {
     let Source { analysis, buffers: homes, .. } = Source::of(kernel, &kernel.dots[0].operands[1]);
     let shape = [ROWS.into(), DEPTH.into()];
     let buffers = random_matrix(&analysis.format, shape, run.into());
@@ -221,7 +221,7 @@ fn largest(elem: Elem) -> f64 {
     elem.decode(elem.float_layout().unwrap().max_finite())
 }
 
-fn check_all(kernels: Vec<Kernel>, cases: &[(Home, u32)]) {
+fn check_all(kernels: Vec<Product>, cases: &[(Home, u32)]) {
     let mut failures = Vec::new();
     for kernel in kernels {
         for &(home, run) in cases {

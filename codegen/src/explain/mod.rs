@@ -2,15 +2,18 @@
 
 mod diagram;
 mod expression;
+mod parts;
 #[cfg(test)]
 mod tests;
+
+pub use parts::{PartSummary, parts};
 
 use crate::arch::SM_90A;
 use crate::decode::{Analysis, Code, Packing, Unpacking, instructions_per_weight};
 use crate::lower::problem::Problem;
 use crate::repack::Repacking;
 use gemmc_dsl::model::{
-    Dot, EpilogueLeaf, Expr, Format, Graph, Kernel, Node, Operand, Param, Precision, Storage, Type,
+    Dot, EpilogueLeaf, Expr, Format, Graph, Node, Operand, Param, Precision, Product, Storage, Type,
 };
 use gemmc_element::Elem;
 use gemmc_ir::Half;
@@ -170,26 +173,27 @@ fn scattered_codes(analysis: &Analysis) -> Option<&str> {
 }
 
 /// A kernel whose repacked weights cannot be sorted.
-fn non_const(format: &Arc<Format>) -> Kernel {
+fn non_const(format: &Arc<Format>) -> Product {
     let mut kernel = product(format, true, Precision::Half(Elem::F16));
     kernel.params[1].is_const = false;
     kernel
 }
 
 /// The plainest kernel that reads `format`.
-fn product(format: &Arc<Format>, repacked: bool, precision: Precision) -> Kernel {
+fn product(format: &Arc<Format>, repacked: bool, precision: Precision) -> Product {
     let param = |storage, dims: [usize; 2]| Param {
         name: String::new(),
         storage,
         dims: dims.into(),
         is_const: true,
+        is_mut: false,
     };
     let operands = [0, 1].map(|param| Operand { param, ids: None, conversion: None });
     let root = Node { expr: Expr::Leaf(EpilogueLeaf::Dot(0)), ty: Type::Float };
     let activation = if precision == Precision::Codes { Elem::Int(8) } else { Elem::F16 };
-    Kernel {
+    Product {
         name: String::new(),
-        doc: String::new(),
+        shared: Vec::new(),
         dims: ["M", "K", "N"].map(String::from).into(),
         params: vec![
             param(Storage::Dense(activation), [0, 1]),

@@ -2,6 +2,7 @@
 
 pub mod coopmat2;
 pub mod gemv;
+pub mod general;
 pub mod mma_gemv;
 pub mod multistage;
 pub mod prepacked;

@@ -3,13 +3,13 @@
 use super::source::Source;
 use crate::Arch;
 use gemmc_bundle::{Check, Formula, Geometry, Input};
-use gemmc_dsl::model::{DimId, Kernel, Precision, Storage};
+use gemmc_dsl::model::{DimId, Precision, Product, Storage};
 use gemmc_element::Elem;
 use gemmc_ir::Half;
 
 #[derive(Clone)]
 pub struct Problem<'k> {
-    pub kernel: &'k Kernel,
+    pub kernel: &'k Product,
     pub arch: &'k Arch,
     /// The result's dimensions, outermost first, by the part that they play.
     pub rows: Vec<DimId>,
@@ -55,7 +55,7 @@ impl<'k> Problem<'k> {
     }
 
     /// A dimension that picks a whole matrix, by stacking or through `ids`, counts as a batch.
-    pub fn new(kernel: &'k Kernel, arch: &'k Arch) -> Problem<'k> {
+    pub fn new(kernel: &'k Product, arch: &'k Arch) -> Problem<'k> {
         let operands = |side: usize| kernel.dots.iter().map(move |dot| &dot.operands[side]);
         let has = |side, id| operands(side).any(|o| kernel.operand_dims(o).contains(&id));
         let picks_matrix = |id: DimId| {

@@ -73,6 +73,7 @@ impl Scratch {
             steps: self.steps(main),
             geometry,
             numerics: Numerics::default(),
+            part: 0,
         }
     }
 

@@ -6,7 +6,7 @@ use crate::decode::{Analysis, Lines};
 use crate::index::gcd;
 use crate::repack::Repacking;
 use gemmc_bundle::{Arg, Check, Formula, Input, Tensor};
-use gemmc_dsl::model::{Conversion, DimId, Format, Kernel, Operand, ParamId, Size, Storage};
+use gemmc_dsl::model::{Conversion, DimId, Format, Operand, ParamId, Product, Size, Storage};
 use gemmc_element::Elem;
 use std::sync::Arc;
 
@@ -72,17 +72,19 @@ pub fn known_multiple(size: &Size) -> u64 {
 }
 
 impl Source {
-    pub fn of(kernel: &Kernel, operand: &Operand) -> Source {
+    pub fn of(kernel: &Product, operand: &Operand) -> Source {
         let (ids, conversion) = (operand.ids, operand.conversion);
-        let source = match Repacking::of(kernel, operand.param) {
-            Some(repacking) => repacking.source(kernel, operand.param),
-            None => Source::param(kernel, operand.param),
-        };
-        Source { ids, conversion, ..source }
+        Source { ids, conversion, ..Source::stored(kernel, operand.param) }
+    }
+
+    /// A tensor parameter, as a launch is given it.
+    pub fn stored(kernel: &Product, id: ParamId) -> Source {
+        Repacking::of(kernel, id)
+            .map_or_else(|| Source::param(kernel, id), |it| it.source(kernel, id))
     }
 
     /// A tensor parameter, as declared.
-    pub fn param(kernel: &Kernel, id: ParamId) -> Source {
+    pub fn param(kernel: &Product, id: ParamId) -> Source {
         let (param, tensor) = (&kernel.params[id], Tensor::Param(id as u32));
         let source = match &param.storage {
             Storage::Dense(elem) => Source::dense(&param.name, tensor, *elem, &param.dims),
@@ -94,7 +96,7 @@ impl Source {
         Source { is_const: param.is_const, ..source }
     }
 
-    pub fn result(kernel: &Kernel) -> Source {
+    pub fn result(kernel: &Product) -> Source {
         Source::dense("the result", Tensor::Result(0), kernel.result_elem, &kernel.result_dims)
     }
 

@@ -44,7 +44,7 @@ impl Gather {
     /// Points the problem at gathered activations, if its weights are sorted.
     pub fn prepare(problem: &mut Problem) -> Option<Gather> {
         let (kernel, mut scratch) = (problem.kernel, Scratch::new(problem));
-        let x = problem.dots[0].iter().find(|source| source.dense_elem().is_some())?.clone();
+        let x = problem.dots.first()?.iter().find(|source| source.dense_elem().is_some())?.clone();
         let rows: Vec<DimId> = x.dims.iter().copied().filter(|&id| id != kernel.summed).collect();
         let (mut terms, mut dots) = (Vec::new(), problem.dots.clone());
         for (dot, sources) in kernel.dots.iter().zip(&mut dots) {

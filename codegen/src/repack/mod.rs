@@ -20,7 +20,7 @@ use crate::lower::problem::Problem;
 use crate::lower::source::{Source, size_formula};
 pub(crate) use gather::Gather;
 use gemmc_bundle::{Arg, Check, Conversion, Formula, Layout, PackedBuffer, Sorting};
-use gemmc_dsl::model::{Format, Kernel, ParamId, Precision, Storage};
+use gemmc_dsl::model::{Format, ParamId, Precision, Product, Storage};
 use record::Record;
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ pub struct Repacking {
 
 impl Repacking {
     /// `None` for a parameter that is not `repacked`.
-    pub fn of(kernel: &Kernel, param: ParamId) -> Option<Repacking> {
+    pub fn of(kernel: &Product, param: ParamId) -> Option<Repacking> {
         let Storage::Packed { format, repacked: true } = &kernel.params[param].storage else {
             return None;
         };
@@ -67,7 +67,9 @@ impl Repacking {
             kernel.dots.iter().filter(|dot| dot.operands.iter().any(|o| o.param == param));
         let has_bytes = analysis.byte_codes().is_some()
             || matches!(analysis.code, Code::Float(elem) if elem.bits() == 8);
-        let takes_bytes = has_bytes && dots.all(|dot| dot.precision == Precision::Codes);
+        let takes_bytes = has_bytes
+            && !kernel.shared.contains(&param)
+            && dots.all(|dot| dot.precision == Precision::Codes);
         Some(Repacking::new(
             &analysis,
             if takes_bytes { Class::Bytes } else { Class::Halves },
@@ -92,7 +94,7 @@ impl Repacking {
     }
 
     /// The parameter, as the variants read it.
-    pub fn source(&self, kernel: &Kernel, id: ParamId) -> Source {
+    pub fn source(&self, kernel: &Product, id: ParamId) -> Source {
         let param = &kernel.params[id];
         let home = |buffer| (Arg::Repacked { param: id as u32, buffer }, Formula::Const(0));
         let source = Source::packed(&param.name, &self.format, &param.dims, home);
@@ -104,35 +106,31 @@ impl Repacking {
     }
 
     /// What the conversion on the device asks of the dimensions.
-    pub fn checks(&self, kernel: &Kernel, id: ParamId) -> Vec<Check> {
+    pub fn checks(&self, kernel: &Product, id: ParamId) -> Vec<Check> {
         device::checks(&self.conversion, &Source::param(kernel, id))
     }
 }
 
-/// The layout of each `repacked` parameter.
-pub fn layouts(problem: &Problem) -> Vec<Layout> {
-    let layout = |id: ParamId| {
-        let repacking = Repacking::of(problem.kernel, id)?;
-        let sources = [Source::param(problem.kernel, id), repacking.source(problem.kernel, id)];
-        let buffers =
-            repacking.format.buffers.iter().enumerate().map(|(index, buffer)| PackedBuffer {
-                name: buffer.name.clone(),
-                bytes: sources[1].buffer_bytes(index),
-                align: buffer.align,
-            });
-        let [pack, unpack] = device::steps(problem, &repacking.conversion, &sources)
-            .map(|steps| steps.into_iter().map(|step| step.map(crate::lower::stored)).collect());
-        Some(Layout {
-            param: id as u32,
-            name: repacking.name(),
-            version: VERSION,
-            buffers: buffers.collect(),
-            pack,
-            unpack,
-            conversion: repacking.conversion,
-        })
-    };
-    (0..problem.kernel.params.len()).filter_map(layout).collect()
+/// The layout of a parameter, if it is `repacked`.
+pub fn layout(problem: &Problem, id: ParamId) -> Option<Layout> {
+    let repacking = Repacking::of(problem.kernel, id)?;
+    let sources = [Source::param(problem.kernel, id), repacking.source(problem.kernel, id)];
+    let buffers = repacking.format.buffers.iter().enumerate().map(|(index, buffer)| PackedBuffer {
+        name: buffer.name.clone(),
+        bytes: sources[1].buffer_bytes(index),
+        align: buffer.align,
+    });
+    let [pack, unpack] = device::steps(problem, &repacking.conversion, &sources)
+        .map(|steps| steps.into_iter().map(|step| step.map(crate::lower::stored)).collect());
+    Some(Layout {
+        param: id as u32,
+        name: repacking.name(),
+        version: VERSION,
+        buffers: buffers.collect(),
+        pack,
+        unpack,
+        conversion: repacking.conversion,
+    })
 }
 
 /// A size as a [`Conversion`] states it.

@@ -9,7 +9,7 @@ use crate::lower::problem::{Problem, dim};
 use crate::lower::source::Source;
 use gemmc_bundle::{Arg, Formula, SORTING_HEADER_BYTES, Sorting};
 use gemmc_dsl::model::{
-    AXIS_K, Buffer, DimId, Expr, Format, FormatLeaf, Graph, Kernel, NodeId, Size, Storage,
+    AXIS_K, Buffer, DimId, Expr, Format, FormatLeaf, Graph, NodeId, Product, Size, Storage,
 };
 use gemmc_ir::{Access, Alu, Op, Space, Special, Value};
 use std::sync::Arc;
@@ -18,13 +18,14 @@ const THREADS: u32 = 128;
 
 /// Whether a kernel can gather its activations into the sorted order: one dense tensor multiplies
 /// plain `const` matrices of one shape, and the result has just their dimensions.
-pub(super) fn suits(kernel: &Kernel) -> bool {
+pub(super) fn suits(kernel: &Product) -> bool {
     let operands = || kernel.dots.iter().flat_map(|dot| &dot.operands);
     let params = || operands().map(|operand| &kernel.params[operand.param]);
     let (dense, packed): (Vec<_>, Vec<_>) =
         params().partition(|it| matches!(it.storage, Storage::Dense(_)));
     let (Some(x), Some(w)) = (dense.first(), packed.first()) else { return false };
     dense.len() == packed.len()
+        && kernel.shared.is_empty()
         && dense.iter().all(|it| it == x)
         && packed.iter().all(|it| it.is_const && it.dims == w.dims && it.storage == w.storage)
         && operands().all(|operand| operand.ids.is_none() && operand.conversion.is_none())

@@ -1,12 +1,12 @@
-use super::{Repacking, layouts};
+use super::{Repacking, layout};
 use crate::arch::{SM_80, SM_90A, VULKAN};
 use crate::decode::Lines;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
-use crate::testing::{Bench, instances, invented, random_matrix};
+use crate::testing::{Bench, instances, invented, kernels, random_matrix};
 use crate::{Arch, plan_named};
 use gemmc_bundle::{Arg, RepackError, RepackedBytes, Tensor};
-use gemmc_dsl::model::{Format, Kernel};
+use gemmc_dsl::model::{Format, Product};
 use gemmc_dsl::reference::Decoder;
 use gemmc_element::Elem;
 
@@ -17,9 +17,9 @@ fn values(format: &Format, [n, k]: [u64; 2], buffers: &[Vec<u8>]) -> Vec<u64> {
 }
 
 /// The device and the host agree, the values stay, and unpacking gives the bytes back.
-fn check_conversions(kernel: &Kernel, arch: &Arch, shape: [u64; 2]) {
+fn check_conversions(kernel: &Product, arch: &Arch, shape: [u64; 2]) {
     let (name, declared) = (&kernel.name, Source::param(kernel, 1).analysis.format.clone());
-    let layout = layouts(&Problem::new(kernel, arch)).remove(0);
+    let layout = layout(&Problem::new(kernel, arch), 1).unwrap();
     let mut buffers = random_matrix(&declared, shape, 1);
     for (bytes, buffer) in buffers.iter_mut().zip(&declared.buffers) {
         let spare = buffer.bits.eval(shape[0], shape[1]).wrapping_neg() % 8;
@@ -82,7 +82,7 @@ fn a_layout_is_lines_of_aligned_records_and_at_most_3_percent_larger() {
 #[test]
 fn cached_bytes_carry_their_layout_and_are_checked() {
     let kernels = instances("repacked_half");
-    let [first, second] = [0, 1].map(|i| layouts(&Problem::new(&kernels[i], &SM_80)).remove(0));
+    let [first, second] = [0, 1].map(|i| layout(&Problem::new(&kernels[i], &SM_80), 1).unwrap());
     let declared = random_matrix(&Source::param(&kernels[0], 1).analysis.format, [6, 128], 0);
     let repacked = first.pack_bytes(&[2, 3, 128], &[&declared[0]]).unwrap();
     let bytes = repacked.to_bytes();
@@ -96,8 +96,9 @@ fn cached_bytes_carry_their_layout_and_are_checked() {
 #[test]
 fn sorted_weights_are_right_whether_or_not_their_groups_fill_runs() {
     let kernel =
-        instances("repacked_half").into_iter().find(|it| it.name.ends_with("<gptq>")).unwrap();
-    let (format, [n, k]) = (Source::param(&kernel, 1).analysis.format.clone(), [19, 300]);
+        kernels("repacked_half").into_iter().find(|it| it.name.ends_with("<gptq>")).unwrap();
+    let (format, [n, k]) =
+        (Source::param(kernel.product().unwrap(), 1).analysis.format.clone(), [19, 300]);
     let build =
         plan_named(&kernel, &SM_90A, &Default::default(), &|name| name == "tiled.general").unwrap();
     let (layout, variant) = (&build.layouts[0], &build.variants[0]);

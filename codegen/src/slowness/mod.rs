@@ -3,13 +3,12 @@
 pub(crate) mod objections;
 
 use crate::lower::problem::Problem;
-use crate::plan::{FAMILIES, Space, plan_picked};
+use crate::plan::{FAMILIES, Space, candidates};
 use crate::repack::Gather;
 use crate::tile::mma::block::method::BlockFeed;
 use crate::{Arch, Error, Options};
-use gemmc_dsl::model::{Kernel, Precision, Unit};
+use gemmc_dsl::model::{Precision, Product, Unit};
 use gemmc_element::Elem;
-use std::cell::Cell;
 use std::ops::Range;
 
 /// What a family is for.
@@ -56,7 +55,7 @@ impl Reason {
 /// The families that offer `kernel` none of their own variants on `arch`, by name. Those that the
 /// caller knows to be present are not asked.
 pub fn absent_families(
-    kernel: &Kernel,
+    kernel: &Product,
     arch: &Arch,
     is_present: &dyn Fn(&str) -> bool,
 ) -> Result<Vec<(&'static str, Reason)>, Error> {
@@ -70,7 +69,7 @@ pub fn absent_families(
     Ok(absent)
 }
 
-fn absence(kernel: &Kernel, arch: &Arch, number: usize) -> Result<Option<Reason>, Error> {
+fn absence(kernel: &Product, arch: &Arch, number: usize) -> Result<Option<Reason>, Error> {
     let family = FAMILIES[number];
     if let Some(hardware) = family.profile().lacking(arch) {
         return Ok(Some(Reason::new(format!("it needs {hardware}, which {} lacks", arch.name))));
@@ -88,25 +87,20 @@ fn absence(kernel: &Kernel, arch: &Arch, number: usize) -> Result<Option<Reason>
     }))
 }
 
-fn problem<'k>(kernel: &'k Kernel, arch: &'k Arch) -> Problem<'k> {
+fn problem<'k>(kernel: &'k Product, arch: &'k Arch) -> Problem<'k> {
     let mut problem = Problem::new(kernel, arch);
     Gather::prepare(&mut problem);
     problem
 }
 
 /// How many variants the schedule and these families give. None is lowered.
-fn offered(kernel: &Kernel, arch: &Arch, families: Range<usize>) -> Result<usize, Error> {
-    let count = Cell::new(0);
-    let pick = |names: &[&str]| {
-        count.set(names.len());
-        Vec::new()
-    };
-    plan_picked(kernel, arch, &Options::default(), families, &pick).map(|_| count.get())
+fn offered(kernel: &Product, arch: &Arch, families: Range<usize>) -> Result<usize, Error> {
+    Ok(candidates(&problem(kernel, arch), &Options::default(), families)?.len())
 }
 
 /// What `kernel` gets on none of `archs`, such as `tensor core`, and why. It is nothing if the
 /// schedule allows slowness, or chooses a unit for every launch.
-pub fn missed(kernel: &Kernel, archs: &[&Arch]) -> Result<Vec<(&'static str, Reason)>, Error> {
+pub fn missed(kernel: &Product, archs: &[&Arch]) -> Result<Vec<(&'static str, Reason)>, Error> {
     let is_chosen = kernel.schedule.rules.iter().any(|rule| {
         let names_units = rule.variants.iter().all(|knobs| knobs.unit.is_some());
         rule.on.is_none() && rule.when.is_none() && names_units
@@ -132,7 +126,7 @@ pub fn missed(kernel: &Kernel, archs: &[&Arch]) -> Result<Vec<(&'static str, Rea
 }
 
 /// Whether a family for such rows that is built on a tensor core serves on any of `archs`.
-fn on_tensor_cores(kernel: &Kernel, archs: &[&Arch], rows: Rows) -> Result<bool, Error> {
+fn on_tensor_cores(kernel: &Product, archs: &[&Arch], rows: Rows) -> Result<bool, Error> {
     for (number, family) in FAMILIES.iter().enumerate() {
         let profile = family.profile();
         for arch in archs.iter().filter(|_| profile.rows == rows && profile.hardware.is_some()) {
@@ -144,7 +138,7 @@ fn on_tensor_cores(kernel: &Kernel, archs: &[&Arch], rows: Rows) -> Result<bool,
     Ok(false)
 }
 
-fn without_tensor_core(kernel: &Kernel, archs: &[&Arch]) -> Result<Option<Reason>, Error> {
+fn without_tensor_core(kernel: &Product, archs: &[&Arch]) -> Result<Option<Reason>, Error> {
     let mut reason = None;
     // An atom of `f32` takes every kernel, and is little faster than `fma`.
     for arch in archs.iter().filter(|arch| arch.atoms.iter().all(|it| it.elem != Elem::F32)) {
@@ -172,7 +166,7 @@ fn without_tensor_core(kernel: &Kernel, archs: &[&Arch]) -> Result<Option<Reason
 }
 
 /// Why the first family for such rows that any of `archs` could run serves on none of them.
-fn without_fastest(kernel: &Kernel, archs: &[&Arch], rows: Rows) -> Result<Option<Reason>, Error> {
+fn without_fastest(kernel: &Product, archs: &[&Arch], rows: Rows) -> Result<Option<Reason>, Error> {
     let matters = |arch: &Arch| {
         let problem = Problem::new(kernel, arch);
         match rows {

@@ -7,6 +7,7 @@ pub mod atom;
 pub mod banks;
 pub mod epilogue;
 pub mod feed;
+pub mod graph;
 pub mod layout;
 pub mod mma;
 pub mod operand;

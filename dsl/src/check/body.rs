@@ -5,7 +5,7 @@ use super::builder::{Builder, Numbers};
 use super::{Items, names};
 use crate::diagnostic::{Result, error, over_limit};
 use crate::limits;
-use crate::model::{self, Binary, Leaf, NodeId, Span, Table, Type, Unary};
+use crate::model::{self, Binary, Leaf, NodeId, Reduction, Span, Table, Type, Unary};
 use crate::syntax::ast::{Body, Expr, ExprKind, Function, Item, Kind, Let, Name};
 use gemmc_element::Elem;
 use std::convert::Infallible;
@@ -18,10 +18,12 @@ pub enum Builtin {
     Binary(Binary),
     Dot,
     Quantize,
+    Reduce(Reduction),
+    Index,
 }
 
-/// Each built-in function, and how many arguments it takes.
-pub const BUILTINS: [(&str, Builtin, usize); 13] = [
+/// Each built-in function, and how many arguments it takes. `dot` may take one more.
+pub const BUILTINS: &[(&str, Builtin, usize)] = &[
     ("abs", Builtin::Unary(Unary::Abs), 1),
     ("popcount", Builtin::Unary(Unary::Popcount), 1),
     ("exp", Builtin::Unary(Unary::Exp), 1),
@@ -29,12 +31,19 @@ pub const BUILTINS: [(&str, Builtin, usize); 13] = [
     ("tanh", Builtin::Unary(Unary::Tanh), 1),
     ("erf", Builtin::Unary(Unary::Erf), 1),
     ("sqrt", Builtin::Unary(Unary::Sqrt), 1),
+    ("sin", Builtin::Unary(Unary::Sin), 1),
+    ("cos", Builtin::Unary(Unary::Cos), 1),
     ("min", Builtin::Binary(Binary::Min), 2),
     ("max", Builtin::Binary(Binary::Max), 2),
     ("wrapping_add", Builtin::Binary(Binary::WrappingAdd), 2),
     ("wrapping_mul", Builtin::Binary(Binary::WrappingMul), 2),
     ("dot", Builtin::Dot, 2),
     ("quantize", Builtin::Quantize, 3),
+    ("sum", Builtin::Reduce(Reduction::Sum), 2),
+    ("mean", Builtin::Reduce(Reduction::Mean), 2),
+    ("amax", Builtin::Reduce(Reduction::Max), 2),
+    ("argmax", Builtin::Reduce(Reduction::ArgMax), 2),
+    ("index", Builtin::Index, 1),
 ];
 
 #[derive(Clone)]
@@ -75,19 +84,43 @@ pub trait Scope: Sized {
         Ok(place)
     }
 
-    /// `place as elem`, where that is not arithmetic.
-    fn cast(_: &Self::Place, _: Elem, _: Span) -> Result<Option<Self::Place>> {
+    /// `base[index]` or `base[axis = index]`.
+    fn subscript(
+        body: &mut Checker<Self>,
+        (base, span): Spanned<Self::Place>,
+        axis: Option<&Name>,
+        index: &Expr,
+    ) -> Result<Value<Self::Place>> {
+        let Value::Place(place) = base else {
+            return Err(error(span, "this is a single value, which takes no index"));
+        };
+        let index = (body.value(index)?, index.span);
+        Self::index(body, place, axis, index).map(Value::Place)
+    }
+
+    /// The number that a name gives where it is used.
+    fn named(_: &mut Checker<Self>, id: NodeId, _: Span) -> Result<NodeId> {
+        Ok(id)
+    }
+
+    /// `value as elem`, where that is not arithmetic.
+    fn cast(
+        _: &mut Checker<Self>,
+        _value: &Spanned<Self::Place>,
+        _: Elem,
+        _: Span,
+    ) -> Result<Option<Self::Place>> {
         Ok(None)
     }
 
-    /// `dot` or `quantize`.
-    fn product(
+    /// A call of a function of whole tensors, such as `dot`.
+    fn call(
         _: &mut Checker<Self>,
-        _: Builtin,
-        _arguments: &[Spanned<Self::Place>],
+        (name, _): (&Name, Builtin),
+        _arguments: &[Expr],
         span: Span,
     ) -> Result<Value<Self::Place>> {
-        Err(error(span, "only a kernel can use `dot` and `quantize`"))
+        Err(error(span, format!("only a kernel can use `{}`", name.text)))
     }
 }
 
@@ -153,7 +186,7 @@ impl<'a, S: Scope> Checker<'a, S> {
         Ok((self.graph.require_bool(id, expr.span)?, expr.span))
     }
 
-    fn value(&mut self, expr: &Expr) -> Result<Value<S::Place>> {
+    pub fn value(&mut self, expr: &Expr) -> Result<Value<S::Place>> {
         self.steps += 1;
         if self.steps > limits::INLINING_STEPS {
             return Err(over_limit(
@@ -171,7 +204,10 @@ impl<'a, S: Scope> Checker<'a, S> {
         }
         self.depth += 1;
         let value = match &expr.kind {
-            ExprKind::Name(name) => self.name(name, expr.span),
+            ExprKind::Name(name) => self.name(name, expr.span).and_then(|value| match value {
+                Value::Node(id) => S::named(self, id, expr.span).map(Value::Node),
+                other => Ok(other),
+            }),
             ExprKind::Cast(operand, ty) => self.cast(operand, ty, expr.span),
             ExprKind::Call(name, arguments) => self.call(name, arguments, expr.span),
             ExprKind::Index(operands, axis) => self.index(operands, axis.as_ref()),
@@ -225,7 +261,7 @@ impl<'a, S: Scope> Checker<'a, S> {
         self.locals.iter().rev().find(|(known, _)| known == name).map(|(_, value)| value)
     }
 
-    fn name(&mut self, name: &str, span: Span) -> Result<Value<S::Place>> {
+    pub fn name(&mut self, name: &str, span: Span) -> Result<Value<S::Place>> {
         if let Some(value) = self.local(name) {
             return Ok(value.clone());
         }
@@ -263,13 +299,11 @@ impl<'a, S: Scope> Checker<'a, S> {
     }
 
     fn cast(&mut self, operand: &Expr, ty: &Name, span: Span) -> Result<Value<S::Place>> {
-        let (value, elem) = (self.value(operand)?, self.elem(ty)?);
-        if let Value::Place(place) = &value
-            && let Some(place) = S::cast(place, elem, span)?
-        {
+        let (value, elem) = ((self.value(operand)?, operand.span), self.elem(ty)?);
+        if let Some(place) = S::cast(self, &value, elem, span)? {
             return Ok(Value::Place(place));
         }
-        let mut id = self.read((value, operand.span))?;
+        let mut id = self.read(value)?;
         if self.graph.node(id).ty == Type::Bool {
             let arms = [(self.graph.int(1, span)?, span), (self.graph.int(0, span)?, span)];
             id = self.graph.select(id, arms, span)?;
@@ -286,29 +320,22 @@ impl<'a, S: Scope> Checker<'a, S> {
                 self.graph.unary(Unary::FromBits(elem), (id, operand.span), span)
             }
             _ => Err(error(span, format!("cannot convert this to `{elem}`"))
-                .help("arithmetic is in `f32`; only an operand of `dot` is rounded by a cast")),
+                .help("arithmetic is in `f32`; only a kernel rounds by a cast")),
         }
         .map(Value::Node)
     }
 
     fn index(&mut self, [base, index]: &[Expr; 2], axis: Option<&Name>) -> Result<Value<S::Place>> {
-        let Value::Place(place) = self.value(base)? else {
-            return Err(error(base.span, "this is a single value, which takes no index"));
-        };
-        let index = (self.value(index)?, index.span);
-        S::index(self, place, axis, index).map(Value::Place)
+        let base = (self.value(base)?, base.span);
+        S::subscript(self, base, axis, index)
     }
 
     fn call(&mut self, name: &Name, arguments: &[Expr], span: Span) -> Result<Value<S::Place>> {
         let callee = names::callee(self.items, name, arguments.len(), span)?;
-        let mut values = Vec::new();
-        for argument in arguments {
-            values.push((self.value(argument)?, argument.span));
-        }
-        let mut operand =
-            |index: usize| self.read(values[index].clone()).map(|id| (id, values[index].1));
+        let mut operand = |index: usize| self.operand(&arguments[index]);
         match callee {
             names::Callee::Declared(declared, function) => {
+                let values = self.values(arguments)?;
                 self.inline(declared, function, values, span)
             }
             names::Callee::Builtin(Builtin::Unary(op)) => {
@@ -319,8 +346,12 @@ impl<'a, S: Scope> Checker<'a, S> {
                 let operands = [operand(0)?, operand(1)?];
                 self.graph.binary(op, operands, span).map(Value::Node)
             }
-            names::Callee::Builtin(product) => S::product(self, product, &values, span),
+            names::Callee::Builtin(builtin) => S::call(self, (name, builtin), arguments, span),
         }
+    }
+
+    pub fn values(&mut self, exprs: &[Expr]) -> Result<Vec<Spanned<S::Place>>> {
+        exprs.iter().map(|expr| Ok((self.value(expr)?, expr.span))).collect()
     }
 
     fn inline(

@@ -14,8 +14,10 @@ pub const ANY_INT: Type = Type::Int { min: i64::MIN, max: i64::MAX };
 pub enum Numbers {
     /// 32-bit integers and floats, in a format.
     Mixed,
-    /// Only floats, in an epilogue.
+    /// Only floats, in a kernel.
     Floats,
+    /// Integers of 32 bits and floats, in a kernel's brackets.
+    Coordinates,
     /// Only integers, of 64 bits, in sizes and conditions.
     Integers,
 }
@@ -54,6 +56,15 @@ impl<L: Leaf + Eq + Hash> Builder<L> {
 
     pub fn node(&self, id: NodeId) -> &Node<L> {
         &self.nodes[id]
+    }
+
+    pub fn nodes(&self) -> &[Node<L>] {
+        &self.nodes
+    }
+
+    /// Where a node is first written.
+    pub fn span(&self, id: NodeId) -> Span {
+        self.spans[id]
     }
 
     /// The graph of `root`, and where each of its nodes is written.
@@ -114,6 +125,10 @@ impl<L: Leaf + Eq + Hash> Builder<L> {
             Type::Bool => mismatch.help("choose numbers with `if .. { 1 } else { 0 }`"),
             _ if wanted == describe(Type::Bool) => mismatch.help("compare it, as in `x != 0`"),
             _ if self.numbers == Numbers::Floats => mismatch.help("a kernel's body runs in `f32`"),
+            _ if self.numbers == Numbers::Coordinates => mismatch.help(
+                "an index is made of whole numbers, `index(..)`, sizes and tensors of integers; \
+                 divide inside the brackets, where that is exact",
+            ),
             _ => mismatch,
         }
     }
@@ -160,6 +175,9 @@ impl<L: Leaf + Eq + Hash> Builder<L> {
     }
 
     pub fn unary(&mut self, op: Unary, (a, at): (NodeId, Span), span: Span) -> Result<NodeId> {
+        if matches!(op, Unary::FromBits(_)) && self.numbers == Numbers::Coordinates {
+            return Err(error(span, "only a format's value can use `from_bits`"));
+        }
         let a = match op {
             Unary::Neg | Unary::Abs => self.require_number(a, at)?,
             Unary::Not if self.nodes[a].ty == Type::Bool => a,

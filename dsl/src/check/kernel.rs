@@ -1,31 +1,34 @@
 //! A kernel's instances and their signatures.
 
 use super::arguments::{self, Arg, Args};
-use super::{Items, dot, names, require_distinct, schedule};
+use super::{Items, digits, names, require_distinct, schedule, tensor};
+use crate::cut;
 use crate::diagnostic::{Result, error, listed, over_limit};
 use crate::limits;
-use crate::model::{DimId, Kernel, Param, Storage};
+use crate::model::{DimId, DimSize, Dims, Kernel, Output, Param, Storage};
 use crate::syntax::ast::{self, Body, Item, KNOBS, Kind, Name, Spec, TensorType, Term};
 use gemmc_element::Elem;
 
-const RESULT_TYPES: [Elem; 5] = [Elem::F32, Elem::F16, Elem::BF16, Elem::E4M3, Elem::E5M2];
+const RESULT_TYPES: [Elem; 6] =
+    [Elem::F32, Elem::F16, Elem::BF16, Elem::E4M3, Elem::E5M2, Elem::Int(32)];
+
+/// What a single result with no name is called.
+const UNNAMED: &str = "out";
 
 /// What a kernel takes and gives.
 pub struct Signature {
-    pub dims: Vec<String>,
+    pub dims: Dims,
     pub params: Vec<Param>,
-    pub result_elem: Elem,
-    pub result_dims: Vec<DimId>,
+    pub results: Vec<Output>,
 }
 
 pub fn default_instances(items: &Items, item: &Item, kernel: &ast::Kernel) -> Result<Vec<Kernel>> {
     let generics = kernel.generics.iter().map(|generic| &generic.name);
     let declared = generics.chain(kernel.params.iter().map(|param| &param.name));
-    require_distinct("parameter", declared.clone())?;
+    let results = kernel.results.iter().filter_map(|(name, _)| name.as_ref());
+    require_distinct("parameter", declared.chain(results))?;
     if kernel.generics.iter().any(|generic| generic.defaults.is_empty()) {
-        let dims = kernel.params.iter().flat_map(|param| &param.ty.dims);
-        let mut known = declared.chain(dims).map(|name| name.text.as_str()).collect();
-        return names::resolve(items, &mut known, &[], &kernel.body).map(|()| Vec::new());
+        return names::kernel(items, kernel).map(|()| Vec::new());
     }
     let spec =
         Spec { name: item.name.clone(), arguments: Vec::new(), schedule: Default::default() };
@@ -109,73 +112,88 @@ fn instantiate(
     custom: &ast::Schedule,
 ) -> Result<Kernel> {
     let signature = signature(items, kernel, args)?;
-    let (dots, summed, epilogue) = dot::body(items, args, &signature, &kernel.body)?;
-    let Signature { dims, params, result_elem, result_dims } = signature;
+    let tensor::Body { nodes, over, writes, names, too_deep } =
+        tensor::body(items, args, &signature, kernel)?;
+    let Signature { dims: all_dims, params, results } = signature;
+    let passed = all_dims.sizes.iter().take_while(|&&size| size == DimSize::Launch).count();
+    let dims = all_dims.names[..passed].to_vec();
     let declared = match items.anywhere(Kind::Schedule, &item.name.text) {
         Some(Item { body: Body::Schedule(declared), .. }) => declared,
         _ => &ast::Schedule::default(),
     };
     let schedule = schedule::check(items, args, &dims, declared, custom)?;
     let (name, doc) = (args.kernel_name(&item.name), item.doc.clone());
-    Ok(Kernel {
+    let (parts, temporaries) = Default::default();
+    let mut checked = Kernel {
         name,
         doc,
         dims,
+        all_dims,
         params,
-        result_elem,
-        result_dims,
-        dots,
-        summed,
-        epilogue,
+        results,
+        nodes,
+        over,
+        writes,
         schedule,
-    })
+        parts,
+        temporaries,
+    };
+    cut::into_parts(&mut checked, &names);
+    match too_deep.filter(|_| checked.product().is_none()) {
+        Some(span) => Err(over_limit(span, "operations in one chain", limits::EXPRESSION_DEPTH)),
+        None => Ok(checked),
+    }
 }
 
 fn signature(items: &Items, kernel: &ast::Kernel, args: &Args) -> Result<Signature> {
-    let (mut dims, mut params) = (Vec::<String>::new(), Vec::new());
-    for ast::Param { name, is_const, ty } in &kernel.params {
-        for dim in &ty.dims {
-            if args.get(&dim.text).is_some()
-                || kernel.params.iter().any(|param| param.name.text == dim.text)
-            {
+    let dims = digits::dims(items, kernel, args)?;
+    let mut params = Vec::new();
+    for &ast::Param { ref name, is_const, is_mut, ref ty } in &kernel.params {
+        if is_mut {
+            written_type(items, ty, args, "`mut` parameter")?;
+            if ty.dims.is_empty() {
                 return Err(error(
-                    dim.span,
-                    format!("`{}` is both a dimension and a parameter", dim.text),
+                    name.span,
+                    "a `mut` parameter is a tensor, whose rows are stored",
                 ));
-            }
-            if !dims.contains(&dim.text) {
-                dims.push(dim.text.clone());
-            }
-            if dims.len() > limits::DIMENSIONS {
-                return Err(over_limit(dim.span, "dimensions in one kernel", limits::DIMENSIONS));
             }
         }
         let (storage, dims) = (storage(items, ty, args)?, dimensions(&dims, &ty.dims)?);
-        params.push(Param { name: name.text.clone(), storage, dims, is_const: *is_const });
+        params.push(Param { name: name.text.clone(), storage, dims, is_const, is_mut });
     }
-    let result = &kernel.result;
-    let result_elem = match arguments::evaluate(items, &result.storage, args, 0)? {
-        Arg::Elem(elem) if RESULT_TYPES.contains(&elem) && result.repacked.is_none() => elem,
-        other => {
-            let repacked = if result.repacked.is_some() { "repacked " } else { "" };
-            let wrong =
-                error(result.storage.span(), format!("a result cannot be `{repacked}{other}`"));
-            return Err(wrong.help(format!("it is one of {}", listed(RESULT_TYPES))));
+    let mut results = Vec::new();
+    for (name, ty) in &kernel.results {
+        let namesake = kernel.params.iter().find(|it| it.is_mut && it.name.text == UNNAMED);
+        if let (None, Some(param)) = (name, namesake) {
+            let message = format!("a result with no name is called `{UNNAMED}` too");
+            return Err(error(param.name.span, message).help("rename this, or name the result"));
         }
-    };
-    Ok(Signature { result_dims: dimensions(&dims, &result.dims)?, dims, params, result_elem })
+        results.push(Output {
+            name: name.as_ref().map_or(UNNAMED, |name| &name.text).into(),
+            elem: written_type(items, ty, args, "result")?,
+            dims: dimensions(&dims, &ty.dims)?,
+        });
+    }
+    Ok(Signature { dims, params, results })
 }
 
-fn dimensions(known: &[String], names: &[Name]) -> Result<Vec<DimId>> {
+fn written_type(items: &Items, ty: &TensorType, args: &Args, what: &str) -> Result<Elem> {
+    match arguments::evaluate(items, &ty.storage, args, 0)? {
+        Arg::Elem(elem) if RESULT_TYPES.contains(&elem) && ty.repacked.is_none() => Ok(elem),
+        other => {
+            let repacked = if ty.repacked.is_some() { "repacked " } else { "" };
+            let wrong = error(ty.storage.span(), format!("a {what} cannot be `{repacked}{other}`"));
+            Err(wrong.help(format!("it is one of {}", listed(RESULT_TYPES))))
+        }
+    }
+}
+
+fn dimensions(known: &Dims, names: &[Name]) -> Result<Vec<DimId>> {
     let mut dims = Vec::new();
-    for Name { text, span } in names {
-        let dim = known.iter().position(|dim| dim == text).ok_or_else(|| {
-            error(*span, format!("no parameter has the dimension `{text}`"))
-                .help(format!("they have {}", listed(known)))
-                .suggest(text, known)
-        })?;
-        if dims.contains(&dim) {
-            return Err(error(*span, format!("this tensor has the dimension `{text}` twice"))
+    for name in names {
+        let dim = digits::find(known, name)?;
+        if let [twice, ..] = known.names_of(known.set_of(&dims) & known.finest(dim))[..] {
+            return Err(error(name.span, format!("this tensor has the dimension `{twice}` twice"))
                 .help("dimensions are matched by name, so give each its own; their sizes may be equal"));
         }
         dims.push(dim);

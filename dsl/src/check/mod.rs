@@ -4,8 +4,10 @@ mod arguments;
 mod body;
 mod builder;
 mod cases;
+mod digits;
 mod dot;
 mod format;
+mod integer;
 mod interval;
 mod items;
 mod kernel;
@@ -14,6 +16,7 @@ mod names;
 mod ranges;
 mod schedule;
 mod table;
+mod tensor;
 
 pub use items::Items;
 pub use kernel::{instance, instances};

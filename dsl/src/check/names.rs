@@ -5,7 +5,9 @@ use super::{Items, require_distinct};
 use crate::diagnostic::{Diagnostic, Result, counted, error, over_limit};
 use crate::limits;
 use crate::model::Span;
-use crate::syntax::ast::{Body, Expr, ExprKind, Function, Item, Kind, Let, Name};
+use crate::syntax::ast::{
+    Body, Expr, ExprKind, Function, Item, Kernel, Kind, Let, Name, Statement,
+};
 use gemmc_element::Elem;
 
 pub enum Callee<'a> {
@@ -27,7 +29,7 @@ pub fn callee<'a>(items: &'a Items, name: &Name, given: usize, call: Span) -> Re
             }
         },
     };
-    if given != takes {
+    if given != takes && !matches!((&callee, given), (Callee::Builtin(Builtin::Dot), 3)) {
         let takes = counted(takes, "argument", "arguments");
         return Err(error(call, format!("`{}` takes {takes}, not {given}", name.text)));
     }
@@ -42,6 +44,26 @@ pub fn function(items: &Items, function: &Function) -> Result<()> {
     require_distinct("parameter", function.params.iter())?;
     let mut known = function.params.iter().map(|param| param.text.as_str()).collect();
     resolve(items, &mut known, &[], &function.body)
+}
+
+pub fn kernel(items: &Items, kernel: &Kernel) -> Result<()> {
+    let generics = kernel.generics.iter().map(|generic| &generic.name);
+    let params = kernel.params.iter().flat_map(|it| it.ty.dims.iter().chain([&it.name]));
+    let splits = kernel.splits().flat_map(|it| it.digits.iter().map(|it| &it.0).chain([&it.axis]));
+    let mut known = generics.chain(params).chain(splits).map(|name| &*name.text).collect();
+    for statement in kernel.statements.iter().take(limits::OPERATIONS) {
+        match statement {
+            Statement::Split(_) => {}
+            Statement::Let(Let { name, value }) => {
+                resolve(items, &mut known, &[], value)?;
+                known.push(&name.text);
+            }
+            Statement::Store { index, value, .. } => {
+                [index, value].into_iter().try_for_each(|it| resolve(items, &mut known, &[], it))?
+            }
+        }
+    }
+    kernel.values.iter().try_for_each(|value| resolve(items, &mut known, &[], value))
 }
 
 /// Checks that each name in `lets` and `expr` means something, given the `known` ones.

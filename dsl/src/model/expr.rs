@@ -71,6 +71,8 @@ pub enum Unary {
     Tanh,
     Erf,
     Sqrt,
+    Sin,
+    Cos,
 }
 
 /// Operators with Rust's meaning. `And`, `Or` and `Xor` also take bools; `Rem`, the shifts and the

@@ -1,157 +1,322 @@
-//! A whole kernel, one element of the result at a time.
+//! A whole kernel as it is written, one element of what it writes at a time.
 
-use super::{Decoder, binary, quantize, read_bits, unary};
+use super::arithmetic::{Arithmetic, Operand};
+use super::{Decoder, index_binary, index_unary, read_bits};
 use crate::model::{
-    Conversion, DimId, Dot, EpilogueLeaf, Expr, Kernel, Operand, ParamId, Precision, Storage,
+    DimId, DimSet, Expr, Kernel, NO_INDEX, NodeId, ParamId, Storage, Target, TensorOp, Type, Write,
 };
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
 
-/// An operand, the precision that it is read in, and the coordinates of one of its rows.
-type RowKey<'a> = (&'a Operand, Precision, Vec<u64>);
+/// A coordinate for each dimension and digit that is not split.
+type Point = Vec<u64>;
+/// A node, and the position of a point among all that it varies over.
+type Key = (NodeId, u128);
 
-/// One element of a result.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Element {
-    /// Before rounding to the result's type.
-    pub value: f64,
-    /// The sum of the magnitudes of its products' terms.
-    pub terms: f64,
-}
+/// A byte, by parameter, buffer and offset. A dense tensor or a scalar has one contiguous buffer.
+pub type Bytes<'a> = &'a dyn Fn(ParamId, usize, u64) -> u8;
 
-/// Evaluates one launch. It decodes only the rows that the elements asked for need, once each.
-pub struct Evaluator<'a, B> {
+/// Evaluates one launch. It computes only what the elements asked for need, and that once.
+pub struct Evaluator<'a, A: Arithmetic> {
     kernel: &'a Kernel,
-    dims: &'a [u64],
-    params: &'a [Vec<B>],
-    /// By operand and precision, and by the indices of the row's first element.
-    rows: FxHashMap<RowKey<'a>, Rc<[f64]>>,
+    arithmetic: &'a A,
+    sizes: Vec<u64>,
+    bytes: Bytes<'a>,
+    is_reused: Vec<bool>,
+    known: FxHashMap<Key, A::Number>,
+    /// By product and side; `None` where an id is out of range.
+    rows: FxHashMap<(usize, Key), Option<Rc<A::Row>>>,
+    decoded: FxHashMap<(ParamId, u64), Vec<f64>>,
+    /// For each store's index, the last point that names each row; `None` if that is uncertain.
+    named: FxHashMap<(NodeId, Target), Option<FxHashMap<u64, Point>>>,
 }
 
-impl<'a, B: AsRef<[u8]>> Evaluator<'a, B> {
-    /// `dims` has each dimension's size. `params` has each parameter's buffers: one, contiguous,
-    /// for a scalar or dense tensor, and the declared ones for a format. Evaluating panics if one
-    /// is too short.
-    pub fn new(kernel: &'a Kernel, dims: &'a [u64], params: &'a [Vec<B>]) -> Self {
-        Evaluator { kernel, dims, params, rows: FxHashMap::default() }
-    }
-
-    /// The whole result, in row-major order.
-    pub fn all(&mut self) -> Vec<Element> {
-        let count = self.kernel.result_dims.iter().map(|&dim| self.dims[dim]).product();
-        (0..count).map(|position| self.at(position)).collect()
-    }
-
-    /// The element at a row-major position.
-    pub fn at(&mut self, mut position: u64) -> Element {
-        let kernel = self.kernel;
-        let mut point = vec![0; kernel.dims.len()];
-        for &dim in kernel.result_dims.iter().rev() {
-            (point[dim], position) = (position % self.dims[dim], position / self.dims[dim]);
-        }
-        let dots: Vec<Element> = kernel.dots.iter().map(|dot| self.dot(dot, &point)).collect();
-        let mut values = Vec::new();
-        for node in &kernel.epilogue.nodes {
-            values.push(match node.expr {
-                Expr::Bool(value) => value.into(),
-                Expr::Int(value) => value as f64,
-                Expr::Float(value) => value.into(),
-                Expr::Leaf(EpilogueLeaf::Dot(dot)) => dots[dot].value,
-                Expr::Leaf(EpilogueLeaf::Dim(dim)) => self.dims[dim] as f64,
-                Expr::Leaf(EpilogueLeaf::Param(param)) => self.input(param, None, &point),
-                Expr::Leaf(EpilogueLeaf::Routed { param, ids }) => {
-                    self.input(param, Some(ids), &point)
-                }
-                Expr::Unary(op, a) => unary(op, values[a]),
-                Expr::Binary(op, a, b) => binary(op, values[a], values[b]),
-                Expr::Select(condition, a, b) => {
-                    values[if values[condition] != 0.0 { a } else { b }]
-                }
-            });
-        }
-        Element {
-            value: values[kernel.epilogue.root],
-            terms: dots.iter().map(|dot| dot.terms).sum(),
-        }
-    }
-
-    fn dot(&mut self, dot: &'a Dot, point: &[u64]) -> Element {
-        let mut sum = Element { value: 0.0, terms: 0.0 };
-        if let [Some(a), Some(b)] =
-            dot.operands.each_ref().map(|operand| self.row(operand, dot.precision, point))
-        {
-            for (a, b) in a.iter().zip(&*b) {
-                sum = Element { value: sum.value + a * b, terms: sum.terms + (a * b).abs() };
+impl<'a, A: Arithmetic> Evaluator<'a, A> {
+    /// `dims` has the sizes that a launch passes.
+    pub fn new(kernel: &'a Kernel, arithmetic: &'a A, dims: &[u64], bytes: Bytes<'a>) -> Self {
+        let [mut is_used, mut is_reused] = [(); 2].map(|()| vec![false; kernel.nodes.len()]);
+        for (id, node) in kernel.nodes.iter().enumerate() {
+            for operand in node.expr.operands() {
+                let is_cheap = kernel.nodes[operand].expr.operands().next().is_none();
+                let is_again = std::mem::replace(&mut is_used[operand], true);
+                is_reused[operand] |=
+                    !is_cheap && (is_again || kernel.over[id] & !kernel.over[operand] != 0);
             }
         }
-        sum
-    }
-
-    /// A parameter's indices at a point of the result; `None` if its id is out of range.
-    fn indices(&self, param: ParamId, ids: Option<ParamId>, point: &[u64]) -> Option<Vec<u64>> {
-        let dims = &self.kernel.params[param].dims;
-        let mut indices: Vec<u64> = dims.iter().map(|&dim| point[dim]).collect();
-        if let Some(ids) = ids {
-            let id = self.input(ids, None, point);
-            indices[0] = (0.0..self.dims[dims[0]] as f64).contains(&id).then_some(id as u64)?;
+        let (known, rows, decoded, named) = Default::default();
+        Evaluator {
+            kernel,
+            arithmetic,
+            sizes: kernel.sizes(dims),
+            bytes,
+            is_reused,
+            known,
+            rows,
+            decoded,
+            named,
         }
-        Some(indices)
     }
 
-    fn input(&self, param: ParamId, ids: Option<ParamId>, point: &[u64]) -> f64 {
-        self.indices(param, ids, point).map_or(0.0, |indices| self.dense(param, &indices))
+    /// All of a result or a `mut` parameter, in row-major order.
+    pub fn all(&mut self, target: Target) -> Vec<A::Number> {
+        let count = self.elements(&self.kernel.output(target).dims);
+        (0..count).map(|position| self.at(target, position)).collect()
     }
 
-    fn flatten(&self, dims: &[DimId], indices: &[u64]) -> u64 {
-        dims.iter().zip(indices).fold(0, |flat, (&dim, index)| flat * self.dims[dim] + index)
+    /// The element at a row-major position, before it is rounded to its type.
+    pub fn at(&mut self, target: Target, position: u64) -> A::Number {
+        let (kernel, dims) = (self.kernel, self.kernel.output(target).dims);
+        let mut point = vec![0; self.sizes.len()];
+        self.unflatten(&mut point, &dims, position);
+        for write in kernel.writes.iter().rev().filter(|write| write.target == target) {
+            let mut over = kernel.all_dims.set_of(&dims);
+            let mut point = point.clone();
+            if let Some(index) = write.index {
+                let row = position / self.elements(&dims[1..]);
+                point = match self.naming(write, index).map(|points| points.get(&row)) {
+                    None => return self.arithmetic.unknown(),
+                    Some(None) => continue,
+                    Some(Some(naming)) => naming.clone(),
+                };
+                self.unflatten(&mut point, &dims[1..], position);
+                over = kernel.over[index] | kernel.all_dims.set_of(&dims[1..]);
+            }
+            if self.is_inside(over, &point) {
+                return self.node(write.value, &point);
+            }
+        }
+        self.arithmetic.exact(match target {
+            Target::Param(param) => self.element(param, position),
+            Target::Result(_) => 0.0,
+        })
     }
 
-    fn dense(&self, param: ParamId, indices: &[u64]) -> f64 {
-        let declared = &self.kernel.params[param];
-        let Storage::Dense(elem) = declared.storage else {
-            unreachable!("only `dot` reads a format")
+    fn naming(&mut self, write: &Write, index: NodeId) -> Option<&FxHashMap<u64, Point>> {
+        if !self.named.contains_key(&(index, write.target)) {
+            let over = self.kernel.over[index];
+            let (dims, mut points) = (self.kernel.all_dims.cover(over, &[]), FxHashMap::default());
+            let is_certain = (0..self.elements(&dims)).all(|position| {
+                let mut point = vec![0; self.sizes.len()];
+                self.unflatten(&mut point, &dims, position);
+                !self.is_inside(over, &point)
+                    || self
+                        .integer(index, &point)
+                        .map(|row| points.insert(row as u64, point))
+                        .is_some()
+            });
+            self.named.insert((index, write.target), is_certain.then_some(points));
+        }
+        self.named[&(index, write.target)].as_ref()
+    }
+
+    fn elements(&self, dims: &[DimId]) -> u64 {
+        dims.iter().map(|&dim| self.sizes[dim]).product()
+    }
+
+    fn unflatten(&self, point: &mut Point, dims: &[DimId], mut position: u64) {
+        for &dim in dims.iter().rev() {
+            self.set(point, dim, position % self.sizes[dim]);
+            position /= self.sizes[dim];
+        }
+    }
+
+    fn set(&self, point: &mut Point, dim: DimId, coordinate: u64) {
+        match self.kernel.all_dims.split_of(dim) {
+            Some(split) => self.unflatten(point, &split.digits, coordinate),
+            None => point[dim] = coordinate,
+        }
+    }
+
+    /// The row-major position along `dims`, with the digits that are not in `over` as 0.
+    fn flatten(&self, point: &Point, dims: &[DimId], over: DimSet) -> u64 {
+        dims.iter().fold(0, |flat, &dim| flat * self.sizes[dim] + self.get(point, dim, over))
+    }
+
+    fn get(&self, point: &Point, dim: DimId, over: DimSet) -> u64 {
+        match self.kernel.all_dims.split_of(dim) {
+            Some(split) => self.flatten(point, &split.digits, over),
+            None => point[dim] * (over >> dim & 1),
+        }
+    }
+
+    fn is_inside(&self, over: DimSet, point: &Point) -> bool {
+        let mut wholes = self.kernel.all_dims.ragged(over).map(|split| split.whole);
+        wholes.all(|whole| self.get(point, whole, over) < self.sizes[whole])
+    }
+
+    fn key(&self, id: NodeId, over: DimSet, point: &Point) -> Key {
+        let dims = (0..self.sizes.len()).filter(|dim| over >> dim & 1 == 1);
+        let step = |flat: u128, dim: DimId| {
+            flat.wrapping_mul(self.sizes[dim].into()).wrapping_add(point[dim].into())
         };
-        let start = self.flatten(&declared.dims, indices) * u64::from(elem.bits());
-        elem.decode(read_bits(start, elem.bits(), |at| self.params[param][0].as_ref()[at as usize]))
+        (id, dims.fold(0, step))
+    }
+
+    fn integer(&mut self, id: NodeId, point: &Point) -> Option<i64> {
+        A::certain(self.node(id, point)).map(|value| value as i64)
+    }
+
+    fn node(&mut self, id: NodeId, point: &Point) -> A::Number {
+        if !self.is_reused[id] {
+            return self.compute(id, point);
+        }
+        let key = self.key(id, self.kernel.over[id], point);
+        if let Some(&known) = self.known.get(&key) {
+            return known;
+        }
+        let number = self.compute(id, point);
+        self.known.insert(key, number);
+        number
+    }
+
+    fn compute(&mut self, id: NodeId, point: &Point) -> A::Number {
+        let (node, numbers) = (&self.kernel.nodes[id], self.arithmetic);
+        let exact =
+            |value: Option<i64>| value.map_or(numbers.unknown(), |it| numbers.exact(it as f64));
+        match (&node.expr, node.ty) {
+            (&Expr::Bool(value), _) => numbers.exact(value.into()),
+            (&Expr::Int(value), _) => exact(Some(i32::try_from(value).map_or(NO_INDEX, i64::from))),
+            (&Expr::Float(value), _) => numbers.exact(value.into()),
+            (&Expr::Unary(op, a), Type::Int { .. }) => {
+                exact(self.integer(a, point).map(|a| index_unary(op, a)))
+            }
+            (&Expr::Binary(op, a, b), Type::Int { .. }) => {
+                let both = self.integer(a, point).zip(self.integer(b, point));
+                exact(both.map(|(a, b)| index_binary(op, a, b)))
+            }
+            (&Expr::Unary(op, a), _) => numbers.unary(op, self.node(a, point)),
+            (&Expr::Binary(op, a, b), _) => {
+                numbers.binary(op, self.node(a, point), self.node(b, point))
+            }
+            (&Expr::Select(condition, a, b), _) => {
+                let [condition, a, b] = [condition, a, b].map(|id| self.node(id, point));
+                numbers.select(condition, a, b)
+            }
+            (Expr::Leaf(leaf), _) => self.leaf(id, leaf.op, &leaf.operands, point),
+        }
+    }
+
+    fn leaf(&mut self, id: NodeId, op: TensorOp, operands: &[NodeId], point: &Point) -> A::Number {
+        let (kernel, numbers) = (self.kernel, self.arithmetic);
+        match op {
+            TensorOp::Param(param) | TensorOp::Integer(param) => {
+                let position = self.flatten(point, &kernel.params[param].dims, !0);
+                if kernel.params[param].elem().is_none() {
+                    return numbers.decoded(param, position, || self.element(param, position));
+                }
+                let value = self.element(param, position);
+                match op {
+                    TensorOp::Param(_) => numbers.exact((value as f32).into()),
+                    _ => {
+                        numbers.exact(if value > i32::MAX.into() { NO_INDEX as f64 } else { value })
+                    }
+                }
+            }
+            TensorOp::Size(dim) => numbers.exact(self.sizes[dim] as f64),
+            TensorOp::Index(dim) => numbers.exact(self.get(point, dim, !0) as f64),
+            TensorOp::Round(elem) => numbers.round(elem, self.node(operands[0], point)),
+            TensorOp::At(dim) => match self.moved(dim, operands, point) {
+                Some(Some(point)) => self.node(operands[0], &point),
+                Some(None) => numbers.exact(0.0),
+                None => numbers.unknown(),
+            },
+            TensorOp::Reduce(how, dim) => {
+                let (over, mut point) =
+                    (kernel.over[id] | kernel.all_dims.finest(dim), point.clone());
+                let count = self.sizes[dim];
+                let term = |coordinate| {
+                    self.set(&mut point, dim, coordinate);
+                    self.is_inside(over, &point)
+                        .then(|| (coordinate, self.node(operands[0], &point)))
+                };
+                numbers.reduce(how, &Vec::from_iter((0..count).filter_map(term)))
+            }
+            TensorOp::Dot { summed, .. } => {
+                match [0, 1].map(|side| self.row(id, side, summed, point)) {
+                    [Some(a), Some(b)] => numbers.dot(id, [&a, &b]),
+                    _ => numbers.exact(0.0),
+                }
+            }
+        }
+    }
+
+    /// Where brackets read: `None` if that is uncertain, and `Some(None)` if it is out of range.
+    fn moved(&mut self, dim: DimId, operands: &[NodeId], point: &Point) -> Option<Option<Point>> {
+        let coordinate = u64::try_from(self.integer(operands[1], point)?).ok();
+        let Some(coordinate) = coordinate.filter(|&it| it < self.sizes[dim]) else {
+            return Some(None);
+        };
+        let mut point = point.clone();
+        self.set(&mut point, dim, coordinate);
+        Some(self.is_inside(self.kernel.over[operands[0]], &point).then_some(point))
     }
 
     fn row(
         &mut self,
-        operand: &'a Operand,
-        precision: Precision,
-        point: &[u64],
-    ) -> Option<Rc<[f64]>> {
-        let key = (operand, precision, self.indices(operand.param, operand.ids, point)?);
+        dot: NodeId,
+        side: usize,
+        summed: DimId,
+        point: &Point,
+    ) -> Option<Rc<A::Row>> {
+        let (kernel, dims) = (self.kernel, &self.kernel.all_dims);
+        let mut node = kernel.nodes[dot].expr.operands().nth(side)?;
+        let (along, both) = (dims.finest(summed), kernel.over[dot] | dims.finest(summed));
+        let ends_early =
+            |whole: &DimId| dims.finest(*whole) & along != 0 && !dims.contains(summed, *whole);
+        let ending = Vec::from_iter(dims.ragged(both).map(|split| split.whole).filter(ends_early));
+        let over = kernel.over[node] | dims.set_of(&ending) & both;
+        let key = (side, self.key(dot, over & !along, point));
         if let Some(row) = self.rows.get(&key) {
-            return Some(row.clone());
+            return row.clone();
         }
-        let mut row = self.stored_row(operand.param, key.2.clone());
-        if let Some(Conversion::Quantize { elem, group }) = operand.conversion {
-            let run = group.map_or(row.len().max(1), |group| group as usize);
-            row.chunks_mut(run).for_each(|run| quantize(run, elem));
+        let mut point = point.clone();
+        // An id out of range leaves out the whole row, whatever it would be multiplied by.
+        while let Some((TensorOp::At(dim), operands)) = kernel.nodes[node].expr.tensor_op()
+            && ending.is_empty()
+            && (dims.finest(dim) | kernel.over[operands[1]]) & along == 0
+            && let Some(moved) = self.moved(dim, operands, &point)
+        {
+            (node, point) = (operands[0], moved?);
         }
-        if let Precision::Cast(elem) = precision {
-            row.iter_mut().for_each(|x| *x = elem.round(*x));
-        }
-        Some(self.rows.entry(key).or_insert(row.into()).clone())
+        let stored = match kernel.nodes[node].expr.tensor_op() {
+            Some((TensorOp::Param(param), _)) if ending.is_empty() => {
+                let own =
+                    kernel.params[param].dims.split_last().filter(|(last, _)| **last == summed);
+                own.map(|(_, outer)| (param, self.flatten(&point, outer, !0)))
+            }
+            _ => None,
+        };
+        let (numbers, count) = (self.arithmetic, self.sizes[summed]);
+        let element = |coordinate| {
+            self.set(&mut point, summed, coordinate);
+            let is_inside = ending.iter().all(|&it| self.get(&point, it, both) < self.sizes[it]);
+            if is_inside { self.node(node, &point) } else { numbers.exact(0.0) }
+        };
+        let row = numbers.row(Operand { dot, side, stored }, (0..count).map(element));
+        self.rows.entry(key).or_insert(Some(row.into())).clone()
     }
 
-    fn stored_row(&self, param: ParamId, mut indices: Vec<u64>) -> Vec<f64> {
-        let (declared, summed) = (&self.kernel.params[param], self.kernel.summed);
-        let along = declared.dims.iter().take_while(|&&dim| dim != summed).count();
-        let depth = self.dims[summed];
-        let Storage::Packed { format, .. } = &declared.storage else {
-            let element = |k| {
-                indices[along] = k;
-                self.dense(param, &indices)
-            };
-            return (0..depth).map(element).collect();
+    /// The element of a parameter at a row-major position.
+    fn element(&mut self, param: ParamId, position: u64) -> f64 {
+        let (declared, bytes) = (&self.kernel.params[param], self.bytes);
+        let format = match &declared.storage {
+            Storage::Packed { format, .. } => format,
+            Storage::Dense(elem) => {
+                let start = position * u64::from(elem.bits());
+                return elem.decode(read_bits(start, elem.bits(), |at| bytes(param, 0, at)));
+            }
         };
-        let rows = self.dims[declared.dims[along - 1]];
-        let matrix = self.flatten(&declared.dims[..along - 1], &indices);
-        let buffers = format.buffers.iter().zip(&self.params[param]).map(|(buffer, bytes)| {
-            &bytes.as_ref()[(matrix * buffer.bits.eval(rows, depth).div_ceil(8)) as usize..]
-        });
-        Decoder::new(format, rows, depth).row(indices[along - 1], &buffers.collect::<Vec<_>>())
+        let [rows, depth] =
+            [2, 1].map(|back| self.sizes[declared.dims[declared.dims.len() - back]]);
+        let row = position / depth;
+        let decode = || {
+            let sizes =
+                format.buffers.iter().map(|buffer| buffer.bits.eval(rows, depth).div_ceil(8));
+            let starts = Vec::from_iter(sizes.map(|size| size * (row / rows)));
+            let byte = |buffer: usize, at| bytes(param, buffer, starts[buffer] + at);
+            let mut decoder = Decoder::new(format, rows, depth);
+            (0..depth).map(|k| decoder.next_nodes(row % rows, k, byte)[format.value.root]).collect()
+        };
+        self.decoded.entry((param, row)).or_insert_with(decode)[(position % depth) as usize]
     }
 }

@@ -1,12 +1,14 @@
 //! What a program means, computed plainly and slowly. Every number is an `f64`, and a bool is 0 or 1.
 
+mod arithmetic;
 mod decoder;
 mod evaluator;
 
+pub use arithmetic::{Arithmetic, Operand, Plain, reduce};
 pub use decoder::Decoder;
-pub use evaluator::{Element, Evaluator};
+pub use evaluator::Evaluator;
 
-use crate::model::{Binary, Unary};
+use crate::model::{Binary, NO_INDEX, Unary};
 use gemmc_element::Elem;
 
 /// An operator on a float or a bool.
@@ -24,6 +26,8 @@ pub fn unary(op: Unary, x: f64) -> f64 {
         Unary::Tanh => x.tanh(),
         Unary::Erf => libm::erf(x),
         Unary::Sqrt => x.sqrt(),
+        Unary::Sin => libm::sin(x),
+        Unary::Cos => libm::cos(x),
     }
 }
 
@@ -33,6 +37,20 @@ pub fn binary(op: Binary, a: f64, b: f64) -> f64 {
     op.on_floats(a, b)
         .or_else(|| op.compare(a, b).map(f64::from))
         .unwrap_or_else(|| op.on_ints(a as i64, b as i64).unwrap_or(0) as f64)
+}
+
+/// An operator on an integer in a kernel's brackets.
+fn index_unary(op: Unary, a: i64) -> i64 {
+    as_index(op.on_int(a).filter(|_| a != NO_INDEX))
+}
+
+fn index_binary(op: Binary, a: i64, b: i64) -> i64 {
+    let is_too_far = matches!(op, Binary::Shl | Binary::Shr) && b > 31;
+    as_index(op.on_ints(a, b).filter(|_| a != NO_INDEX && b != NO_INDEX && !is_too_far))
+}
+
+fn as_index(value: Option<i64>) -> i64 {
+    value.and_then(|value| i32::try_from(value).ok()).map_or(NO_INDEX, i64::from)
 }
 
 /// Replaces each value of one run by what `quantize` to `i8` or `e4m3` stands for.

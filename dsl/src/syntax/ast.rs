@@ -155,14 +155,39 @@ pub struct Function {
 pub struct Kernel {
     pub generics: Vec<Generic>,
     pub params: Vec<Param>,
-    pub result: TensorType,
-    pub body: Expr,
+    /// A single result may have no name.
+    pub results: Vec<(Option<Name>, TensorType)>,
+    pub statements: Vec<Statement>,
+    /// One for each result.
+    pub values: Vec<Expr>,
+}
+
+impl Kernel {
+    pub fn splits(&self) -> impl Iterator<Item = &Split> + Clone {
+        self.statements.iter().filter_map(|statement| match statement {
+            Statement::Split(split) => Some(split),
+            _ => None,
+        })
+    }
+}
+
+#[derive(Debug)]
+pub enum Statement {
+    Split(Split),
+    Let(Let),
+    /// `target[index] = value;`
+    Store {
+        target: Name,
+        index: Expr,
+        value: Expr,
+    },
 }
 
 #[derive(Debug)]
 pub struct Param {
     pub name: Name,
     pub is_const: bool,
+    pub is_mut: bool,
     pub ty: TensorType,
 }
 

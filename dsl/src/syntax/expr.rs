@@ -52,7 +52,7 @@ pub fn binding(cursor: &mut Cursor) -> Result<Let> {
     Ok(Let { name, value: statement(cursor)? })
 }
 
-/// Parses the braces of a kernel or function.
+/// Parses the braces of a function.
 pub fn body(cursor: &mut Cursor) -> Result<Expr> {
     cursor.group(Delimiter::Brace, "a body in `{ }`", |inner| {
         let mut lets = Vec::new();
@@ -67,7 +67,7 @@ pub fn body(cursor: &mut Cursor) -> Result<Expr> {
     })
 }
 
-fn no_result(span: Span) -> Box<Diagnostic> {
+pub fn no_result(span: Span) -> Box<Diagnostic> {
     error(span, "a block is any number of `let`s and then its value").help("the value takes no `;`")
 }
 
@@ -154,6 +154,7 @@ impl Reader {
     fn read(&mut self, expr: &syn::Expr) -> Result<Expr> {
         match expr {
             syn::Expr::Lit(literal) => self.literal(&literal.lit),
+            syn::Expr::Path(path) if path.path.segments.len() == 2 => self.constant(&path.path),
             syn::Expr::Path(_) => {
                 let name = self.plain_name(expr)?;
                 Ok(Expr { span: name.span, kind: ExprKind::Name(name.text) })
@@ -181,6 +182,10 @@ impl Reader {
             syn::Expr::Assign(_) => {
                 Err(self.unsupported(expr, "assignment").help("`let` names a value, `==` compares"))
             }
+            syn::Expr::Tuple(_) => {
+                Err(error(self.span(expr), "only a kernel's results form a tuple")
+                    .help("name them in its type, as in `-> (a: f16[M, N], b: f32[M])`"))
+            }
             syn::Expr::Match(_) => {
                 Err(self.unsupported(expr, "`match`").help("use `if` or a table"))
             }
@@ -191,6 +196,17 @@ impl Reader {
     fn plain_name(&self, expr: &syn::Expr) -> Result<Name> {
         let ident = if let syn::Expr::Path(path) = expr { path.path.get_ident() } else { None };
         ident.map(|ident| self.name(ident)).ok_or_else(|| error(self.span(expr), "expected a name"))
+    }
+
+    fn constant(&self, path: &syn::Path) -> Result<Expr> {
+        let [ty, name] = [0, 1].map(|at| path.segments[at].ident.to_string());
+        let span = self.span(path);
+        match (&*ty, &*name) {
+            ("f32", "INFINITY") => Ok(f32::INFINITY),
+            ("f32", "NEG_INFINITY") => Ok(f32::NEG_INFINITY),
+            _ => Err(error(span, "the constants are `f32::INFINITY` and `f32::NEG_INFINITY`")),
+        }
+        .map(|value| Expr { kind: ExprKind::Float(value), span })
     }
 
     fn literal(&self, literal: &syn::Lit) -> Result<Expr> {

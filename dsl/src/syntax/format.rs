@@ -47,7 +47,8 @@ fn layout(body: &mut Cursor, name: &Name) -> Result<Layout> {
     Ok(Layout { splits, buffers, lets, value })
 }
 
-fn split(cursor: &mut Cursor) -> Result<Split> {
+/// Parses what follows `split`.
+pub fn split(cursor: &mut Cursor) -> Result<Split> {
     let axis = cursor.name("an axis")?;
     cursor.expect('=')?;
     let digits = cursor.list(Bracket, "digits in `[ ]`", |list| {

@@ -1,27 +1,94 @@
 //! Kernels, schedules and the names of instances.
 
-use super::ast::{KNOBS, Kernel, Knob, Name, Param, Rule, Schedule, Spec, TensorType};
+use super::ast::{
+    Expr, KNOBS, Kernel, Knob, Name, Param, Rule, Schedule, Spec, Statement, TensorType,
+};
 use super::cursor::{Cursor, is_group, is_punct};
-use super::{expr, items};
+use super::{expr, format, items};
 use crate::diagnostic::{Result, error, listed};
-use proc_macro2::Delimiter::{Brace, Bracket};
+use proc_macro2::Delimiter::{Brace, Bracket, Parenthesis};
 
 const SETTINGS: [&str; 2] = ["batch_invariant", "allow_slow"];
 
 pub fn kernel(cursor: &mut Cursor) -> Result<Kernel> {
     let generics = items::generics(cursor)?;
     let params = items::parameters(cursor, param)?;
-    if !(cursor.eat('-') && cursor.eat('>')) {
-        return Err(cursor.expected("`->` and the result's type").help("such as `-> f16[M, N]`"));
-    }
-    Ok(Kernel { generics, params, result: tensor_type(cursor)?, body: expr::body(cursor)? })
+    let only_stores = cursor.at_group(Brace) && params.iter().any(|param| param.is_mut);
+    let results = if only_stores { Vec::new() } else { results(cursor)? };
+    let (statements, values) = cursor.group(Brace, "a body in `{ }`", |body| {
+        let mut statements = Vec::new();
+        while let Some(statement) = statement(body)? {
+            statements.push(statement);
+        }
+        Ok((statements, values(body, results.len())?))
+    })?;
+    Ok(Kernel { generics, params, results, statements, values })
 }
 
 fn param(cursor: &mut Cursor) -> Result<Param> {
-    let is_const = cursor.eat_word("const");
+    let (start, is_const) = (cursor.span(), cursor.eat_word("const"));
+    let is_mut = cursor.eat_prefix("mut");
+    if is_mut && (is_const || cursor.eat_prefix("const")) {
+        return Err(error(cursor.since(start), "a parameter cannot be both `const` and `mut`"));
+    }
     let name = cursor.name("a parameter's name")?;
     cursor.expect(':')?;
-    Ok(Param { name, is_const, ty: tensor_type(cursor)? })
+    Ok(Param { name, is_const, is_mut, ty: tensor_type(cursor)? })
+}
+
+fn results(cursor: &mut Cursor) -> Result<Vec<(Option<Name>, TensorType)>> {
+    if !(cursor.eat('-') && cursor.eat('>')) {
+        return Err(cursor.expected("`->` and the result's type").help("such as `-> f16[M, N]`"));
+    }
+    if !cursor.at_group(Parenthesis) {
+        return Ok(vec![(None, tensor_type(cursor)?)]);
+    }
+    items::parameters(cursor, |list| {
+        if !list.punct_at(1, ':') {
+            let nameless = error(list.span(), "each of several results has a name");
+            return Err(nameless.help("such as `-> (a: f16[M, N], b: f32[M])`"));
+        }
+        let name = list.name("a result's name")?;
+        list.advance();
+        Ok((Some(name), tensor_type(list)?))
+    })
+}
+
+fn statement(body: &mut Cursor) -> Result<Option<Statement>> {
+    let is_indexed = body.peek(1).is_some_and(|token| is_group(token, Bracket));
+    Ok(Some(if body.eat_word("let") {
+        Statement::Let(expr::binding(body)?)
+    } else if body.punct_at(2, '=') && body.eat_prefix("split") {
+        Statement::Split(format::split(body)?)
+    } else if is_indexed && body.punct_at(2, '=') && !body.punct_at(3, '=') {
+        let target = body.name("a `mut` parameter")?;
+        let index = body.group(Bracket, "`[`", |index| expr::until(index, |_| false))?;
+        body.advance();
+        Statement::Store { target, index, value: expr::statement(body)? }
+    } else {
+        return Ok(None);
+    }))
+}
+
+fn values(body: &mut Cursor, count: usize) -> Result<Vec<Expr>> {
+    let (start, is_tuple) = (body.span(), body.at_group(Parenthesis) && body.peek(1).is_none());
+    let values = match count {
+        0 if body.is_empty() => Vec::new(),
+        0 => {
+            let stray = error(start, "this kernel has no result, so it ends with its last store");
+            return Err(stray.help("write `t[ids] = value;`, or give the result's type after `->`"));
+        }
+        2.. if is_tuple => body.list(Parenthesis, "`(`", expr::in_list)?,
+        _ => vec![expr::until(body, |token| is_punct(token, ';'))?],
+    };
+    if !body.is_empty() {
+        return Err(expr::no_result(body.span()));
+    }
+    if values.len() != count {
+        let message = format!("expected {count} results, found {}", values.len());
+        return Err(error(body.since(start), message).help("end with a tuple, such as `(a, b)`"));
+    }
+    Ok(values)
 }
 
 fn tensor_type(cursor: &mut Cursor) -> Result<TensorType> {

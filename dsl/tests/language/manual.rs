@@ -2,8 +2,11 @@
 
 use gemmc_dsl::Program;
 
-const PAGES: [&str; 2] =
-    [include_str!("../../../docs/language.md"), include_str!("../../../docs/new-format.md")];
+const PAGES: [&str; 3] = [
+    include_str!("../../../docs/language.md"),
+    include_str!("../../../docs/layers.md"),
+    include_str!("../../../docs/new-format.md"),
+];
 
 #[test]
 fn each_page_is_a_program() {

@@ -81,7 +81,8 @@ fn the_first_row_that_fits_sets_the_precision() {
         let text =
             format!("kernel a(x: {x}[M, K], w: {w}[N, K]) -> f32[M, N] {{ dot({product}) }}");
         assert_eq!(
-            Program::from_text(&text).unwrap().default_instances()[0].dots[0].precision,
+            Program::from_text(&text).unwrap().default_instances()[0].product().unwrap().dots[0]
+                .precision,
             precision
         );
     }

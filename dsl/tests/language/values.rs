@@ -1,7 +1,7 @@
 //! The reference against hand arithmetic.
 
 use gemmc_dsl::Program;
-use gemmc_dsl::reference::{Decoder, Evaluator, quantize};
+use gemmc_dsl::reference::{Decoder, Evaluator, Plain, quantize};
 use gemmc_element::Elem::{self, E4M3, F32, Int};
 
 fn dense(elem: Elem, values: &[f64]) -> Vec<Vec<u8>> {
@@ -11,8 +11,11 @@ fn dense(elem: Elem, values: &[f64]) -> Vec<Vec<u8>> {
 
 fn result(text: &str, dims: &[u64], params: &[Vec<Vec<u8>>]) -> Vec<f64> {
     let program = Program::from_text(text).unwrap();
-    let elements = Evaluator::new(&program.default_instances()[0], dims, params).all();
-    elements.iter().map(|element| element.value).collect()
+    let kernel = &program.default_instances()[0];
+    let byte = |param: usize, buffer: usize, at| params[param][buffer][at as usize];
+    let plain = Plain(kernel);
+    let mut evaluator = Evaluator::new(kernel, &plain, dims, &byte);
+    kernel.written().into_iter().flat_map(|target| evaluator.all(target)).collect()
 }
 
 fn row(body: &str, depth: u64, buffers: &[&[u8]]) -> Vec<f64> {

@@ -17,7 +17,7 @@ pub enum Tensor {
 /// Something that is known only at launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Input {
-    /// The size of one of the signature's dimensions.
+    /// The size of one of the signature's dimensions, or of a digit.
     Dim(u32),
     /// A dense tensor's stride in elements along its `axis`-th dimension; 0 where that has size 1.
     Stride {
@@ -121,6 +121,17 @@ impl Formula {
             Formula::Const(value) => *value,
             Formula::Input(which) => input(*which),
             Formula::Apply(op, args) => op.apply(args[0].eval(input), args[1].eval(input)),
+        }
+    }
+
+    /// The same, with the inputs for which `replace` gives a formula replaced.
+    pub fn substitute(&self, replace: &impl Fn(Input) -> Option<Formula>) -> Formula {
+        match self {
+            Formula::Const(_) => self.clone(),
+            Formula::Input(input) => replace(*input).unwrap_or_else(|| self.clone()),
+            Formula::Apply(op, args) => {
+                args[0].substitute(replace).apply(*op, args[1].substitute(replace))
+            }
         }
     }
 

@@ -61,9 +61,32 @@ pub struct Build {
     pub layouts: Vec<Layout>,
     /// Measured winners. They replace `cost` on their device, among the same candidates.
     pub tuned: Vec<Tuned>,
+    /// What a layer is cut into. They run in turn, each by one of its own variants. A kernel that
+    /// is all of a piece may have none.
+    #[serde(default)]
+    pub parts: Vec<Part>,
+}
+
+/// One piece of a layer, which writes one tensor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Part {
+    /// How many elements it writes. With none, it is skipped.
+    pub elements: Formula,
+    /// The size of its [`Arg::Temporary`]; 0 if it writes the caller's memory.
+    pub temporary_bytes: Formula,
 }
 
 impl Build {
+    /// The variants that must be loaded to force any of `wanted`: those, and all of other parts.
+    pub fn with_other_parts(&self, wanted: &[usize]) -> Vec<usize> {
+        let is_needed = |&index: &usize| {
+            wanted
+                .iter()
+                .any(|&it| it == index || self.variants[it].part != self.variants[index].part)
+        };
+        (0..self.variants.len()).filter(is_needed).collect()
+    }
+
     /// The programs of the variants whose index is `wanted`, and of the conversions.
     pub fn programs_mut(
         &mut self,

@@ -1,6 +1,6 @@
 //! What a caller must pass. It is the same on every architecture.
 
-use crate::{Check, Formula, Tensor};
+use crate::{Check, Formula, Input, Tensor};
 use gemmc_element::Elem;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,9 @@ pub struct Signature {
     pub name: String,
     /// Dimension names. Every size is below 2^31.
     pub dims: Vec<String>,
+    /// Further dimensions, whose sizes follow from those. Their indices come after them.
+    #[serde(default)]
+    pub digits: Vec<SplitDigit>,
     /// In the order declared.
     pub params: Vec<Param>,
     /// In the order declared. A single one with no name is called `out`.
@@ -28,7 +31,29 @@ impl Signature {
         }
     }
 
-    /// Its dimensions, as indices into `dims`.
+    /// The name of a dimension or a digit.
+    pub fn dim_name(&self, dim: u32) -> &str {
+        self.digit(dim).map_or_else(|| &self.dims[dim as usize], |digit| &digit.name)
+    }
+
+    /// The size of a dimension or a digit, given that of each of `dims`.
+    pub fn size_of(&self, dim: u32, sizes: &[u64]) -> u64 {
+        let given =
+            |input| if let Input::Dim(dim) = input { sizes[dim as usize] as i64 } else { 0 };
+        let derived = || self.digit(dim).map_or(0, |digit| digit.size.eval(&given).max(0) as u64);
+        sizes.get(dim as usize).copied().unwrap_or_else(derived)
+    }
+
+    /// A tensor's shape, given the size of each of `dims`.
+    pub fn shape_of(&self, tensor: Tensor, sizes: &[u64]) -> Vec<u64> {
+        self.dims_of(tensor).iter().map(|&dim| self.size_of(dim, sizes)).collect()
+    }
+
+    fn digit(&self, dim: u32) -> Option<&SplitDigit> {
+        self.digits.get((dim as usize).checked_sub(self.dims.len())?)
+    }
+
+    /// Its dimensions, as indices into `dims` and then `digits`.
     pub fn dims_of(&self, tensor: Tensor) -> &[u32] {
         match tensor {
             Tensor::Param(param) => &self.params[param as usize].dims,
@@ -55,6 +80,15 @@ impl Signature {
     }
 }
 
+/// A digit of a kernel's `split`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SplitDigit {
+    /// As declared.
+    pub name: String,
+    /// It depends only on [`Signature::dims`].
+    pub size: Formula,
+}
+
 /// One result of a kernel: a dense tensor, all of which a launch writes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Output {
@@ -62,7 +96,7 @@ pub struct Output {
     pub name: String,
     /// The type of its elements.
     pub elem: Elem,
-    /// Indices into [`Signature::dims`].
+    /// As for [`Signature::dim_name`].
     pub dims: Vec<u32>,
 }
 
@@ -73,7 +107,7 @@ pub struct Param {
     pub name: String,
     /// How its values are stored.
     pub storage: Storage,
-    /// Indices into [`Signature::dims`]; none for a scalar.
+    /// As for [`Signature::dim_name`]; none for a scalar.
     pub dims: Vec<u32>,
     /// A kernel may read it before the previous one has ended.
     pub is_const: bool,

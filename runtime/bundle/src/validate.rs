@@ -9,6 +9,8 @@ use gemmc_element::Elem;
 /// How many constants, inputs and operators one formula may have.
 pub const MAX_FORMULA_TERMS: usize = 1 << 16;
 
+const MAX_PARTS: usize = 1024;
+
 /// `Err` completes the sentence "it has ..".
 type Checked = Result<(), &'static str>;
 
@@ -29,14 +31,20 @@ impl Kernel {
 }
 
 pub(crate) fn signature(signature: &Signature) -> Result<(), Error> {
-    let scope = Scope { signature, layouts: &[], converting: None };
+    let scope = Scope { signature, layouts: &[], parts: 0, converting: None };
     blame(scope.signature(), || format!("`{}`", signature.name))
 }
 
 pub(crate) fn build(signature: &Signature, build: &Build) -> Result<(), Error> {
-    let scope = Scope { signature, layouts: &build.layouts, converting: None };
+    let scope =
+        Scope { signature, layouts: &build.layouts, parts: build.parts.len(), converting: None };
     let kernel = || format!("`{}` for {}", signature.name, build.arch);
     blame(plain_name(&build.arch), kernel)?;
+    blame(
+        scope.formulas(build.parts.iter().flat_map(|it| [&it.elements, &it.temporary_bytes])),
+        kernel,
+    )?;
+    blame(ensure(build.parts.len() <= MAX_PARTS, "more than 1024 parts"), kernel)?;
     for layout in &build.layouts {
         let checked = Scope { converting: Some(layout), ..scope }.layout(layout);
         blame(checked, || format!("layout `{}` of {}", layout.name, kernel()))?;
@@ -65,6 +73,7 @@ fn elem(elem: Elem) -> Checked {
 struct Scope<'a> {
     signature: &'a Signature,
     layouts: &'a [Layout],
+    parts: usize,
     /// The layout whose conversions are being checked.
     converting: Option<&'a Layout>,
 }
@@ -72,6 +81,9 @@ struct Scope<'a> {
 impl Scope<'_> {
     fn signature(&self) -> Checked {
         let signature = self.signature;
+        let passed = Signature { digits: Vec::new(), ..signature.clone() };
+        Scope { signature: &passed, ..*self }
+            .formulas(signature.digits.iter().map(|it| &it.size))?;
         for result in &signature.results {
             elem(result.elem)?;
             self.dims(&result.dims)?;
@@ -92,7 +104,8 @@ impl Scope<'_> {
     }
 
     fn dims(&self, dims: &[u32]) -> Checked {
-        let known = |&dim: &u32| (dim as usize) < self.signature.dims.len();
+        let known =
+            |&dim: &u32| (dim as usize) < self.signature.dims.len() + self.signature.digits.len();
         ensure(dims.iter().all(known), "an unknown dimension")
     }
 
@@ -121,6 +134,7 @@ impl Scope<'_> {
 
     fn variant(&self, variant: &Variant) -> Checked {
         plain_name(&variant.name)?;
+        ensure((variant.part as usize) < self.parts.max(1), "an unknown part")?;
         self.formulas([&variant.when, &variant.cost, &variant.workspace])?;
         self.formulas(variant.needs.iter().map(|need| &need.holds))?;
         self.dims(&variant.geometry.row_dims)?;
@@ -147,6 +161,7 @@ impl Scope<'_> {
         let converted = self.converting.map(|layout| layout.param);
         let (buffer, count) = match *arg {
             Arg::Workspace if converted.is_none() => (0, 1),
+            Arg::Temporary(part) if converted.is_none() => (part, self.parts),
             Arg::Buffer { tensor: tensor @ Tensor::Result(_), buffer } if converted.is_none() => {
                 (buffer, self.rank(tensor).map(|_| 1)?)
             }

@@ -34,6 +34,15 @@ pub struct Variant<P = Program> {
     pub geometry: Geometry,
     /// How it rounds.
     pub numerics: Numerics,
+    /// An index into [`crate::Build::parts`], if that has any.
+    #[serde(default)]
+    pub part: u32,
+}
+
+/// Takes the `p2.` that names a layer's part from the front of a variant's name.
+pub fn split_part(name: &str) -> (&str, &str) {
+    let number = name.strip_prefix('p').and_then(|rest| rest.split_once('.'));
+    name.split_at(number.filter(|it| it.0.parse::<u32>().is_ok()).map_or(0, |it| it.0.len() + 2))
 }
 
 impl<P> Variant<P> {
@@ -50,9 +59,22 @@ impl<P> Variant<P> {
             steps,
             geometry,
             numerics,
+            part,
         } = self;
         let steps = steps.into_iter().map(|step| step.map(&convert)).collect();
-        Variant { name, rule, when, needs, features, cost, workspace, steps, geometry, numerics }
+        Variant {
+            name,
+            rule,
+            when,
+            needs,
+            features,
+            cost,
+            workspace,
+            steps,
+            geometry,
+            numerics,
+            part,
+        }
     }
 }
 
@@ -111,8 +133,12 @@ impl<P> Step<P> {
 
     /// How many of its arguments are addresses, each of which takes a binding.
     pub fn buffers(&self) -> usize {
-        let is_address =
-            |arg: &&Arg| matches!(arg, Arg::Buffer { .. } | Arg::Repacked { .. } | Arg::Workspace);
+        let is_address = |arg: &&Arg| {
+            matches!(
+                arg,
+                Arg::Buffer { .. } | Arg::Repacked { .. } | Arg::Workspace | Arg::Temporary(_)
+            )
+        };
         self.args.iter().filter(is_address).count()
     }
 }
@@ -166,13 +192,16 @@ pub enum Arg {
     Scalar(u32),
     /// A descriptor, passed by value.
     TensorMap(Box<TensorMap>),
+    /// The address of what the [`crate::Part`] with this index leaves for later ones. It lies in the
+    /// caller's workspace, past what any variant uses, at a multiple of 256.
+    Temporary(u32),
 }
 
 /// A tiled view for Hopper's tensor copies. Dimensions go from innermost to outermost, and what
 /// lies outside them reads as zero.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorMap {
-    /// `Buffer`, `Repacked` or `Workspace`.
+    /// `Buffer`, `Repacked`, `Workspace` or `Temporary`.
     pub base: Arg,
     /// Bytes from that address to the first element.
     pub offset: Formula,

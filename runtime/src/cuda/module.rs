@@ -3,7 +3,7 @@
 use super::context::{Context, Owned};
 use super::sys::{self, Handle};
 use crate::{Error, Result, backend};
-use gemmc_bundle::{ENTRY_POINT, Step};
+use gemmc_bundle::{Arg, ENTRY_POINT, Step};
 use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
@@ -36,7 +36,8 @@ impl Module {
             let function = fetch!(cuModuleGetFunction(module.raw, name.as_ptr()))?;
             let set = |attribute, value| sys::cuFuncSetAttribute(function, attribute, value);
             set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes as i32)?;
-            let has_partners = step.overlaps && step.args.contains(&gemmc_bundle::Arg::Workspace);
+            let is_handed_on = |arg: &Arg| matches!(arg, Arg::Workspace | Arg::Temporary(_));
+            let has_partners = step.overlaps && step.args.iter().any(is_handed_on);
             if step.shared_bytes >= STAGED_BYTES || has_partners {
                 // Blocks of two launches can share a processor only under one carve-out.
                 set(sys::PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;

@@ -34,6 +34,7 @@ pub fn signature() -> Signature {
             param("alpha", dense(), &[]),
         ],
         results: vec![Output { name: "out".into(), elem: Elem::F32, dims: vec![0, 1] }],
+        digits: Vec::new(),
         checks: vec![Check { holds: K.at_most(1 << 20), text: "K is at most 2^20".into() }],
     }
 }
@@ -84,6 +85,7 @@ pub fn variant(name: &str, cost: impl Into<Formula>) -> Variant {
             stages: 0,
             unit: "fma".into(),
         },
+        part: 0,
         numerics: Numerics::default(),
     }
 }
@@ -98,7 +100,7 @@ pub fn vectorised() -> Variant {
 }
 
 pub fn build(arch: &str, variants: Vec<Variant>) -> Build {
-    Build { arch: arch.into(), variants, layouts: Vec::new(), tuned: Vec::new() }
+    Build { arch: arch.into(), variants, layouts: Vec::new(), tuned: Vec::new(), parts: Vec::new() }
 }
 
 pub fn kernel(variants: Vec<Variant>) -> Kernel {

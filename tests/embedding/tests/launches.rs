@@ -116,3 +116,30 @@ fn even_the_first_launch_allocates_nothing() {
     let (x, mut y) = (layer.filled([2, 32], 1.0), layer.filled([2, 2], 0.0));
     assert_eq!(allocations(|| layer.launch(&stream, &x, &mut y).unwrap()), 0);
 }
+
+#[test]
+fn a_layer_takes_its_stores_in_place_and_then_its_results() {
+    let device = simulator();
+    let layer = gemm! {
+        kernel layer(v: f32[M, N], mut cache: f32[L, N], slot: i32[M]) -> (sums: f32[M, G], place: i32[M]) {
+            split N = [G, J: 2];
+            cache[slot] = -v;
+            (sum(v, J), argmax(v, N))
+        }
+    };
+    let layer = layer.load(&device).unwrap();
+    let v = Tensor::upload(&device, [1, 3], &[1f32, 5.0, 2.0]).unwrap();
+    let slot = Tensor::upload(&device, [1], &[1i32]).unwrap();
+    let [mut cache, mut sums] =
+        [[2, 3], [1, 2]].map(|shape| Tensor::zeros(&device, shape).unwrap());
+    let mut place = Tensor::zeros(&device, [1]).unwrap();
+    let (stream, workspace) =
+        (device.stream(), layer.workspace(&[("M", 1), ("N", 3), ("L", 2)]).unwrap());
+    layer.launch(&stream, &v, &mut cache, &slot, &mut sums, &mut place, &workspace).unwrap();
+    assert_eq!(cache.to_vec().unwrap(), [0f32, 0.0, 0.0, -1.0, -5.0, -2.0]);
+    assert_eq!((sums.to_vec().unwrap(), place.to_vec().unwrap()), (vec![6.0, 2.0], vec![1]));
+
+    let mut short = Tensor::zeros(&device, [1, 1]).unwrap();
+    let refused = layer.launch(&stream, &v, &mut cache, &slot, &mut short, &mut place, &workspace);
+    assert!(refused.unwrap_err().to_string().contains('G'));
+}

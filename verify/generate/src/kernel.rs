@@ -37,8 +37,37 @@ pub fn declare(scope: &Scope) -> String {
     format!("{formats}kernel {KERNEL}({params}) -> {result} {{\n    {body}\n}}\n")
 }
 
-fn tensor(elem: &str, dims: &[&str]) -> String {
+pub fn tensor(elem: &str, dims: &[&str]) -> String {
     if dims.is_empty() { elem.into() } else { format!("{elem}[{}]", dims.join(", ")) }
+}
+
+/// A standard format, or else one called `name`, which is added to `formats` unless it is there.
+pub fn format_name(scope: &Scope, mut name: &str, formats: &mut String) -> String {
+    if scope.chance("standard", 25) {
+        let names: Vec<&str> = gemmc_dsl::Program::standard_format_names().collect();
+        name = scope.pick("standard name", &names);
+    } else if !formats.contains(name) {
+        *formats += &format::declare(&scope.part("format"), name);
+    }
+    if scope.chance("repacked", 25) { format!("repacked {name}") } else { name.into() }
+}
+
+/// Casts or quantizes an operand `percent` times in a hundred. Both sides of a `product` cast alike.
+pub fn converted(
+    product: &Scope,
+    scope: &Scope,
+    operand: String,
+    summed: &str,
+    percent: u32,
+) -> String {
+    if !scope.chance("converted", percent) {
+        return operand;
+    }
+    let groups = [(10, "32"), (3, summed), (3, "128"), (1, "16"), (1, "64"), (1, "256"), (1, "20")];
+    match scope.weighted("conversion", &[(3, "cast"), (6, "i8"), (2, "e4m3")]) {
+        "cast" => format!("{operand} as {}", product.pick("cast", &["f16", "bf16", "tf32"])),
+        elem => format!("quantize({operand}, {elem}, {})", scope.weighted("group", &groups)),
+    }
 }
 
 impl Shape {
@@ -73,13 +102,13 @@ impl Inventor<'_> {
         let scope = self.scope;
         let is_packed = !self.shape.x.is_empty() && scope.chance("packed activations", 3);
         let x = self.operand("x", self.shape.x.clone(), is_packed);
-        let x = self.converted(&scope.part("x"), x, 30);
+        let x = converted(scope, &scope.part("x"), x, "K", 30);
         let count = scope.weighted("products", &[(17, 1), (2, 2), (1, 3)]);
         let dots = ["w", "v", "u"][..count].iter().map(|&name| {
             let is_packed = scope.part(name).chance("packed", 70);
             let w = self.operand(name, self.shape.w.clone(), is_packed);
             let w = if self.shape.ids.is_some() { w + "[ids]" } else { w };
-            let w = self.converted(&scope.part(name), w, 3);
+            let w = converted(scope, &scope.part(name), w, "K", 3);
             if scope.chance("swapped", 8) {
                 format!("dot({w}, {x})")
             } else {
@@ -117,27 +146,7 @@ impl Inventor<'_> {
         // Later weights mostly share the first one's format.
         let is_own = matches!(param, "x" | "w") || scope.chance("own format", 25);
         let owner = if is_own { param } else { "w" };
-        let (scope, mut name) = (self.scope.part(owner), format!("{owner}_format"));
-        if scope.chance("standard", 25) {
-            let names: Vec<&str> = gemmc_dsl::Program::standard_format_names().collect();
-            name = scope.pick("standard name", &names).into();
-        } else if !self.formats.contains(&name) {
-            self.formats += &format::declare(&scope.part("format"), &name);
-        }
-        if scope.chance("repacked", 25) { format!("repacked {name}") } else { name }
-    }
-
-    /// Casts or quantizes an operand `percent` times in a hundred.
-    fn converted(&self, scope: &Scope, operand: String, percent: u32) -> String {
-        if !scope.chance("converted", percent) {
-            return operand;
-        }
-        let groups =
-            [(10, "32"), (3, "K"), (3, "128"), (1, "16"), (1, "64"), (1, "256"), (1, "20")];
-        match scope.weighted("conversion", &[(3, "cast"), (6, "i8"), (2, "e4m3")]) {
-            "cast" => format!("{operand} as {}", self.scope.pick("cast", &["f16", "bf16", "tf32"])),
-            elem => format!("quantize({operand}, {elem}, {})", scope.weighted("group", &groups)),
-        }
+        format_name(&self.scope.part(owner), &format!("{owner}_format"), &mut self.formats)
     }
 
     fn epilogue_step(&mut self, step: usize, body: String, result: &str) -> String {

@@ -16,6 +16,7 @@
 mod choices;
 mod format;
 mod kernel;
+mod layer;
 mod layout;
 mod schedule;
 
@@ -29,11 +30,20 @@ pub fn format(choices: &Choices, name: &str) -> String {
     format::declare(&choices.scope(name), name)
 }
 
+/// Whether the [`program`] is a layer, and not one product with its epilogue.
+pub fn is_layer(choices: &Choices) -> bool {
+    choices.scope("layer").chance("chosen", 25)
+}
+
 /// A kernel, with its formats and perhaps a schedule. A target may refuse the schedule.
 pub fn program(choices: &Choices) -> String {
-    let kernel = kernel::declare(&choices.scope("kernel"));
+    let kernel = match is_layer(choices) {
+        true => layer::declare(&choices.scope("layer")),
+        false => kernel::declare(&choices.scope("kernel")),
+    };
     let has_rows = kernel.contains('M');
-    kernel + &schedule::declare(&choices.scope("schedule"), has_rows)
+    let has_columns = kernel.contains(", N]") || kernel.contains("[N,") || !is_layer(choices);
+    kernel + &schedule::declare(&choices.scope("schedule"), has_rows, has_columns)
 }
 
 #[cfg(test)]

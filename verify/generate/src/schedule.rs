@@ -3,9 +3,9 @@
 use crate::KERNEL;
 use crate::choices::Scope;
 
-pub fn declare(scope: &Scope, has_rows: bool) -> String {
+pub fn declare(scope: &Scope, has_rows: bool, has_columns: bool) -> String {
     let invariant = scope.chance("invariant", 5).then(|| "batch_invariant = true;".into());
-    let rule = scope.chance("rule", 40).then(|| rule(scope, has_rows));
+    let rule = scope.chance("rule", 40).then(|| rule(scope, has_rows, has_columns));
     let lines: Vec<String> = invariant.into_iter().chain(rule).collect();
     if lines.is_empty() {
         return String::new();
@@ -13,7 +13,7 @@ pub fn declare(scope: &Scope, has_rows: bool) -> String {
     format!("\nschedule {KERNEL} {{\n    {}\n}}\n", lines.join("\n    "))
 }
 
-fn rule(scope: &Scope, has_rows: bool) -> String {
+fn rule(scope: &Scope, has_rows: bool, has_columns: bool) -> String {
     let knob = |name: &str, percent, values: &[&str]| {
         let value = scope.chance(name, percent).then(|| scope.part(name).pick("value", values))?;
         Some(format!("{name} = {value};"))
@@ -36,5 +36,9 @@ fn rule(scope: &Scope, has_rows: bool) -> String {
     let few_rows = if has_rows { " when M <= 8" } else { "" };
     let conditions =
         [(8, ""), (4, few_rows), (1, " when N % 8 == 0"), (1, " when K == 256 && N > 3")];
-    format!("rule{} {{ {} }}", scope.weighted("when", &conditions), knobs.join(" "))
+    format!(
+        "rule{} {{ {} }}",
+        scope.weighted("when", &conditions[..if has_columns { 4 } else { 2 }]),
+        knobs.join(" ")
+    )
 }

@@ -2,7 +2,8 @@
 
 use crate::Result;
 use crate::data::{Bytes, Inputs};
-use gemmc_bundle::Storage;
+use gemmc_bundle::{Storage, Tensor};
+use gemmc_dsl::model::Target;
 use gemmc_runtime::{Args, Buffer, Device, Kernel, Operand, View};
 
 /// What unused and not yet written memory holds. It is a NaN in every type that has one.
@@ -95,7 +96,7 @@ impl Argument {
         if !repacked {
             return Ok(Argument::Packed(slots));
         }
-        let shape: Vec<u64> = param.dims.iter().map(|&dim| inputs.dims[dim as usize]).collect();
+        let shape = kernel.signature().shape_of(Tensor::Param(index as u32), &inputs.dims);
         let views = slots.iter().map(|slot| slot.view(0)).collect::<Result<Vec<_>, _>>()?;
         let buffers = kernel.repack(&param.name, &shape, &views)?.buffers;
         Ok(Argument::Packed(buffers.into_iter().map(Slot::from).collect()))
@@ -125,17 +126,25 @@ impl Argument {
 pub(crate) struct Staged {
     pub dims: Vec<u64>,
     pub params: Vec<Argument>,
-    pub result: Slot,
-    pub result_strides: Vec<u64>,
+    /// Each with its strides; none if it is contiguous.
+    pub results: Vec<(Slot, Vec<u64>)>,
     pub workspace: Option<Slot>,
 }
 
 impl Staged {
+    /// Where a result or a `mut` parameter lies.
+    pub fn written(&self, target: Target) -> &Slot {
+        match target {
+            Target::Result(index) => &self.results[index].0,
+            Target::Param(param) => &self.params[param].slots()[0],
+        }
+    }
+
     /// Calls `work` with the arguments of the `turn`-th launch.
     pub fn with_args<T>(
         &self,
         turn: u64,
-        work: impl FnOnce(&Args) -> gemmc_runtime::Result<T>,
+        work: impl FnOnce(&Args<&[View]>) -> gemmc_runtime::Result<T>,
     ) -> gemmc_runtime::Result<T> {
         let views = self
             .params
@@ -147,10 +156,12 @@ impl Staged {
             Argument::Dense(_, strides) => Operand::Dense(views[0].with_strides(strides)),
             Argument::Packed(_) => Operand::Packed(views),
         });
+        let results =
+            self.results.iter().map(|(slot, strides)| Ok(slot.view(turn)?.with_strides(strides)));
         work(&Args {
             dims: &self.dims,
             params: &params.collect::<Vec<_>>(),
-            result: self.result.view(turn)?.with_strides(&self.result_strides),
+            result: &results.collect::<gemmc_runtime::Result<Vec<_>>>()?,
             workspace: self.workspace.as_ref().map(|slot| slot.view(0)).transpose()?,
         })
     }

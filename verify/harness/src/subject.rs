@@ -136,7 +136,8 @@ impl Subject {
             let chooser = Chooser { signature: &signature, build, device: named.device.info() };
             let variants = select(model, &chooser)?;
             let runs = |&index: &usize| chooser.unsupported(&build.variants[index]).is_none();
-            let emitted: Vec<usize> = variants.iter().copied().filter(runs).collect();
+            let emitted =
+                Vec::from_iter(build.with_other_parts(&variants).into_iter().filter(runs));
             if !is_simulator(&named.device) && !emitted.is_empty() {
                 let chosen = build.programs_mut(|index| emitted.contains(&index));
                 programs.extend(chosen.map(|program| (*arch, program)));
@@ -176,7 +177,15 @@ impl Subject {
         let own = is_simulator(&device.device).then(|| Device::open(&device.name)).transpose()?;
         let kernel = Kernel::unloaded(own.as_ref().unwrap_or(&device.device), compiled)?;
         let load = |&index: &usize| (index, stage.finished(kernel.load_variant(index)));
-        let outcomes: Vec<_> = wanted.par_iter().map(load).collect();
+        let mut outcomes: Vec<_> = wanted.par_iter().map(load).collect();
+        let others = kernel.build().with_other_parts(wanted).into_par_iter();
+        let others = others.filter(|index| !wanted.contains(index));
+        let is_rejected = |outcome: &gemmc_runtime::Result<()>| {
+            !matches!(outcome, Ok(()) | Err(gemmc_runtime::Error::Unsuitable { .. }))
+        };
+        outcomes.par_extend(
+            others.map(|index| (index, kernel.load_variant(index))).filter(|it| is_rejected(&it.1)),
+        );
         let (mut variants, mut unsupported, mut rejected) = (Vec::new(), Vec::new(), Vec::new());
         for (index, outcome) in outcomes {
             match outcome {

@@ -70,19 +70,25 @@ pub fn tune(
             let (mut earlier, mut judge) = (None, Judge { subject, source, observer, verdicts });
             for workload in workloads {
                 let dims = &workload.inputs.dims[..];
-                let mut candidates = search.candidates(&chooser, dims)?;
-                candidates.truncate(affordable(time_left(), cases.len() - taken));
+                let mut parts = search.candidates(&chooser, dims)?;
+                let width = affordable(time_left(), (cases.len() - taken) * parts.len());
+                parts.iter_mut().for_each(|candidates| candidates.truncate(width));
                 taken += 1;
                 // A launch cannot be stopped, so none is started that would outlast the budget.
-                let modelled_us = chooser.explain(dims)?[candidates[0]].1.max(1) as f64 / 1e3;
+                let costs = chooser.explain(dims)?;
+                let modelled_us =
+                    parts.iter().map(|it| costs[it[0]].1.max(1) as f64 / 1e3).sum::<f64>();
                 if slowness.is_some_and(|it| it * modelled_us >= time_left().as_secs_f64() * 1e6) {
                     continue;
                 }
                 let staged = workload.stage(subject, workload.copies(&method), earlier.take())?;
                 let timer = Timer { subject, workload, staged: &staged, method, clock, observer };
-                let entry = stage.finished(judge.best(&timer, &candidates, &time_left))?;
-                slowness = Some(entry.untuned_us / modelled_us);
-                keep(entry)?;
+                for candidates in &parts {
+                    let entry = judge.best(&timer, candidates, &time_left)?;
+                    slowness = Some(entry.untuned_us / modelled_us);
+                    keep(entry)?;
+                }
+                stage.finished(());
                 (earlier, tuned) = (Some(staged), tuned + 1);
             }
         }
@@ -159,7 +165,7 @@ impl Search {
             let own = requests.iter().filter(|request| request.kernel.name == kernel.name);
             let each =
                 own.flat_map(|request| &request.cases).map(|dims| self.candidates(chooser, dims));
-            Ok(BTreeSet::from_iter(each.collect::<Result<Vec<_>>>()?.concat())
+            Ok(BTreeSet::from_iter(each.collect::<Result<Vec<_>>>()?.concat().concat())
                 .into_iter()
                 .collect())
         };
@@ -167,16 +173,23 @@ impl Search {
         Subject::compile(&wide, program, &models, std::slice::from_ref(device), &select)
     }
 
+    /// For each part of the kernel, those worth timing.
+    fn candidates(&self, chooser: &Chooser, dims: &[u64]) -> Result<Vec<Vec<usize>>> {
+        let plain = Chooser { build: &self.untuned[&chooser.signature.name], ..*chooser };
+        let rivals = |index: usize| {
+            self.rivals(chooser, chooser.find(&plain.build.variants[index].name)?, dims)
+        };
+        plain.choose_all(dims)?.into_iter().map(rivals).collect()
+    }
+
     /// The untuned choice, then the others of its rule by increasing cost. Each family's cheapest
     /// comes first, since the model compares within a family better than across them.
-    fn candidates(&self, chooser: &Chooser, dims: &[u64]) -> Result<Vec<usize>> {
-        let (plain, variants) = (&self.untuned[&chooser.signature.name], &chooser.build.variants);
-        let untuned = chooser
-            .find(&plain.variants[Chooser { build: plain, ..*chooser }.choose(dims)?].name)?;
-        let verdicts = chooser.explain(dims)?;
+    fn rivals(&self, chooser: &Chooser, untuned: usize, dims: &[u64]) -> Result<Vec<usize>> {
+        let (variants, verdicts) = (&chooser.build.variants, chooser.explain(dims)?);
         let is_rival = |&index: &usize| {
             matches!(verdicts[index].0, Verdict::Cheapest | Verdict::Slower)
                 && variants[index].rule == variants[untuned].rule
+                && variants[index].part == variants[untuned].part
                 && index != untuned
                 && self.filter.takes(&variants[index].name)
         };

@@ -1,8 +1,8 @@
 //! The part that each dimension plays in a kernel's product, and arithmetic on shapes.
 
-use gemmc_dsl::model::{DimId, Kernel, Operand, ParamId, Storage};
+use gemmc_dsl::model::{DimId, Operand, ParamId, Product, Storage};
 
-/// A kernel's dimensions, as its first product uses them.
+/// A product's dimensions, as its first `dot` uses them.
 #[derive(Clone, Debug)]
 pub struct Roles {
     /// Those that only the first operand has, and a routed product's ids.
@@ -29,7 +29,7 @@ pub struct Extents {
 }
 
 impl Roles {
-    pub fn of(kernel: &Kernel) -> Roles {
+    pub fn of(kernel: &Product) -> Roles {
         let operands = &kernel.dots[0].operands;
         let own = |operand: &Operand| &kernel.params[operand.param].dims;
         // Weights give the columns on whichever side they stand.
@@ -57,15 +57,12 @@ impl Roles {
         }
     }
 
+    /// `dims` has the size of every dimension and digit.
     pub fn extents(&self, dims: &[u64]) -> Extents {
-        let size = |ids: &[DimId]| elements(&shape_of(ids, dims));
+        let size = |ids: &[DimId]| elements(&Vec::from_iter(ids.iter().map(|&dim| dims[dim])));
         let (batch, m, n) = (size(&self.batches), size(&self.rows), size(&self.columns));
         Extents { batch, m, n, k: dims[self.summed] }
     }
-}
-
-pub fn shape_of(ids: &[DimId], dims: &[u64]) -> Vec<u64> {
-    ids.iter().map(|&dim| dims[dim]).collect()
 }
 
 pub fn elements(shape: &[u64]) -> u64 {

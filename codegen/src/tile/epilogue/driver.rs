@@ -4,7 +4,7 @@
 //! another could have stored, and this is the one place that sees to it.
 
 use gemmc_bundle::{Check, Formula};
-use gemmc_dsl::model::{Kernel, ParamId};
+use gemmc_dsl::model::{ParamId, Product};
 use gemmc_ir::{Value, Var};
 
 use super::evaluate::Evaluator;
@@ -68,7 +68,7 @@ impl<'l> Epilogue<'l> {
     }
 
     /// Whether an input could be the result's own buffer.
-    pub fn may_alias(kernel: &Kernel) -> bool {
+    pub fn may_alias(kernel: &Product) -> bool {
         kernel.params.iter().any(|param| param.dims == kernel.result_dims)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gemmc_bundle::Check;
 use gemmc_dsl::model::{
-    Binary, DimId, EpilogueLeaf, Expr, Graph, Kernel, Node, NodeId, ParamId, Type, Unary,
+    Binary, DimId, EpilogueLeaf, Expr, Graph, Node, NodeId, ParamId, Product, Type, Unary,
 };
 use gemmc_element::Elem;
 use gemmc_ir::{Alu, Value};
@@ -200,8 +200,9 @@ impl<'l> Evaluator<'l> {
 pub const LOAD_INSTRUCTIONS: u32 = 14;
 
 /// Roughly what a kernel's epilogue takes for one element, with a load's wait counted in.
-pub fn epilogue_instructions(kernel: &Kernel) -> u32 {
+pub fn epilogue_instructions(kernel: &Product) -> u32 {
     let cost = |node: &Node<EpilogueLeaf>| match node.expr {
+        Expr::Unary(Unary::Sin | Unary::Cos, _) => 48,
         Expr::Unary(Unary::Erf | Unary::Tanh, _) => 16,
         Expr::Unary(Unary::Exp | Unary::Log | Unary::Sqrt, _) | Expr::Binary(Binary::Div, ..) => 6,
         Expr::Leaf(EpilogueLeaf::Param(id)) if kernel.params[id].dims == kernel.result_dims => {

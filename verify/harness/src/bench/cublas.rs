@@ -67,6 +67,7 @@ impl Gemm {
     /// The same product in the type that the kernel multiplies in, and whether that is the
     /// kernel's own work. It is not where weights are quantized, which `f16` ones stand in for.
     pub fn like(kernel: &Kernel, dims: &[u64]) -> Option<(Gemm, bool)> {
+        let kernel = kernel.product()?;
         let (roles, [dot]) = (Roles::of(kernel), &kernel.dots[..]) else { return None };
         let storage = dot.operands.each_ref().map(|operand| &kernel.params[operand.param].storage);
         let own = match (storage, dot.precision) {

@@ -218,7 +218,7 @@ impl Timer<'_> {
         let Timer { subject, workload, staged, .. } = self;
         let dims = Sizes::new(&subject.model.dims, &staged.dims);
         let what = format!("{} {} at {dims}", subject.model.name, subject.variant(variant).name);
-        workload.poison(&subject.model, staged)?;
+        workload.poison(staged)?;
         let launch = |stream: &Stream, turn| {
             staged.with_args(turn, |args| subject.kernel.launch_variant(variant, stream, args))
         };

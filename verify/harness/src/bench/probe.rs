@@ -70,8 +70,7 @@ impl Probe {
         Staged {
             dims: vec![bytes / 4, 1],
             params: vec![Argument::Dense(data, Vec::new())],
-            result: self.sink.clone(),
-            result_strides: Vec::new(),
+            results: vec![(self.sink.clone(), Vec::new())],
             workspace: None,
         }
     }
@@ -179,6 +178,7 @@ fn compile(arch: &'static Arch, threads: u32, overlaps: bool) -> Result<bundle::
     let signature = bundle::Signature {
         name: "probe".into(),
         dims: vec!["K".into(), "M".into()],
+        digits: Vec::new(),
         params: vec![bundle::Param {
             name: "data".into(),
             storage,
@@ -190,8 +190,13 @@ fn compile(arch: &'static Arch, threads: u32, overlaps: bool) -> Result<bundle::
         results: vec![bundle::Output { name: "out".into(), elem: Elem::F32, dims: vec![1] }],
         checks: Vec::new(),
     };
-    let build =
-        bundle::Build { arch: arch.name.into(), variants, layouts: Vec::new(), tuned: Vec::new() };
+    let build = bundle::Build {
+        arch: arch.name.into(),
+        variants,
+        layouts: Vec::new(),
+        tuned: Vec::new(),
+        parts: Vec::new(),
+    };
     Ok(bundle::Kernel { signature, builds: vec![build] })
 }
 
@@ -217,5 +222,6 @@ fn single_step(name: &str, step: Step) -> Variant {
         steps: vec![step],
         geometry,
         numerics: Default::default(),
+        part: 0,
     }
 }

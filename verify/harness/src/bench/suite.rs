@@ -49,7 +49,7 @@ impl Product {
 
     /// The sizes of a kernel's dimensions at which it computes this, if it can.
     pub fn dims_for(&self, kernel: &Kernel) -> Option<Vec<u64>> {
-        let roles = Roles::of(kernel);
+        let roles = Roles::of(kernel.product()?);
         let Extents { batch, m, n, k } = self.extents;
         if roles.sums_along_rows != self.transposes
             || roles.experts.is_some() != self.routing.is_some()
@@ -101,7 +101,8 @@ impl Suite {
 
     /// Its cases for the types of `kernel`.
     fn products(self, kernel: &Kernel) -> Vec<Product> {
-        let is_eight_bit = kernel.dots[0].operands.iter().all(|operand| {
+        let Some(product) = kernel.product() else { return Vec::new() };
+        let is_eight_bit = product.dots[0].operands.iter().all(|operand| {
             matches!(kernel.params[operand.param].storage, Storage::Dense(elem) if elem.bits() == 8)
         });
         let squares = |transposes| {
@@ -136,9 +137,10 @@ impl Suite {
 
     /// Whether a kernel that nobody named is of the kind that the suite is about.
     pub fn is_about(self, kernel: &Kernel) -> bool {
+        let Some(product) = kernel.product() else { return false };
         let operands =
-            || kernel.dots[0].operands.iter().map(|operand| &kernel.params[operand.param]);
-        let is_plain = Roles::of(kernel).batches.is_empty();
+            || product.dots[0].operands.iter().map(|operand| &kernel.params[operand.param]);
+        let is_plain = Roles::of(product).batches.is_empty();
         match self {
             Suite::Decode | Suite::Prefill | Suite::Survey => {
                 is_plain && operands().any(|param| param.is_const)
@@ -161,10 +163,9 @@ impl Suite {
         if filters.is_empty() {
             return all;
         }
-        let rows = Roles::of(kernel)
-            .rows
-            .first()
-            .copied()
+        let rows = kernel
+            .product()
+            .and_then(|product| Roles::of(product).rows.first().copied())
             .filter(|_| !matches!(self, Suite::Dense | Suite::Survey));
         let mut kept = Vec::new();
         for (dims, filter) in

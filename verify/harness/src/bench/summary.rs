@@ -72,7 +72,11 @@ impl Measurement {
             arch: chooser.build.arch.clone(),
             variant: subject.variant(index).name.clone(),
             index,
-            rows: Roles::of(&subject.model).extents(dims).m,
+            rows: subject
+                .model
+                .products()
+                .next()
+                .map_or(1, |first| Roles::of(first).extents(&subject.model.sizes(dims)).m),
             chosen: chooser.choose(dims).ok() == Some(index),
             us,
             gbps: workload.bytes as f64 / us / 1e3,

@@ -2,17 +2,17 @@
 
 use super::method::Method;
 use crate::data::{Bytes, Data, Generator, Inputs, seeded};
-use crate::oracle::{Expected, Mismatch};
-use crate::roles::{Roles, elements, shape_of};
+use crate::oracle::{Expected, Mismatch, Written};
+use crate::roles::{Roles, elements};
 use crate::staged::{Argument, POISON, Slot, Staged};
 use crate::subject::Subject;
-use crate::{Error, Result};
-use gemmc_dsl::model::{Kernel, ParamId, Storage};
+use crate::{Error, Extents, Result};
+use gemmc_dsl::model::{Dot, Kernel, Output, ParamId, Storage, Target};
 use gemmc_runtime::{Device, cuda};
 use rayon::prelude::*;
 use std::collections::BTreeSet;
 
-/// Elements of the result that are compared with the reference, besides its first and last.
+/// Elements of each result that are compared with the reference, besides its first and last.
 const SAMPLES: usize = 14;
 
 pub(crate) struct Workload {
@@ -29,56 +29,73 @@ pub(crate) struct Workload {
 
 /// The operands that are `const` or have a format, or else the second ones.
 fn weights(kernel: &Kernel) -> Vec<ParamId> {
-    let is_weight = |&param: &ParamId| {
-        kernel.params[param].is_const
-            || matches!(kernel.params[param].storage, Storage::Packed { .. })
-    };
-    let pairs = kernel.dots.iter().map(|dot| dot.operands.each_ref().map(|operand| operand.param));
-    let weights = pairs.map(|[a, b]| [b, a].into_iter().find(is_weight).unwrap_or(b));
-    weights.collect::<BTreeSet<_>>().into_iter().collect()
+    let is_weight =
+        |&param: &ParamId| kernel.tensor(param).is_const || kernel.tensor(param).elem().is_none();
+    let pairs = dots(kernel).map(|dot| dot.operands.each_ref().map(|operand| operand.param));
+    let operands = pairs.map(|[a, b]| [b, a].into_iter().find(is_weight).unwrap_or(b));
+    let operands = BTreeSet::from_iter(operands);
+    let is_decoded =
+        |param: ParamId| kernel.product().is_none() && kernel.params[param].elem().is_none();
+    (0..kernel.params.len())
+        .filter(|&param| operands.contains(&param) || is_decoded(param))
+        .collect()
+}
+
+fn dots(kernel: &Kernel) -> impl Iterator<Item = &Dot> {
+    kernel.products().flat_map(|product| &product.dots)
 }
 
 fn have_like_weights(kernel: &Kernel, a: &[u64], b: &[u64]) -> bool {
     weights(kernel)
         .iter()
         .flat_map(|&param| &kernel.params[param].dims)
-        .all(|&dim| a[dim] == b[dim])
+        .all(|&dim| kernel.all_dims.size(dim, a) == kernel.all_dims.size(dim, b))
 }
 
 /// The bytes of a parameter that a launch reads: of routed weights, only the experts named.
 fn bytes_read(kernel: &Kernel, inputs: &Inputs, param: ParamId) -> u64 {
     let all: u64 = inputs.params[param].iter().map(Bytes::length).sum();
-    let mut operands = kernel.dots.iter().flat_map(|dot| &dot.operands);
-    let ids = operands.find_map(|operand| operand.ids.filter(|_| operand.param == param));
+    let mut operands = dots(kernel).flat_map(|dot| &dot.operands);
+    let ids = operands.find_map(|operand| {
+        operand.ids.filter(|&ids| operand.param == param && ids < kernel.params.len())
+    });
     match ids.map(|ids| (&inputs.params[ids][0], &kernel.params[ids].storage)) {
         Some((ids, &Storage::Dense(elem))) => {
             let count = ids.length() / u64::from(elem.bytes());
             let named: BTreeSet<i64> =
                 (0..count).map(|index| ids.element(elem, index) as i64).collect();
-            all / inputs.dims[kernel.params[param].dims[0]] * named.len() as u64
+            all / kernel.all_dims.size(kernel.params[param].dims[0], &inputs.dims)
+                * named.len() as u64
         }
         _ => all,
     }
 }
 
-fn result_bytes(kernel: &Kernel, dims: &[u64]) -> u64 {
-    elements(&shape_of(&kernel.result_dims, dims)).saturating_mul(kernel.result_elem.bytes().into())
+fn result_bytes(kernel: &Kernel, dims: &[u64]) -> impl Iterator<Item = u64> {
+    let bytes = |result: &Output| {
+        kernel.all_dims.elements(&result.dims, dims).saturating_mul(result.elem.bytes().into())
+    };
+    kernel.results.iter().map(bytes)
 }
 
 /// Refuses sizes whose tensors could not be on any device, before the host tries to describe them.
 fn require_possible(kernel: &Kernel, dims: &[u64]) -> Result<()> {
     const MOST_ELEMENTS: u64 = 1 << 38;
     const LONGEST: u64 = 1 << 26;
-    let tensors = kernel.params.iter().map(|param| &param.dims).chain([&kernel.result_dims]);
+    let tensors = kernel.params.iter().chain(&kernel.temporaries).map(|param| &param.dims);
+    let mut tensors = tensors.chain(kernel.results.iter().map(|result| &result.dims));
     let is_huge = |own: &Vec<usize>| {
-        let mut shape = shape_of(own, dims);
+        let mut shape = kernel.shape(own, dims);
         let count = elements(&shape);
         shape.sort_unstable();
         count > MOST_ELEMENTS
             || shape.last() > Some(&LONGEST)
-            || count / dims[kernel.summed].max(1) > LONGEST && own.contains(&kernel.summed)
+            || kernel.products().any(|it| {
+                own.contains(&it.summed)
+                    && count / kernel.all_dims.size(it.summed, dims).max(1) > LONGEST
+            })
     };
-    match tensors.into_iter().any(is_huge) {
+    match tensors.any(is_huge) {
         true => Err(Error::Input(format!(
             "`{}` is too large to time at these sizes: the limits are 2^38 elements in a tensor, and 2^26 rows",
             kernel.name
@@ -109,17 +126,22 @@ impl Workload {
 
     fn new(kernel: &Kernel, inputs: Inputs) -> Workload {
         let dims = &inputs.dims[..];
-        let count = elements(&shape_of(&kernel.result_dims, dims));
+
         let mut rng = seeded(dims);
-        let positions = (0..SAMPLES).map(|_| rng.u64(..count)).chain([0, count - 1]);
-        let expected = Expected::at(kernel, &inputs, positions.collect());
+        let positions =
+            |count| (0..SAMPLES).map(|_| rng.u64(..count)).chain([0, count - 1]).collect();
+        let expected = Expected::sampled(kernel, &inputs, positions);
         let (weights, read) = (weights(kernel), |param| bytes_read(kernel, &inputs, param));
-        let product = Roles::of(kernel).extents(dims);
-        let terms = elements(&[product.batch, product.m, product.n, product.k]);
+        let terms = kernel.products().map(|product| {
+            let Extents { batch, m, n, k } = Roles::of(product).extents(&kernel.sizes(dims));
+            elements(&[batch, m, n, k]) as f64 * product.dots.len() as f64
+        });
+        // A store writes only the rows that it names, which are few beside the rest.
+        let inputs_read = (0..kernel.params.len()).filter(|&param| !kernel.params[param].is_mut);
         Workload {
             weight_bytes: weights.iter().map(|&param| read(param)).sum(),
-            bytes: (0..kernel.params.len()).map(read).sum::<u64>() + result_bytes(kernel, dims),
-            flops: 2.0 * terms as f64 * kernel.dots.len() as f64,
+            bytes: inputs_read.map(read).chain(result_bytes(kernel, dims)).sum(),
+            flops: 2.0 * terms.sum::<f64>(),
             weights,
             expected,
             inputs,
@@ -137,7 +159,7 @@ impl Workload {
         let rotated: u64 = self.weights.iter().map(|&param| size(param)).sum();
         let once: u64 = (0..self.inputs.params.len()).map(size).sum();
         once + rotated.saturating_mul(copies)
-            + result_bytes(&subject.model, &self.inputs.dims)
+            + result_bytes(&subject.model, &self.inputs.dims).sum::<u64>()
             + self.workspace_bytes(subject)
     }
 
@@ -154,7 +176,8 @@ impl Workload {
         let (kernel, model, dims) = (&subject.kernel, &*subject.model, &self.inputs.dims);
         let device = kernel.device();
         let is_alike = |earlier: &Staged| {
-            have_like_weights(model, &earlier.dims, dims) && Roles::of(model).experts.is_none()
+            have_like_weights(model, &earlier.dims, dims)
+                && model.products().all(|it| Roles::of(it).experts.is_none())
         };
         let earlier = earlier.filter(is_alike).map(|earlier| earlier.params);
         let params = (0..model.params.len()).map(|param| {
@@ -169,20 +192,26 @@ impl Workload {
                 (_, false) => stage(),
             }
         });
+        let results =
+            result_bytes(model, dims).map(|bytes| Ok((device.alloc(bytes)?.into(), Vec::new())));
         Ok(Staged {
             dims: dims.clone(),
             params: params.collect::<Result<_>>()?,
-            result: device.alloc(result_bytes(model, dims))?.into(),
-            result_strides: Vec::new(),
+            results: results.collect::<Result<_>>()?,
             workspace: Some(device.alloc(self.workspace_bytes(subject))?.into()),
         })
     }
 
     /// Spoils the sampled elements, so that a variant cannot pass on another's result.
-    pub fn poison(&self, kernel: &Kernel, staged: &Staged) -> Result<()> {
-        let size = kernel.result_elem.bytes() as usize;
-        for position in self.expected.positions() {
-            staged.result.buffer.write(position * size as u64, &[POISON; 4][..size])?;
+    pub fn poison(&self, staged: &Staged) -> Result<()> {
+        for Written { target, output, positions, .. } in self.expected.tensors() {
+            let size = output.elem.bytes() as usize;
+            for position in positions.iter().filter(|_| matches!(target, Target::Result(_))) {
+                staged
+                    .written(*target)
+                    .buffer
+                    .write(position * size as u64, &[POISON; 4][..size])?;
+            }
         }
         Ok(())
     }
@@ -194,24 +223,17 @@ impl Workload {
         variant: usize,
         staged: &Staged,
     ) -> Result<Option<Mismatch>> {
-        let kernel = &*subject.model;
-        let size = kernel.result_elem.bytes() as usize;
-        let found = self.expected.positions().iter().map(|position| {
-            let mut bytes = [0; 4];
-            staged.result.buffer.read(position * size as u64, &mut bytes[..size])?;
-            Ok(kernel.result_elem.decode(u32::from_le_bytes(bytes)))
-        });
-        let found = found.collect::<Result<Vec<_>>>()?;
-        let intervals = self.expected.intervals(
-            kernel,
-            &self.inputs,
-            &crate::subject::arithmetic(&subject.kernel, variant),
-        );
-        Ok(self.expected.compare(
-            &shape_of(&kernel.result_dims, &self.inputs.dims),
-            &intervals,
-            &found,
-        ))
+        let mut found = Vec::new();
+        for Written { target, output, positions, .. } in self.expected.tensors() {
+            let (size, mut bytes) = (output.elem.bytes() as usize, [0; 4]);
+            for position in positions {
+                staged.written(*target).buffer.read(position * size as u64, &mut bytes[..size])?;
+                found.push(output.elem.decode(u32::from_le_bytes(bytes)));
+            }
+        }
+        let arithmetic = &crate::subject::arithmetic(&subject.kernel, variant);
+        let intervals = self.expected.intervals(&subject.model, &self.inputs, arithmetic);
+        Ok(self.expected.compare(&intervals, &found))
     }
 }
 

@@ -132,9 +132,9 @@ impl Shape {
 
     /// The sizes at which `kernel` computes it, if that is a kernel for such operands.
     pub fn dims_for(&self, kernel: &Kernel) -> Option<Vec<u64>> {
-        let [_, second] = operand_types(kernel);
+        let [_, second] = operand_types(kernel)?;
         let is_dense = Elem::from_name(&second).is_some();
-        let is_batched = !Roles::of(kernel).batches.is_empty();
+        let is_batched = !Roles::of(kernel.product()?).batches.is_empty();
         let suits = !matches!(&self.formats, Formats::Only(format) if *format != second)
             && if self.has_weight {
                 is_batched == (self.product.extents.batch > 1)
@@ -145,10 +145,10 @@ impl Shape {
     }
 }
 
-/// The format or element type of a kernel's activations, and of its weights.
-pub fn operand_types(kernel: &Kernel) -> [String; 2] {
-    Roles::of(kernel).operands.map(|param| match &kernel.params[param].storage {
+/// The format or element type of a kernel's activations, and of its weights. A layer has none.
+pub fn operand_types(kernel: &Kernel) -> Option<[String; 2]> {
+    Some(Roles::of(kernel.product()?).operands.map(|param| match &kernel.params[param].storage {
         Storage::Dense(elem) => elem.to_string(),
         Storage::Packed { format, .. } => format.name.clone(),
-    })
+    }))
 }

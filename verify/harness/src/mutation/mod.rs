@@ -138,15 +138,17 @@ impl<'s> Original<'s> {
         turns.into_iter().take(options.mutants).map(|(_, site)| site).collect()
     }
 
-    /// The variant alone on a simulator of its own, with one step's function replaced.
+    /// The variant, alone in its part, on a simulator of its own, with one step's function replaced.
     fn load(&self, replaced: Option<(usize, &Function)>) -> Result<Kernel> {
         let (mut variant, kernel) = (self.variant.clone(), &self.subject.kernel);
         if let Some((step, function)) = replaced {
             variant.steps[step].program.ir = function.to_bytes();
         }
-        let Build { arch, layouts, .. } = kernel.build();
-        let (arch, layouts) = (arch.clone(), layouts.clone());
-        let builds = vec![Build { arch, variants: vec![variant], layouts, tuned: Vec::new() }];
+        let Build { arch, layouts, parts, variants, .. } = kernel.build();
+        let (arch, layouts, parts) = (arch.clone(), layouts.clone(), parts.clone());
+        let others = variants.iter().filter(|other| other.part != self.variant.part).cloned();
+        let variants = [variant].into_iter().chain(others).collect();
+        let builds = vec![Build { arch, variants, layouts, tuned: Vec::new(), parts }];
         let compiled = bundle::Kernel { signature: kernel.signature().clone(), builds };
         Ok(Kernel::load(&Device::open(&self.subject.device_name)?, compiled)?)
     }
@@ -186,7 +188,10 @@ impl<'s> Original<'s> {
         let checks = self.variant.needs.iter().chain(&signature.checks);
         let mut needs: Vec<_> = checks.flat_map(|check| conjuncts(&check.holds)).collect();
         // Nothing is launched for an empty result.
-        needs.extend(signature.results[0].dims.iter().map(|&dim| Formula::from(Input::Dim(dim))));
+        let model = &self.subject.model;
+        let written = model.output(model.parts[self.variant.part as usize].target).dims;
+        let passed = written.into_iter().filter(|&dim| dim < model.dims.len());
+        needs.extend(passed.map(|dim| Formula::from(Input::Dim(dim as u32))));
         alive(all).for_each(|Planted { step, site, fate, .. }| {
             let args = &self.variant.steps[*step].args;
             if let Some(reason) = proof::prove(&self.functions[*step], site, args, &needs) {

@@ -1,8 +1,8 @@
 //! The sizes of a launch's dimensions, from what its tensors say.
 
 use super::refuse;
-use crate::Result;
 use crate::fit::only_size;
+use crate::{Result, Sizes};
 use gemmc_bundle::{Input, PackedBuffer, Param, Signature};
 
 /// The size of each dimension that is known so far, and where it came from.
@@ -14,7 +14,7 @@ pub(super) struct KnownSizes<'s> {
 
 impl<'s> KnownSizes<'s> {
     pub fn new(signature: &'s Signature) -> Self {
-        KnownSizes { signature, known: vec![None; signature.dims.len()] }
+        KnownSizes { signature, known: vec![None; signature.dims.len() + signature.digits.len()] }
     }
 
     /// What is known of a parameter's shape.
@@ -23,7 +23,7 @@ impl<'s> KnownSizes<'s> {
     }
 
     pub fn set(&mut self, dim: u32, size: u64, origin: &str) -> Result<()> {
-        let name = &self.signature.dims[dim as usize];
+        let name = self.signature.dim_name(dim);
         match self.known[dim as usize].get_or_insert_with(|| (size, origin.into())) {
             (known, first) if *known != size => {
                 refuse(format!("{name} is {known} in {first}, but {size} in {origin}"))
@@ -35,7 +35,7 @@ impl<'s> KnownSizes<'s> {
     pub fn set_shape(&mut self, param: &Param, shape: &[u64]) -> Result<()> {
         if shape.len() != param.dims.len() {
             let names: Vec<&str> =
-                param.dims.iter().map(|&dim| &*self.signature.dims[dim as usize]).collect();
+                param.dims.iter().map(|&dim| self.signature.dim_name(dim)).collect();
             let (name, names) = (&param.name, names.join(", "));
             return refuse(format!(
                 "`{name}` must have the dimensions [{names}], but its shape is {shape:?}"
@@ -64,6 +64,14 @@ impl<'s> KnownSizes<'s> {
         };
         let origin = format!("the length of `{}`", param.name);
         only_size(total, wanted).map_or(Ok(()), |size| self.set(dim, size, &origin))
+    }
+
+    /// Once the dimensions are known, works out their digits, and checks those that shapes gave.
+    pub fn derive_digits(&mut self) -> Result<()> {
+        let (signature, all) = (self.signature, self.all()?);
+        let origin = format!("the split at {}", Sizes::new(&signature.dims, &all));
+        (all.len() as u32..self.known.len() as u32)
+            .try_for_each(|dim| self.set(dim, signature.size_of(dim, &all), &origin))
     }
 
     pub fn all(&self) -> Result<Vec<u64>> {

@@ -71,6 +71,7 @@ impl Sources {
         for (_, Packed { param, buffers, tensors, .. }) in &packed {
             sizes.infer(param, buffers, tensors.iter().map(|(stored, _)| stored.bytes).sum())?;
         }
+        sizes.derive_digits()?;
         for (index, it) in &packed {
             self.require_fit(it, signature, &sizes, program).map_err(advised(it.param))?;
             params[*index] = it.tensors.iter().map(|(_, bytes)| bytes.to_vec().into()).collect();

@@ -31,13 +31,14 @@ impl Failure {
         let words = self.finding.message.split([' ', '[']).filter(|word| {
             !word.is_empty() && word.chars().all(|letter| letter.is_alphabetic() || letter == ':')
         });
-        let is_wrong = self.finding.message.starts_with("out[");
-        (family_of(&self.finding.variant), words.take(if is_wrong { 1 } else { 7 }).collect())
+        let is_wrong = self.finding.message.contains(", but should be ");
+        (family_of(&self.finding.variant), words.take(if is_wrong { 0 } else { 7 }).collect())
     }
 }
 
 fn family_of(variant: &str) -> &str {
-    variant.split(['-', '.']).next().unwrap_or_default()
+    let own = gemmc_bundle::split_part(variant).1;
+    own.split(['-', '.']).next().unwrap_or_default()
 }
 
 pub(super) enum Verdict {
@@ -101,7 +102,7 @@ impl<'a> Attempt<'a> {
         let model = Arc::new(program.default_instances()[0].clone());
         for offering in self.families(&model) {
             let Some(build) = self.plan(&model, offering, like, variant)? else { continue };
-            let subject = self.load(&model, build)?;
+            let subject = self.load(&model, build, variant)?;
             if !subject.unsupported.is_empty() {
                 continue;
             }
@@ -117,7 +118,7 @@ impl<'a> Attempt<'a> {
             if let Some(finding) = report.failures.into_iter().min_by_key(size) {
                 return Ok(self.failed(text, finding));
             } else if report.cases > 0 {
-                let family = subject.variant(0).geometry.family.clone();
+                let family = subject.variant(subject.variants[0]).geometry.family.clone();
                 return Ok(Verdict::Passed { family, cases: report.cases });
             }
         }
@@ -171,18 +172,21 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn load(&self, model: &Arc<model::Kernel>, mut build: Build) -> Result<Subject> {
+    fn load(&self, model: &Arc<model::Kernel>, mut build: Build, name: &str) -> Result<Subject> {
         let signature = codegen::signature(model);
         let device = self.device.device.info();
         let chooser = gemmc_runtime::Chooser { signature: &signature, build: &build, device };
-        if !is_simulator(&self.device.device) && chooser.unsupported(&build.variants[0]).is_none() {
+        let index = chooser.find(name)?;
+        let runs =
+            Vec::from_iter(build.variants.iter().map(|it| chooser.unsupported(it).is_none()));
+        if !is_simulator(&self.device.device) && runs[index] {
             let arch = self.device.arch()?;
-            let programs = build.programs_mut(|_| true);
+            let programs = build.programs_mut(|index| runs[index]);
             let compiler = suited_to(std::slice::from_ref(&self.device), Compiler::default());
             compiler.emit(programs.map(|program| (arch, program)).collect())?;
         }
         let compiled = bundle::Kernel { signature, builds: vec![build] };
-        Subject::load(model.clone(), compiled, &self.device, &[0])
+        Subject::load(model.clone(), compiled, &self.device, &[index])
     }
 }
 

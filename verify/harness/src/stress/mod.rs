@@ -14,7 +14,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 /// Of this many seeds for each program asked for, enough have a schedule that can be realised.
-const SEEDS_PER_PROGRAM: u64 = 8;
+const SEEDS_PER_PROGRAM: u64 = 32;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -23,6 +23,8 @@ pub struct Options {
     pub programs: usize,
     /// No program starts after this long.
     pub time_limit: Option<Duration>,
+    /// Passes over the seeds of plain products.
+    pub only_layers: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -56,6 +58,9 @@ pub fn stress(devices: &[NamedDevice], options: &Options, observer: &dyn Observe
     let run_one = || {
         while !is_over() {
             let seed = options.first_seed.wrapping_add(tried.fetch_add(1, Relaxed));
+            if options.only_layers && !gemmc_generate::is_layer(&Choices::new(seed)) {
+                continue;
+            }
             let attempt = Attempt::new(devices, seed, &gpu, observer);
             let verdict = attempt.run(&program(seed), None);
             let mut report = report.lock().unwrap_or_else(PoisonError::into_inner);

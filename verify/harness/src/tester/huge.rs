@@ -3,7 +3,7 @@
 
 use super::{Finding, Job, Report};
 use crate::bench::{Workload, require_memory};
-use crate::roles::{Roles, elements, shape_of};
+use crate::roles::{Roles, elements};
 use crate::subject::Subject;
 use crate::{Result, Sizes, watchdog};
 use gemmc_build::{Observer, Stage};
@@ -48,18 +48,19 @@ pub fn test_huge(subjects: &[Subject], observer: &dyn Observer) -> Report {
 }
 
 fn cases(kernel: &Kernel) -> Vec<(&'static str, Vec<u64>)> {
-    let roles = Roles::of(kernel);
+    let Some(product) = kernel.product() else { return Vec::new() };
+    let roles = Roles::of(product);
     let sized = |rows, columns, depth| {
         let mut dims = vec![1; kernel.dims.len()];
         for (ids, size) in [(&roles.rows, rows), (&roles.columns, columns)] {
             ids.iter().take(1).for_each(|&dim| dims[dim] = size);
         }
-        dims[kernel.summed] = depth;
+        dims[roles.summed] = depth;
         dims
     };
     let operand_bytes = |side: usize, dims: &[u64]| {
         let param = &kernel.params[roles.operands[side]];
-        let shape = shape_of(&param.dims, dims);
+        let shape = kernel.shape(&param.dims, dims);
         match (&param.storage, &shape[..]) {
             (Storage::Packed { format, .. }, &[.., n, k]) => {
                 format.buffers.iter().map(|buffer| buffer.bits.eval(n, k) / 8).max().unwrap_or(0)
@@ -74,8 +75,8 @@ fn cases(kernel: &Kernel) -> Vec<(&'static str, Vec<u64>)> {
     };
     let (square, tall) = (sized(SHORT, SHORT, DEEP), sized(1 << 15, SHORT, SHALLOW));
     let weights = |rows| grown(sized(rows, SHORT, DEEP), &roles.columns, operand_bytes(1, &square));
-    let result_bytes =
-        elements(&shape_of(&kernel.result_dims, &tall)) * u64::from(kernel.result_elem.bytes());
+    let result_bytes = elements(&kernel.shape(&product.result_dims, &tall))
+        * u64::from(product.result_elem.bytes());
     let cases = [
         ("huge-weights-m1", weights(1)),
         ("huge-weights-m16", weights(16)),
@@ -109,7 +110,7 @@ fn run(
     require_memory(device, workload.memory(subject, 1))?;
     let staged = workload.stage(subject, 1, None)?;
     let check = |variant| {
-        workload.poison(model, &staged)?;
+        workload.poison(&staged)?;
         staged.with_args(0, |args| kernel.launch_variant(variant, &device.stream(), args))?;
         workload.check(subject, variant, &staged)
     };

@@ -1,8 +1,8 @@
 //! Where a case's tensors lie in memory: as tightly, or as awkwardly, as a variant allows.
 
-use crate::roles::{elements, shape_of};
+use crate::roles::elements;
 use gemmc_bundle::{Formula, Input, Tensor};
-use gemmc_dsl::model::{DimId, EpilogueLeaf, Kernel, ParamId, Storage};
+use gemmc_dsl::model::{DimId, Kernel, ParamId, Storage};
 
 /// Rows of this many elements satisfy any alignment that a variant asks for.
 const ROOMY_PITCH: u64 = 128;
@@ -30,7 +30,7 @@ pub(super) struct Place {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     pub dims: Vec<u64>,
-    /// One for each parameter, then the result's.
+    /// One for each parameter, then for each result.
     pub(super) places: Vec<Place>,
     pub(super) overwritten: Option<ParamId>,
     /// Overrides the device's number.
@@ -40,7 +40,8 @@ pub struct Placement {
 /// A tensor's dimensions, whether it is dense, and the alignment that each buffer must have.
 fn describe(kernel: &Kernel, place: usize) -> (&[DimId], bool, Vec<u64>) {
     let Some(param) = kernel.params.get(place) else {
-        return (&kernel.result_dims, true, vec![kernel.result_elem.bytes().into()]);
+        let result = &kernel.results[place - kernel.params.len()];
+        return (&result.dims, true, vec![result.elem.bytes().into()]);
     };
     match &param.storage {
         Storage::Dense(elem) => (&param.dims, true, vec![elem.bytes().into()]),
@@ -67,10 +68,11 @@ impl Placement {
     fn padded(kernel: &Kernel, dims: &[u64], pitch: u64) -> Placement {
         let place = |index| {
             let (own, is_dense, aligns) = describe(kernel, index);
-            let strides = strides(&shape_of(if is_dense { own } else { &[] }, dims), pitch, 0, 0);
+            let strides =
+                strides(&kernel.shape(if is_dense { own } else { &[] }, dims), pitch, 0, 0);
             Place { offsets: vec![0; aligns.len()], strides }
         };
-        let places = (0..=kernel.params.len()).map(place).collect();
+        let places = (0..kernel.params.len() + kernel.results.len()).map(place).collect();
         Placement { dims: dims.into(), places, overwritten: None, processors: None }
     }
 
@@ -119,21 +121,20 @@ impl Placement {
     pub(super) fn input(&self, kernel: &Kernel) -> impl Fn(Input) -> i64 {
         let index = |tensor| match tensor {
             Tensor::Param(param) => param as usize,
-            Tensor::Result(_) => kernel.params.len(),
+            Tensor::Result(result) => kernel.params.len() + result as usize,
         };
+        let size = |dim| kernel.all_dims.size(dim, &self.dims);
         move |input| match input {
-            Input::Dim(dim) => self.dims[dim as usize] as i64,
+            Input::Dim(dim) => size(dim as usize) as i64,
             Input::Bandwidth => 0,
             Input::Processors => self.processors.unwrap_or(64).into(),
             Input::Stride { tensor, axis } => {
-                let own = kernel
-                    .params
-                    .get(index(tensor))
-                    .map_or(&kernel.result_dims, |param| &param.dims);
+                let own = match tensor {
+                    Tensor::Param(param) => &kernel.params[param as usize].dims,
+                    Tensor::Result(result) => &kernel.results[result as usize].dims,
+                };
                 let stride = self.places[index(tensor)].strides.get(axis as usize);
-                stride
-                    .filter(|_| self.dims[own[axis as usize]] != 1)
-                    .map_or(0, |&stride| stride as i64)
+                stride.filter(|_| size(own[axis as usize]) != 1).map_or(0, |&stride| stride as i64)
             }
             Input::Alignment { tensor, buffer } => {
                 let storage = kernel.params.get(index(tensor)).map(|param| &param.storage);
@@ -157,7 +158,7 @@ impl Placement {
     ) {
         for index in 0..self.places.len() {
             let (own, is_dense, aligns) = describe(kernel, index);
-            let shape = shape_of(if is_dense { own } else { &[] }, &self.dims);
+            let shape = kernel.shape(if is_dense { own } else { &[] }, &self.dims);
             let is_loose = matches!(style, Style::Loose | Style::InPlace);
             let steps = || (0..8).map(|power| 1u64 << power);
             let gaps = steps().flat_map(|step| match is_loose {
@@ -173,7 +174,8 @@ impl Placement {
                     all.places[index].offsets[buffer] = offset;
                 });
             }
-            if style == Style::Broadcast && index < kernel.params.len() && shape.len() > 1 {
+            let is_input = kernel.params.get(index).is_some_and(|param| !param.is_mut);
+            if style == Style::Broadcast && is_input && shape.len() > 1 {
                 self.first_legal(kernel, conditions, [0], |all, zero| {
                     all.places[index].strides[0] = zero
                 });
@@ -207,22 +209,20 @@ impl Placement {
     /// The parameters that have a stride of 0, whose data must therefore repeat.
     pub(super) fn broadcast_params(&self, kernel: &Kernel) -> Vec<ParamId> {
         let repeats = |&param: &ParamId| {
-            let shape = shape_of(&kernel.params[param].dims, &self.dims);
+            let shape = kernel.shape(&kernel.params[param].dims, &self.dims);
             self.places[param].strides.first() == Some(&0) && elements(&shape) > 0
         };
         (0..kernel.params.len()).filter(repeats).collect()
     }
 }
 
-/// The parameters that only the epilogue reads, and that have the result's type.
+/// The parameters that have the one result's type, and are read only to make the same element of it.
 fn overwritable(kernel: &Kernel) -> impl Iterator<Item = ParamId> {
-    let leaf = |param| gemmc_dsl::model::Expr::Leaf(EpilogueLeaf::Param(param));
     (0..kernel.params.len()).filter(move |&index| {
-        let param = &kernel.params[index];
-        let mut operands = kernel.dots.iter().flat_map(|dot| &dot.operands);
-        param.dims == kernel.result_dims
-            && param.storage == Storage::Dense(kernel.result_elem)
-            && kernel.epilogue.nodes.iter().any(|node| node.expr == leaf(index))
-            && operands.all(|operand| operand.param != index)
+        let (param, [result]) = (&kernel.params[index], &kernel.results[..]) else { return false };
+        param.dims == result.dims
+            && param.storage == Storage::Dense(result.elem)
+            && kernel.parts.iter().any(|part| part.reads().contains(&index))
+            && kernel.may_alias_result(index)
     })
 }

@@ -3,13 +3,13 @@
 use super::Case;
 use super::placement::{Place, Placement};
 use crate::data::{Bytes, Generator, Inputs};
-use crate::oracle::{Arithmetic, Expected, Interval, Mismatch};
-use crate::roles::{for_each_index, offset_of, shape_of};
+use crate::oracle::{Arithmetic, Expected, Interval, Mismatch, Written};
+use crate::roles::{for_each_index, offset_of};
 use crate::staged::{Argument, POISON, Slot, Staged};
 use crate::subject::arithmetic;
 use crate::{Error, Result};
 use gemmc_bundle::COUNTER_BYTES;
-use gemmc_dsl::model::{self, Storage};
+use gemmc_dsl::model::{self, Storage, Target};
 use gemmc_element::Elem;
 use gemmc_runtime::{Device, Kernel};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -23,13 +23,13 @@ const BURST_BYTES: usize = 16 << 20;
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("{0}")]
-    Wrong(Mismatch),
+    Wrong(Box<Mismatch>),
     #[error("it wrote byte {offset} of {buffer}, which is none of its elements")]
-    StrayWrite { buffer: &'static str, offset: i64 },
+    StrayWrite { buffer: String, offset: i64 },
     #[error("it left the workspace's counter at byte {offset} set")]
     CounterLeftSet { offset: usize },
-    #[error("launch {launch} gave other bits than the first, from byte {offset} of the result")]
-    Unrepeatable { launch: usize, offset: i64 },
+    #[error("launch {launch} gave other bits than the first, from byte {offset} of {buffer}")]
+    Unrepeatable { launch: usize, buffer: String, offset: i64 },
     /// The simulator's checks, the driver or the runtime stopped it.
     #[error("{0}")]
     Stopped(#[from] Error),
@@ -51,10 +51,17 @@ pub struct Trial<'k> {
 
 /// What the launches left in memory, guards included.
 pub struct Outcome {
-    first: Vec<u8>,
-    /// The first launch whose result was another, and the byte at which it differs.
-    difference: Option<(usize, usize)>,
+    /// For each result and `mut` parameter.
+    images: Vec<Image>,
     workspace: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Image {
+    /// After the first launch.
+    first: Vec<u8>,
+    /// The first launch that left another, and the byte at which it differs.
+    difference: Option<(usize, usize)>,
 }
 
 /// A dense tensor as it lies in its buffer.
@@ -123,7 +130,7 @@ impl<'k> Trial<'k> {
     ) -> Self {
         let mut inputs = generator.inputs(&case.placement.dims, case.data, seed);
         for param in case.placement.broadcast_params(model) {
-            let count = inputs.dims[model.params[param].dims[0]] as usize;
+            let count = model.all_dims.size(model.params[param].dims[0], &inputs.dims) as usize;
             let bytes = &mut inputs.params[param][0];
             *bytes = bytes.pattern()[..bytes.pattern().len() / count].repeat(count).into();
         }
@@ -135,7 +142,8 @@ impl<'k> Trial<'k> {
         self.result(kernel, variant, placement, 2).map(drop)
     }
 
-    /// Like [`Trial::run`] with any number of launches, and gives the result's elements.
+    /// Like [`Trial::run`] with any number of launches, and gives the elements of the
+    /// results and then of the `mut` parameters.
     pub fn result(
         &self,
         kernel: &Kernel,
@@ -147,12 +155,15 @@ impl<'k> Trial<'k> {
         self.judge(&outcome, &arithmetic(kernel, variant), placement)
     }
 
-    fn result_layout<'p>(&self, placement: &'p Placement) -> Layout<'p> {
-        let shape = shape_of(&self.model.result_dims, &self.inputs.dims);
+    fn layout<'p>(&self, tensor: &Written, placement: &'p Placement) -> Layout<'p> {
+        let place = match tensor.target {
+            Target::Param(param) => param,
+            Target::Result(result) => self.model.params.len() + result,
+        };
         Layout {
-            elem: self.model.result_elem,
-            shape,
-            place: &placement.places[self.model.params.len()],
+            elem: tensor.output.elem,
+            shape: tensor.shape.clone(),
+            place: &placement.places[place],
         }
     }
 
@@ -167,29 +178,37 @@ impl<'k> Trial<'k> {
         let kernel = &placement
             .processors
             .map_or_else(|| kernel.clone(), |count| kernel.with_processors(count));
-        let (device, layout) = (kernel.device(), self.result_layout(placement));
-        let mut before =
-            layout.image(placement.overwritten.map(|param| &self.inputs.params[param][0]));
-        before.resize(before.len().next_multiple_of(GUARD), POISON);
-        let (pitch, launches) = (before.len(), if repeats == 0 { 2 } else { repeats as usize });
-        let burst = (BURST_BYTES / pitch).clamp(1, launches);
-        let before = before.repeat(burst);
-        let result = Slot {
-            bytes: layout.span() as u64,
-            pitch: pitch as u64,
-            ..upload(device, &before, layout.start())?
+        let (device, tensors) = (kernel.device(), self.expected.tensors());
+        let param_of = |tensor: &Written| match tensor.target {
+            Target::Param(param) => Some(param),
+            Target::Result(_) => placement.overwritten,
         };
-        let params = (0..self.model.params.len()).map(|param| match placement.overwritten {
-            Some(same) if same == param => {
-                Ok(Argument::Dense(result.clone(), layout.outer_strides().into()))
+        let before = Vec::from_iter(tensors.iter().map(|tensor| {
+            let contents = param_of(tensor).map(|param| &self.inputs.params[param][0]);
+            let mut image = self.layout(tensor, placement).image(contents);
+            image.resize(image.len().next_multiple_of(GUARD), POISON);
+            image
+        }));
+        let launches = if repeats == 0 { 2 } else { repeats as usize };
+        let burst = (BURST_BYTES / before.iter().map(Vec::len).sum::<usize>()).clamp(1, launches);
+        let slots = tensors.iter().zip(&before).map(|(tensor, image)| {
+            let layout = self.layout(tensor, placement);
+            let (bytes, pitch) = (layout.span() as u64, image.len() as u64);
+            let slot =
+                Slot { bytes, pitch, ..upload(device, &image.repeat(burst), layout.start())? };
+            Ok((slot, layout.outer_strides().to_vec()))
+        });
+        let slots = slots.collect::<Result<Vec<_>>>()?;
+        let params = (0..self.model.params.len()).map(|param| {
+            match tensors.iter().position(|tensor| param_of(tensor) == Some(param)) {
+                Some(at) => Ok(Argument::Dense(slots[at].0.clone(), slots[at].1.clone())),
+                None => self.stage(kernel, param, &placement.places[param]),
             }
-            _ => self.stage(kernel, param, &placement.places[param]),
         });
         let mut staged = Staged {
             dims: self.inputs.dims.clone(),
             params: params.collect::<Result<_>>()?,
-            result: result.clone(),
-            result_strides: layout.outer_strides().into(),
+            results: slots[..self.model.results.len()].into(),
             workspace: None,
         };
         let chosen = &kernel.build().variants[variant];
@@ -199,10 +218,10 @@ impl<'k> Trial<'k> {
         workspace[GUARD..][..bytes.min(COUNTER_BYTES as usize)].fill(0);
         let workspace = staged.workspace.insert(upload(device, &workspace, GUARD)?).buffer.clone();
 
-        let (mut first, mut difference) = (None, None);
+        let mut images = Vec::from_iter(slots.iter().map(|_| Image::default()));
         for done in (0..launches).step_by(burst) {
-            if done > 0 {
-                result.buffer.write(0, &before)?;
+            for ((slot, _), image) in slots.iter().zip(&before).filter(|_| done > 0) {
+                slot.buffer.write(0, &image.repeat(burst))?;
             }
             let count = burst.min(launches - done);
             for turn in 0..count as u64 {
@@ -210,15 +229,19 @@ impl<'k> Trial<'k> {
                     kernel.launch_variant(variant, &device.stream(), args)
                 })?;
             }
-            let images = result.buffer.to_vec()?;
-            let first: &Vec<u8> = first.get_or_insert_with(|| images[..pitch].to_vec());
-            let other =
-                (done + 1..).zip(images.chunks(pitch).take(count)).find(|(_, it)| it != first);
-            difference = difference.or(other.map(|(launch, image)| {
-                (launch, image.iter().zip(first).take_while(|(a, b)| a == b).count())
-            }));
+            for (Image { first, difference }, (slot, _)) in images.iter_mut().zip(&slots) {
+                let (found, pitch) = (slot.buffer.to_vec()?, slot.pitch as usize);
+                if done == 0 {
+                    *first = found[..pitch].to_vec();
+                }
+                let other =
+                    (done + 1..).zip(found.chunks(pitch).take(count)).find(|(_, it)| it != first);
+                *difference = difference.or(other.map(|(launch, image)| {
+                    (launch, image.iter().zip(&*first).take_while(|(a, b)| a == b).count())
+                }));
+            }
         }
-        Ok(Outcome { first: first.unwrap_or_default(), difference, workspace: workspace.to_vec()? })
+        Ok(Outcome { images, workspace: workspace.to_vec()? })
     }
 
     fn stage(&self, kernel: &Kernel, param: usize, place: &Place) -> Result<Argument> {
@@ -227,7 +250,7 @@ impl<'k> Trial<'k> {
         Argument::stage(kernel, &self.inputs, param, strides, |buffer, contents| {
             let (elem, shape, place) = match declared.storage {
                 Storage::Dense(elem) => {
-                    (elem, shape_of(&declared.dims, &self.inputs.dims), place.clone())
+                    (elem, self.model.shape(&declared.dims, &self.inputs.dims), place.clone())
                 }
                 Storage::Packed { .. } => {
                     let place = Place { offsets: vec![place.offsets[buffer]], strides: vec![1] };
@@ -245,24 +268,33 @@ impl<'k> Trial<'k> {
         arithmetic: &Arithmetic,
         placement: &Placement,
     ) -> Result<Vec<f64>, Fault> {
-        let (layout, first) = (self.result_layout(placement), &outcome.first);
-        let (mut rest, mut elements) = (first.clone(), Vec::new());
-        layout.for_each_row(|row| {
-            elements.extend_from_slice(&first[row.clone()]);
-            rest[row].fill(POISON);
-        });
-        let found = Bytes::from(elements).elements(layout.elem);
-        let intervals = self.intervals(arithmetic);
-        if let Some(mismatch) = self.expected.compare(&layout.shape, &intervals, &found) {
-            return Err(Fault::Wrong(mismatch));
+        let (mut found, mut fault) = (Vec::new(), None);
+        for (tensor, Image { first, difference }) in
+            self.expected.tensors().iter().zip(&outcome.images)
+        {
+            let (layout, mut rest, mut elements) =
+                (self.layout(tensor, placement), first.clone(), Vec::new());
+            layout.for_each_row(|row| {
+                elements.extend_from_slice(&first[row.clone()]);
+                rest[row].fill(POISON);
+            });
+            found.extend(Bytes::from(elements).elements(layout.elem));
+            let name = || match &*tensor.output.name {
+                "out" => "the result".into(),
+                name => format!("`{name}`"),
+            };
+            let from_start = |offset: usize| offset as i64 - layout.start() as i64;
+            let stray = first_other(&rest, POISON)
+                .map(|at| Fault::StrayWrite { buffer: name(), offset: from_start(at) });
+            let other = difference.map(|(launch, at)| Fault::Unrepeatable {
+                launch,
+                buffer: name(),
+                offset: from_start(at),
+            });
+            fault = fault.or(stray).or(other);
         }
-        let from_start = |offset: usize| offset as i64 - layout.start() as i64;
-        if let Some(offset) = first_other(&rest, POISON) {
-            return Err(Fault::StrayWrite { buffer: "the result", offset: from_start(offset) });
-        }
-        if let Some((launch, offset)) = outcome.difference {
-            return Err(Fault::Unrepeatable { launch, offset: from_start(offset) });
-        }
+        let wrong = self.expected.compare(&self.intervals(arithmetic), &found);
+        wrong.map(|mismatch| Fault::Wrong(mismatch.into())).or(fault).map_or(Ok(()), Err)?;
         judge_workspace(&outcome.workspace).map(|()| found)
     }
 
@@ -283,7 +315,7 @@ fn judge_workspace(image: &[u8]) -> Result<(), Fault> {
     if let Some(offset) = (0..GUARD).chain(end..image.len()).find(|&offset| image[offset] != POISON)
     {
         return Err(Fault::StrayWrite {
-            buffer: "the workspace",
+            buffer: "the workspace".into(),
             offset: offset as i64 - GUARD as i64,
         });
     }

@@ -78,6 +78,7 @@ impl Loaded {
             dims: Vec::new(),
             params: Vec::new(),
             results: Vec::new(),
+            digits: Vec::new(),
             checks: Vec::new(),
         };
         let launch =

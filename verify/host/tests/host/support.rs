@@ -89,6 +89,7 @@ pub fn package(function: &Function, arch: &Arch, blocks: u32) -> bundle::Kernel 
         dims: vec!["I".into(), "O".into()],
         params: vec![param("input", Elem::F32, vec![0]), param("scalar", Elem::F32, vec![])],
         results: vec![bundle::Output { name: "out".into(), elem: Elem::F32, dims: vec![1] }],
+        digits: Vec::new(),
         checks: Vec::new(),
     };
     let code = gemmc_codegen::emit(function, arch).unwrap();
@@ -108,7 +109,8 @@ pub fn package(function: &Function, arch: &Arch, blocks: u32) -> bundle::Kernel 
         ],
     };
     let (variants, arch) = (vec![variant(step)], arch.name.into());
-    let build = bundle::Build { arch, variants, layouts: Vec::new(), tuned: Vec::new() };
+    let build =
+        bundle::Build { arch, variants, layouts: Vec::new(), tuned: Vec::new(), parts: Vec::new() };
     bundle::Kernel { signature, builds: vec![build] }
 }
 
@@ -133,6 +135,7 @@ fn variant(step: bundle::Step) -> bundle::Variant {
         workspace: 0u32.into(),
         steps: vec![step],
         geometry,
+        part: 0,
         numerics: bundle::Numerics::default(),
     }
 }

@@ -1,9 +1,11 @@
 //! Dense tensors and scalars, filled according to what the kernel does with them.
 
 use super::{Bytes, Data, bell, random_sign, wild};
-use crate::roles::{elements, shape_of};
+use crate::roles::elements;
 use fastrand::Rng;
-use gemmc_dsl::model::{Conversion, Kernel, Operand, ParamId, Precision, Storage};
+use gemmc_dsl::model::{
+    Conversion, Expr, Kernel, Operand, ParamId, Precision, Product, Storage, Unary,
+};
 use gemmc_element::Elem;
 
 /// A prime, so that no two rows of a repeated tensor are alike.
@@ -17,25 +19,40 @@ pub(super) fn tensor(
     rng: &mut Rng,
 ) -> Bytes {
     let Storage::Dense(elem) = kernel.params[param].storage else { return Vec::new().into() };
-    let shape = shape_of(&kernel.params[param].dims, dims);
+    let shape = kernel.shape(&kernel.params[param].dims, dims);
     let count = elements(&shape);
-    let operands = || kernel.dots.iter().flat_map(|dot| &dot.operands);
-    if let Some(routed) = operands().find(|operand| operand.ids == Some(param)) {
-        let experts = dims[kernel.params[routed.param].dims[0]] as i64;
-        return Bytes::encode(
-            elem,
-            ids(&shape, experts, data, rng).into_iter().map(|id| id as f64),
-        );
+    if let Some(ids) = super::ids::values(kernel, param, dims, data, rng) {
+        return Bytes::encode(elem, ids.into_iter().map(|id| id as f64));
     }
-    let values: Vec<f64> = match (data, operands().find(|operand| operand.param == param)) {
+    let operand = kernel.products().find_map(|product| {
+        let mut operands = product.dots.iter().flat_map(|dot| &dot.operands);
+        Some((product, operands.find(|operand| operand.param == param)?))
+    });
+    let is_layers_own = operand.is_none() && kernel.product().is_none();
+    let values: Vec<f64> = match (data, operand) {
+        _ if is_layers_own && must_be_positive(kernel, param) => {
+            (0..count).map(|_| factor(elem, rng).abs() + 1.0).collect()
+        }
+        // Mostly these are positions, which are compared with coordinates.
+        _ if is_layers_own && elem.bits() > 8 && !elem.is_float() => {
+            (0..count).map(|_| f64::from(rng.u32(..256) >> rng.u32(..7))).collect()
+        }
         (Data::Timing, _) => return pattern(elem, count, rng),
         (Data::Random, _) | (Data::Ties | Data::Outliers | Data::Tiny, None) => {
             (0..count).map(|_| random(elem, rng)).collect()
         }
         (_, None) => (0..count).map(|_| factor(elem, rng)).collect(),
-        (_, Some(operand)) => operand_values(kernel, operand, elem, &shape, data, rng),
+        (_, Some((product, operand))) => operand_values(product, operand, elem, &shape, data, rng),
     };
     Bytes::encode(elem, values)
+}
+
+/// Whether the kernel takes a logarithm or a root of it, which would make all else NaN.
+fn must_be_positive(kernel: &Kernel, param: ParamId) -> bool {
+    kernel.nodes.iter().any(|node| match node.expr {
+        Expr::Unary(Unary::Log | Unary::Sqrt, id) => kernel.source(id) == Some(param),
+        _ => false,
+    })
 }
 
 pub(super) fn pattern(elem: Elem, count: u64, rng: &mut Rng) -> Bytes {
@@ -83,7 +100,7 @@ fn row_size(elem: Elem, is_activation: bool, rng: &mut Rng) -> f64 {
 }
 
 fn operand_values(
-    kernel: &Kernel,
+    kernel: &Product,
     operand: &Operand,
     elem: Elem,
     shape: &[u64],
@@ -154,7 +171,7 @@ fn operand_values(
 }
 
 /// Whether every operand is of a type that has infinities, and reaches its product unscaled.
-fn multiplies_stored_floats(kernel: &Kernel) -> bool {
+fn multiplies_stored_floats(kernel: &Product) -> bool {
     kernel.dots.iter().flat_map(|dot| &dot.operands).all(|operand| {
         let storage = &kernel.params[operand.param].storage;
         matches!(storage, Storage::Dense(Elem::F32 | Elem::F16 | Elem::BF16 | Elem::E5M2))
@@ -179,32 +196,8 @@ fn move_to_ties(run: &mut [f64], code: Elem) {
 }
 
 /// Whether `param` is the first dense operand of some product.
-fn is_activation(kernel: &Kernel, param: ParamId) -> bool {
+fn is_activation(kernel: &Product, param: ParamId) -> bool {
     let is_dense = |&param: &ParamId| matches!(kernel.params[param].storage, Storage::Dense(_));
     let mut pairs = kernel.dots.iter().map(|dot| dot.operands.each_ref().map(|side| side.param));
     pairs.any(|pair| pair.into_iter().find(is_dense) == Some(param))
-}
-
-/// For timing, each token takes distinct experts evenly. For tests, one expert takes half of the
-/// rows, another none, and some ids are out of range.
-fn ids(shape: &[u64], experts: i64, data: Data, rng: &mut Rng) -> Vec<i64> {
-    let count = elements(shape) as usize;
-    if data == Data::Timing {
-        let per_token = if shape.len() > 1 { shape[shape.len() - 1] as usize } else { 1 };
-        let mut all: Vec<i64> = (0..experts.max(1)).collect();
-        let mut ids = Vec::with_capacity(count);
-        while ids.len() < count {
-            rng.shuffle(&mut all);
-            ids.extend(all.iter().cycle().take(per_token));
-        }
-        return ids;
-    }
-    let mut id = |index| match rng.u32(..16) {
-        _ if index == 0 => experts - 1,
-        0 => -1,
-        1 => experts + rng.i64(0..2) * 1000,
-        2..10 => experts - 1,
-        _ => Some(rng.i64(0..experts.max(1))).filter(|&id| id != 1 || experts < 3).unwrap_or(0),
-    };
-    (0..count).map(&mut id).collect()
 }

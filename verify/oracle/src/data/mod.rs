@@ -1,10 +1,11 @@
 //! Inputs for any kernel, derived from its declaration.
 
 mod dense;
+mod ids;
 mod packed;
 
 use crate::format::Anatomy;
-use crate::roles::{for_each_index, shape_of};
+use crate::roles::for_each_index;
 use fastrand::Rng;
 use gemmc_dsl::model::{Kernel, ParamId, Storage};
 use gemmc_element::Elem;
@@ -115,7 +116,7 @@ impl Inputs {
     /// or `w.d` for a field of a format, whose own indices follow those of the matrix in its stack.
     pub fn from_fn(kernel: &Kernel, dims: &[u64], value: impl Fn(&str, &[u64]) -> f64) -> Inputs {
         let params = kernel.params.iter().map(|param| {
-            let shape = shape_of(&param.dims, dims);
+            let shape = kernel.shape(&param.dims, dims);
             match &param.storage {
                 Storage::Dense(elem) => {
                     let mut values = Vec::new();
@@ -155,7 +156,7 @@ impl<'k> Generator<'k> {
 
     /// The buffers of one parameter of [`Generator::inputs`].
     pub fn param(&self, param: ParamId, dims: &[u64], data: Data, seed: u64) -> Vec<Bytes> {
-        let shape = shape_of(&self.kernel.params[param].dims, dims);
+        let shape = self.kernel.shape(&self.kernel.params[param].dims, dims);
         let mut rng = seeded((seed, param, data, &shape));
         match &self.fillers[param] {
             Some(filler) if data == Data::Ranged => filler.tensor(&shape, Data::Exact, &mut rng),

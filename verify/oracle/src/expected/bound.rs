@@ -3,14 +3,14 @@
 //! The language promises a bound whichever variant runs. What a variant says of its own roundings
 //! gives a second one, and the lesser holds.
 
-use super::interval::Interval;
-use super::rows::{Row, Summary};
+use super::interval::{HALF_UNIT, Interval};
+use super::rows::{Row, Side, Summary};
 use gemmc_bundle::Numerics;
-use gemmc_dsl::model::Precision;
+use gemmc_dsl::model::{Conversion, Precision};
 use gemmc_element::Elem;
 
 const F32_BITS: u32 = 24;
-const HALF_UNIT: f64 = f32::EPSILON as f64 / 2.0;
+
 /// What rounding in `f32` may cost a short sum, as a share of the terms' magnitudes.
 const SUM_ERROR: f64 = 50.0 * HALF_UNIT;
 /// The roundings of its own size by which a decoded element may be off.
@@ -40,6 +40,49 @@ pub(super) struct Rules {
     pub may_sum_in_fp8: bool,
     /// Both operands are stored floats, so no offset is summed apart to cancel an infinity.
     pub keeps_infinities: bool,
+}
+
+impl Rules {
+    pub fn of(precision: Precision, sides: [&Side; 2], depth: u64) -> Rules {
+        let is_quantized = sides.iter().any(|side| {
+            matches!(side.conversion, Some(Conversion::Quantize { elem: Elem::Int(8), .. }))
+        });
+        let has_codes = |side: &&Side| side.has_integer_codes() || side.is_fp8();
+        Rules {
+            precision,
+            narrow: match precision {
+                Precision::Cast(elem) | Precision::Half(elem) => Some(elem),
+                Precision::Codes if !is_quantized && !sides.iter().all(has_codes) => {
+                    Some(Elem::F16)
+                }
+                Precision::Single | Precision::Codes => None,
+            },
+            depth,
+            computed_operands: sides.iter().filter(|side| side.is_computed()).count() as u32,
+            may_sum_in_fp8: precision == Precision::Codes
+                && !is_quantized
+                && sides.iter().any(|side| !side.has_integer_codes()),
+            keeps_infinities: sides
+                .iter()
+                .all(|side| !side.is_computed() && !side.has_integer_codes()),
+        }
+    }
+
+    /// The coarsest arithmetic that the promise allows.
+    pub fn loosest(&self) -> Arithmetic {
+        let has_tensor_cores = self.precision != Precision::Single;
+        let numerics = Numerics {
+            operand_type: self.narrow,
+            operand_roundings: PROMISED_ROUNDINGS * self.computed_operands,
+            truncated_sum_bits: has_tensor_cores.then_some(if self.may_sum_in_fp8 {
+                FP8_BITS
+            } else {
+                PROMISED_BITS
+            }),
+            promotion_depth: self.may_sum_in_fp8.then_some(FP8_DEPTH as u32),
+        };
+        Arithmetic { numerics, has_inexact_tensor_cores: has_tensor_cores }
+    }
 }
 
 /// One element of one product.
@@ -92,6 +135,16 @@ impl Sum {
         let summing =
             summing.min(self.promised_sum_error(rules)) + self.subnormal_error(rules, arithmetic);
         Interval::around(self.value, rounding + summing)
+    }
+
+    /// The bound where operands may also differ from their rows, by `spread` over all terms.
+    pub fn with_spread(&self, rules: &Rules, spread: f64) -> Interval {
+        // Roundings then grow with the terms, and no sum is known to be exact.
+        let (terms, magnitude) = (self.terms + spread, self.magnitude + spread);
+        let sum = Sum { terms, magnitude, ..*self };
+        let bound = sum.interval(rules, &rules.loosest());
+        let more = if spread > 0.0 { spread + sum.promised_sum_error(rules) } else { 0.0 };
+        Interval { low: bound.low - more, high: bound.high + more, ..bound }
     }
 
     /// What so many roundings of each term to `elem` may cost.

@@ -2,9 +2,10 @@
 
 use gemmc_dsl::model::{Binary, Expr, Graph, Unary};
 use gemmc_dsl::reference;
+use gemmc_element::Elem;
 
-const HALF_UNIT: f64 = f32::EPSILON as f64 / 2.0;
-/// The error allowed to `log`, `tanh` and `erf`, both relative and absolute.
+pub(super) const HALF_UNIT: f64 = f32::EPSILON as f64 / 2.0;
+/// The error allowed to `log`, `tanh`, `erf`, `sin` and `cos`, both relative and absolute.
 const FUNCTION_ERROR: f64 = 16.0 * HALF_UNIT;
 
 /// An exact value, and the range in which a correct kernel's must lie. A condition is 0 or 1.
@@ -43,8 +44,14 @@ impl Interval {
             || self.low.is_nan() && found.is_nan()
     }
 
+    /// Once it is rounded to `elem`.
+    pub(super) fn stored_as(self, elem: Elem) -> Interval {
+        let [low, high] = [self.low, self.high].map(|edge| elem.round(edge));
+        if self.is_open() { self } else { Interval { low, high, ..self } }
+    }
+
     /// The least interval that holds `value` and `corners`.
-    fn spanning(value: f64, corners: &[f64]) -> Interval {
+    pub(super) fn spanning(value: f64, corners: &[f64]) -> Interval {
         if corners.iter().all(|corner| corner.is_nan()) {
             return Interval::point(f64::NAN);
         }
@@ -57,7 +64,7 @@ impl Interval {
         Interval { value, low, high }
     }
 
-    fn widened(self, relative: f64, absolute: f64) -> Interval {
+    pub(super) fn widened(self, relative: f64, absolute: f64) -> Interval {
         let step = |edge: f64, outward: f64| {
             let moved =
                 edge + outward * (relative * edge.abs() + absolute + f64::from(f32::MIN_POSITIVE));
@@ -69,12 +76,12 @@ impl Interval {
     }
 
     /// After one correctly rounded operation, which may also have been fused with the next.
-    fn rounded(self) -> Interval {
+    pub(super) fn rounded(self) -> Interval {
         let is_exact = self.low == self.high && f64::from(self.low as f32) == self.low;
         if is_exact { self } else { self.widened(HALF_UNIT, 0.0) }
     }
 
-    fn unary(self, op: Unary) -> Interval {
+    pub(super) fn unary(self, op: Unary) -> Interval {
         let [value, low, high] = [self.value, self.low, self.high].map(|x| reference::unary(op, x));
         let range = Interval::spanning(value, &[low, high]);
         let size = self.low.abs().max(self.high.abs()).min(200.0);
@@ -85,13 +92,23 @@ impl Interval {
             }
             Unary::Abs if self.low < 0.0 && self.high > 0.0 => Interval { low: 0.0, ..range },
             Unary::Exp => range.widened((8.0 + 6.0 * size) * HALF_UNIT, 0.0),
+            Unary::ToFloat => range.rounded(),
+            Unary::Sin | Unary::Cos
+                if !self.is_point() && !range.low.is_nan() && !range.is_open() =>
+            {
+                // Neither moves faster than its argument.
+                let reach = (self.high - self.low) / 2.0;
+                let (low, high) = ((range.low - reach).max(-1.0), (range.high + reach).min(1.0));
+                Interval { value, low, high }.widened(0.0, FUNCTION_ERROR)
+            }
+            Unary::Sin | Unary::Cos => range.widened(0.0, FUNCTION_ERROR),
             Unary::Sqrt => range.widened(8.0 * HALF_UNIT, 0.0),
             Unary::Log | Unary::Tanh | Unary::Erf => range.widened(FUNCTION_ERROR, FUNCTION_ERROR),
             _ => range,
         }
     }
 
-    fn binary(self, op: Binary, other: Interval) -> Interval {
+    pub(super) fn binary(self, op: Binary, other: Interval) -> Interval {
         let apply = |a, b| reference::binary(op, a, b);
         let corners = [self.low, self.high].map(|a| [apply(a, other.low), apply(a, other.high)]);
         let range = Interval::spanning(apply(self.value, other.value), corners.as_flattened());
@@ -110,7 +127,7 @@ impl Interval {
         }
     }
 
-    fn select(self, then: Interval, otherwise: Interval) -> Interval {
+    pub(super) fn select(self, then: Interval, otherwise: Interval) -> Interval {
         let taken = if self.value != 0.0 { then } else { otherwise };
         match self.is_point() {
             true => taken,

@@ -4,38 +4,53 @@
 
 mod bound;
 mod interval;
+mod layer;
+mod product;
 mod rows;
 
 pub use bound::Arithmetic;
 pub use interval::Interval;
 
 use crate::data::Inputs;
-use crate::roles::{elements, indices_of, shape_of};
-use bound::{Rules, Sum};
-
-use gemmc_dsl::model::{Conversion, Dot, EpilogueLeaf, Kernel, ParamId, Precision, Storage};
-use gemmc_element::Elem;
-use rayon::prelude::*;
-use rows::{Row, Rows};
+use crate::roles::{elements, indices_of};
+use gemmc_dsl::model::{Kernel, Output, Target};
 use std::collections::BTreeSet;
 use std::fmt;
 
-/// The exact products behind some elements of a result. One serves every variant.
+/// The weights that may be decoded for the samples of a layer. One element can depend on all of
+/// them, and those that need more are left open.
+const SAMPLED_WEIGHTS: u64 = 1 << 25;
+
+/// What is known of some elements that a launch writes. One serves every variant.
 pub struct Expected {
-    /// Row-major positions in the result.
-    positions: Vec<u64>,
-    rules: Vec<Rules>,
-    /// For each position, one sum for each `dot`.
-    sums: Vec<Sum>,
+    /// In the order of [`Kernel::written`].
+    tensors: Vec<Written>,
+    exact: Exact,
+}
+
+/// The compared elements of a result or a `mut` parameter.
+pub struct Written {
+    pub target: Target,
+    pub output: Output,
+    pub shape: Vec<u64>,
+    /// Row-major.
+    pub positions: Vec<u64>,
+}
+
+enum Exact {
+    Product(product::Sums),
+    /// A layer runs several variants, so only the language's promise bounds it.
+    Layer(Vec<Interval>),
 }
 
 /// An element that lies outside its bound.
 #[derive(Clone, Debug)]
 pub struct Mismatch {
+    pub tensor: String,
     pub indices: Vec<u64>,
     pub found: f64,
     pub expected: Interval,
-    /// How many elements are wrong, of how many compared.
+    /// How many of the tensor's elements are wrong, of how many compared.
     pub wrong: usize,
     pub compared: usize,
     /// How many of those are NaN, as an element that was never written is.
@@ -46,79 +61,89 @@ pub struct Mismatch {
 
 impl Expected {
     pub fn all(kernel: &Kernel, inputs: &Inputs) -> Expected {
-        let count = elements(&shape_of(&kernel.result_dims, &inputs.dims));
-        Expected::at(kernel, inputs, (0..count).collect())
+        Expected::new(kernel, inputs, u64::MAX, |count| (0..count).collect())
     }
 
-    /// Decodes only the rows that `positions` need.
-    pub fn at(kernel: &Kernel, inputs: &Inputs, positions: Vec<u64>) -> Expected {
-        let dots = kernel.dots.iter().map(|dot| {
-            dot.operands.each_ref().map(|operand| Rows::new(kernel, operand, dot.precision, inputs))
-        });
-        let dots: Vec<[Rows; 2]> = dots.collect();
-        let sums = (0..positions.len() * dots.len()).into_par_iter().map(|index| {
-            let point = Point::at(kernel, inputs, positions[index / dots.len()]);
-            match dots[index % dots.len()].each_ref().map(|rows| point.row(rows)) {
-                [Some(left), Some(right)] => Sum::of(left, right),
-                _ => Sum::ZERO,
-            }
-        });
-        let sums = sums.collect();
-        let rules = kernel.dots.iter().zip(&dots);
-        let rules = rules.map(|(dot, sides)| rules_of(dot, sides, inputs.dims[kernel.summed]));
-        Expected { rules: rules.collect(), positions, sums }
+    /// `pick` gives positions among so many elements. Only the rows that they need are decoded.
+    pub fn sampled(
+        kernel: &Kernel,
+        inputs: &Inputs,
+        pick: impl FnMut(u64) -> Vec<u64>,
+    ) -> Expected {
+        Expected::new(kernel, inputs, SAMPLED_WEIGHTS, pick)
     }
 
-    pub fn positions(&self) -> &[u64] {
-        &self.positions
+    fn new(
+        kernel: &Kernel,
+        inputs: &Inputs,
+        budget: u64,
+        mut pick: impl FnMut(u64) -> Vec<u64>,
+    ) -> Expected {
+        let written = |target| {
+            let output = kernel.output(target);
+            let shape = kernel.shape(&output.dims, &inputs.dims);
+            Written { target, output, positions: pick(elements(&shape)), shape }
+        };
+        let tensors = Vec::from_iter(kernel.written().into_iter().map(written));
+        let exact = match kernel.product() {
+            Some(it) => Exact::Product(product::Sums::at(it, inputs, &tensors[0].positions)),
+            None => Exact::Layer(layer::intervals(kernel, inputs, &tensors, budget)),
+        };
+        Expected { tensors, exact }
     }
 
-    /// For each position, the exact value of the first `dot` and the sum of its |terms|.
+    pub fn tensors(&self) -> &[Written] {
+        &self.tensors
+    }
+
+    /// For each position, the exact value of the first `dot` and the sum of its |terms|. A layer
+    /// has none.
     pub fn products(&self) -> impl Iterator<Item = [f64; 2]> {
-        self.sums.iter().step_by(self.rules.len()).map(|sum| [sum.value, sum.terms])
+        let sums = if let Exact::Product(sums) = &self.exact { Some(sums) } else { None };
+        sums.into_iter().flat_map(product::Sums::first)
     }
 
-    /// For each position, what a variant with these roundings may give, in the result's type.
+    /// For each position of each tensor, what a variant with these roundings may store there.
     pub fn intervals(
         &self,
         kernel: &Kernel,
         inputs: &Inputs,
         arithmetic: &Arithmetic,
     ) -> Vec<Interval> {
-        let elements = self.positions.par_iter().zip(self.sums.par_chunks(self.rules.len()));
-        let interval = |nodes: &mut Vec<Interval>, (&position, sums): (&u64, &[Sum])| {
-            let point = Point::at(kernel, inputs, position);
-            let exact = interval::evaluate(&kernel.epilogue, nodes, |leaf| match *leaf {
-                EpilogueLeaf::Dot(dot) => sums[dot].interval(&self.rules[dot], arithmetic),
-                EpilogueLeaf::Param(param) => Interval::point(point.element(param, None)),
-                EpilogueLeaf::Routed { param, ids } => {
-                    Interval::point(point.element(param, Some(ids)))
-                }
-                EpilogueLeaf::Dim(dim) => Interval::point(inputs.dims[dim] as f64),
-            });
-            let [low, high] = [exact.low, exact.high].map(|edge| kernel.result_elem.round(edge));
-            if exact.is_open() { exact } else { Interval { low, high, ..exact } }
-        };
-        elements.map_init(Vec::new, interval).collect()
+        match (&self.exact, kernel.product()) {
+            (Exact::Product(sums), Some(product)) => {
+                sums.intervals(product, inputs, &self.tensors[0].positions, arithmetic)
+            }
+            (Exact::Layer(intervals), _) => intervals.clone(),
+            (Exact::Product(_), None) => unreachable!("these sums are another kernel's"),
+        }
     }
 
     /// Compares one found value with each of `intervals`, and gives the first that is wrong.
-    pub fn compare(
-        &self,
-        shape: &[u64],
-        intervals: &[Interval],
-        found: &[f64],
-    ) -> Option<Mismatch> {
+    pub fn compare(&self, intervals: &[Interval], found: &[f64]) -> Option<Mismatch> {
+        let mut end = 0;
+        self.tensors.iter().find_map(|tensor| {
+            let own = end..end + tensor.positions.len();
+            end = own.end;
+            tensor.compare(&intervals[own.clone()], &found[own])
+        })
+    }
+}
+
+impl Written {
+    fn compare(&self, intervals: &[Interval], found: &[f64]) -> Option<Mismatch> {
         let is_wrong = |&index: &usize| !intervals[index].admits(found[index]);
         let wrong: Vec<usize> = (0..intervals.len()).filter(is_wrong).collect();
-        let (&first, mut spread) = (wrong.first()?, vec![BTreeSet::new(); shape.len()]);
+        let (&first, mut spread) = (wrong.first()?, vec![BTreeSet::new(); self.shape.len()]);
         for &index in &wrong {
-            for (along, at) in spread.iter_mut().zip(indices_of(self.positions[index], shape)) {
+            for (along, at) in spread.iter_mut().zip(indices_of(self.positions[index], &self.shape))
+            {
                 along.insert(at);
             }
         }
         Some(Mismatch {
-            indices: indices_of(self.positions[first], shape),
+            tensor: self.output.name.clone(),
+            indices: indices_of(self.positions[first], &self.shape),
             found: found[first],
             expected: intervals[first],
             wrong: wrong.len(),
@@ -129,72 +154,10 @@ impl Expected {
     }
 }
 
-fn rules_of(dot: &Dot, sides: &[Rows; 2], depth: u64) -> Rules {
-    let is_quantized = dot.operands.iter().any(|operand| {
-        matches!(operand.conversion, Some(Conversion::Quantize { elem: Elem::Int(8), .. }))
-    });
-    let has_codes = |side: &Rows| side.has_integer_codes() || side.is_fp8();
-    let is_codes = dot.precision == Precision::Codes;
-    Rules {
-        precision: dot.precision,
-        narrow: match dot.precision {
-            Precision::Cast(elem) | Precision::Half(elem) => Some(elem),
-            Precision::Codes if !is_quantized && !sides.iter().all(has_codes) => Some(Elem::F16),
-            Precision::Single | Precision::Codes => None,
-        },
-        depth,
-        computed_operands: sides.iter().filter(|side| side.is_computed()).count() as u32,
-        may_sum_in_fp8: is_codes
-            && !is_quantized
-            && sides.iter().any(|side| !side.has_integer_codes()),
-        keeps_infinities: sides.iter().all(|side| !side.is_computed() && !side.has_integer_codes()),
-    }
-}
-
-/// One element of the result.
-struct Point<'k> {
-    kernel: &'k Kernel,
-    inputs: &'k Inputs,
-    /// Its index along each of the kernel's dimensions.
-    along: smallvec::SmallVec<[u64; 8]>,
-}
-
-impl<'k> Point<'k> {
-    fn at(kernel: &'k Kernel, inputs: &'k Inputs, mut position: u64) -> Point<'k> {
-        let mut along = smallvec::smallvec![0; inputs.dims.len()];
-        for &dim in kernel.result_dims.iter().rev() {
-            (along[dim], position) = (position % inputs.dims[dim], position / inputs.dims[dim]);
-        }
-        Point { kernel, inputs, along }
-    }
-
-    /// Its place among a parameter's dimensions but the summed one; `None` if its id is out of range.
-    fn position_in(&self, param: ParamId, ids: Option<ParamId>) -> Option<u64> {
-        let (mut dims, mut outer) = (&self.kernel.params[param].dims[..], 0);
-        if let Some(ids) = ids {
-            let id = self.element(ids, None);
-            outer = (0.0..self.inputs.dims[dims[0]] as f64).contains(&id).then_some(id as u64)?;
-            dims = &dims[1..];
-        }
-        let kept = dims.iter().filter(|&&dim| dim != self.kernel.summed);
-        Some(kept.fold(outer, |index, &dim| index * self.inputs.dims[dim] + self.along[dim]))
-    }
-
-    fn element(&self, param: ParamId, ids: Option<ParamId>) -> f64 {
-        let Storage::Dense(elem) = self.kernel.params[param].storage else { return f64::NAN };
-        let read = |position| self.inputs.params[param][0].element(elem, position);
-        self.position_in(param, ids).map_or(0.0, read)
-    }
-
-    fn row<'r>(&self, rows: &'r Rows) -> Option<&'r Row> {
-        Some(rows.row(self.position_in(rows.operand.param, rows.operand.ids)?))
-    }
-}
-
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Interval { value, low, high } = self.expected;
-        write!(f, "out{:?} is {:?}, but should be ", self.indices, self.found as f32)?;
+        write!(f, "{}{:?} is {:?}, but should be ", self.tensor, self.indices, self.found as f32)?;
         match self.expected.is_point() {
             true => write!(f, "exactly {:?}", low as f32)?,
             false => write!(f, "{value:?} (from {:?} to {:?})", low as f32, high as f32)?,

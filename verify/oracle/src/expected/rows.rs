@@ -1,11 +1,9 @@
 //! An operand's rows, decoded, with the facts about each element that its error depends on.
 
-use crate::data::{Bytes, Inputs};
+use crate::data::Bytes;
 use crate::format::Anatomy;
-use crate::roles::{elements, shape_of};
-use gemmc_dsl::model::{
-    Binary, Conversion, Expr, Kernel, Operand, Precision, Storage, Type, Unary,
-};
+use crate::roles::elements;
+use gemmc_dsl::model::{Binary, Conversion, Expr, Precision, Storage, Type, Unary};
 use gemmc_dsl::reference::{self, Decoder};
 use gemmc_element::Elem;
 use std::sync::OnceLock;
@@ -49,6 +47,12 @@ impl Summary {
 }
 
 impl Row {
+    pub fn of(values: impl Iterator<Item = f64>) -> Row {
+        let mut row = Row { entries: Vec::new(), summary: Summary::ZEROS };
+        values.for_each(|value| row.push(value, Parts::whole(value)));
+        row
+    }
+
     fn push(&mut self, value: f64, parts: Parts) {
         let Parts { magnitude, grain } = parts;
         self.entries.push(Entry { value, magnitude: magnitude as f32 });
@@ -81,16 +85,11 @@ fn exponent(value: f64) -> i32 {
     (value.to_bits() >> 52 & 0x7ff) as i32 - 1023
 }
 
-/// One side of a product. Rows are decoded when first asked for.
-pub(super) struct Rows<'k> {
-    pub operand: &'k Operand,
-    buffers: &'k [Bytes],
-    shape: Vec<u64>,
-    /// Which of the parameter's dimensions is summed.
-    axis: usize,
+/// What one side of a product is made of, and how it is converted.
+pub(super) struct Side<'k> {
     source: Source<'k>,
-    cast: Option<Elem>,
-    rows: Vec<OnceLock<Row>>,
+    pub conversion: Option<Conversion>,
+    pub cast: Option<Elem>,
 }
 
 enum Source<'k> {
@@ -98,35 +97,41 @@ enum Source<'k> {
     Packed(Anatomy<'k>),
 }
 
-impl<'k> Rows<'k> {
+/// A side that is a parameter. Rows are decoded when first asked for.
+pub(super) struct Rows<'k> {
+    pub side: Side<'k>,
+    buffers: &'k [Bytes],
+    shape: Vec<u64>,
+    /// Which of the parameter's dimensions is summed.
+    axis: usize,
+    rows: Vec<OnceLock<Row>>,
+}
+
+impl<'k> Side<'k> {
+    /// An expression has no `storage`.
     pub fn new(
-        kernel: &'k Kernel,
-        operand: &'k Operand,
+        storage: Option<&'k Storage>,
+        conversion: Option<Conversion>,
         precision: Precision,
-        inputs: &'k Inputs,
-    ) -> Rows<'k> {
-        let param = &kernel.params[operand.param];
-        let axis = param.dims.iter().position(|&dim| dim == kernel.summed).unwrap_or(0);
-        let shape = shape_of(&param.dims, &inputs.dims);
-        let count = elements(&shape[..axis]) * elements(&shape[axis + 1..]);
-        let source = match &param.storage {
-            Storage::Dense(elem) => Source::Dense(*elem),
-            Storage::Packed { format, .. } => Source::Packed(Anatomy::of(format)),
+    ) -> Self {
+        let source = match storage {
+            None => Source::Dense(Elem::F32),
+            Some(Storage::Dense(elem)) => Source::Dense(*elem),
+            Some(Storage::Packed { format, .. }) => Source::Packed(Anatomy::of(format)),
         };
         let cast = if let Precision::Cast(elem) = precision { Some(elem) } else { None };
-        let rows = (0..count).map(|_| OnceLock::new()).collect();
-        Rows { operand, buffers: &inputs.params[operand.param], shape, axis, source, cast, rows }
+        Side { source, conversion, cast }
     }
 
     /// Whether its elements are computed, rather than stored as they are.
     pub fn is_computed(&self) -> bool {
         matches!(self.source, Source::Packed(_))
-            || matches!(self.operand.conversion, Some(Conversion::Quantize { .. }))
+            || matches!(self.conversion, Some(Conversion::Quantize { .. }))
     }
 
     /// Whether its codes are 8-bit floats.
     pub fn is_fp8(&self) -> bool {
-        match (self.operand.conversion, &self.source) {
+        match (self.conversion, &self.source) {
             (Some(Conversion::Quantize { elem, .. }), _) | (None, &Source::Dense(elem)) => {
                 elem.is_float() && elem.bits() == 8
             }
@@ -135,7 +140,7 @@ impl<'k> Rows<'k> {
     }
 
     pub fn has_integer_codes(&self) -> bool {
-        match (self.operand.conversion, &self.source) {
+        match (self.conversion, &self.source) {
             (Some(Conversion::Quantize { elem, .. }), _) | (None, &Source::Dense(elem)) => {
                 !elem.is_float()
             }
@@ -144,15 +149,53 @@ impl<'k> Rows<'k> {
         }
     }
 
-    /// Rows count through the parameter's dimensions without the summed one.
-    pub fn row(&self, index: u64) -> &Row {
-        self.rows[index as usize].get_or_init(|| self.converted(self.stored(index)))
+    pub fn converted(&self, stored: Row) -> Row {
+        let quantize = match self.conversion {
+            Some(Conversion::Quantize { elem, group }) => Some((elem, group)),
+            _ if self.cast.is_none() => return stored,
+            _ => None,
+        };
+        let mut values: Vec<f64> = stored.entries.iter().map(|entry| entry.value).collect();
+        if let Some((elem, group)) = quantize {
+            let run = group.map_or(values.len(), |group| group as usize);
+            values.chunks_mut(run.max(1)).for_each(|run| reference::quantize(run, elem));
+        }
+        let mut row = Row { entries: Vec::with_capacity(values.len()), summary: Summary::ZEROS };
+        for (value, entry) in values.into_iter().zip(&stored.entries) {
+            let rounded = self.cast.map_or(value, |elem| elem.round(value));
+            let mut parts = Parts::whole(value);
+            if quantize.is_none() {
+                parts.magnitude = entry.magnitude.into();
+            }
+            // A cast to f16 or bf16 of a stored number is prescribed, and so costs nothing.
+            if !self.is_computed() && self.cast != Some(Elem::TF32) {
+                parts = Parts::whole(rounded);
+            }
+            row.push(rounded, parts);
+        }
+        if quantize.is_none() && self.is_computed() {
+            row.summary = stored.summary;
+        }
+        row
+    }
+}
+
+impl<'k> Rows<'k> {
+    pub fn new(side: Side<'k>, buffers: &'k [Bytes], shape: Vec<u64>, axis: usize) -> Rows<'k> {
+        let count = elements(&shape[..axis]) * elements(&shape[axis + 1..]);
+        Rows { side, buffers, shape, axis, rows: (0..count).map(|_| OnceLock::new()).collect() }
     }
 
-    fn stored(&self, index: u64) -> Row {
+    /// Rows count through the parameter's dimensions without the summed one.
+    pub fn row(&self, index: u64) -> &Row {
+        self.rows[index as usize].get_or_init(|| self.side.converted(self.stored(index)))
+    }
+
+    /// A row before it is converted.
+    pub fn stored(&self, index: u64) -> Row {
         let depth = self.shape[self.axis];
         let mut row = Row { entries: Vec::with_capacity(depth as usize), summary: Summary::ZEROS };
-        match &self.source {
+        match &self.side.source {
             &Source::Dense(elem) => {
                 let stride = elements(&self.shape[self.axis + 1..]);
                 let first = index / stride * stride * depth + index % stride;
@@ -183,36 +226,6 @@ impl<'k> Rows<'k> {
             }
             row.push(values[format.value.root], parts[format.value.root]);
         }
-    }
-
-    fn converted(&self, stored: Row) -> Row {
-        let quantize = match self.operand.conversion {
-            Some(Conversion::Quantize { elem, group }) => Some((elem, group)),
-            _ if self.cast.is_none() => return stored,
-            _ => None,
-        };
-        let mut values: Vec<f64> = stored.entries.iter().map(|entry| entry.value).collect();
-        if let Some((elem, group)) = quantize {
-            let run = group.map_or(values.len(), |group| group as usize);
-            values.chunks_mut(run.max(1)).for_each(|run| reference::quantize(run, elem));
-        }
-        let mut row = Row { entries: Vec::with_capacity(values.len()), summary: Summary::ZEROS };
-        for (value, entry) in values.into_iter().zip(&stored.entries) {
-            let rounded = self.cast.map_or(value, |elem| elem.round(value));
-            let mut parts = Parts::whole(value);
-            if quantize.is_none() {
-                parts.magnitude = entry.magnitude.into();
-            }
-            // A cast to f16 or bf16 of a stored number is prescribed, and so costs nothing.
-            if !self.is_computed() && self.cast != Some(Elem::TF32) {
-                parts = Parts::whole(rounded);
-            }
-            row.push(rounded, parts);
-        }
-        if quantize.is_none() && self.is_computed() {
-            row.summary = stored.summary;
-        }
-        row
     }
 }
 

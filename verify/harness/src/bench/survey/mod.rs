@@ -48,15 +48,16 @@ impl Case {
 
     /// Those whose types are the operands' of `kernel`.
     pub fn all_for(kernel: &Kernel) -> impl Iterator<Item = &'static Case> {
-        let types = Roles::of(kernel).operands.map(|param| match &kernel.params[param].storage {
+        let name = |param: usize| match &kernel.params[param].storage {
             Storage::Dense(elem) => elem.to_string(),
             Storage::Packed { format, repacked } => {
                 let name = format.name.split('<').next().unwrap_or_default();
                 format!("{}{name}", if *repacked { "repacked " } else { "" })
             }
-        });
-        let is_one_product = kernel.dots.len() == 1;
-        CASES.iter().filter(move |case| is_one_product && case.types == types)
+        };
+        let product = kernel.product().filter(|product| product.dots.len() == 1);
+        let types = product.map(|product| Roles::of(product).operands.map(name));
+        CASES.iter().filter(move |case| types.as_ref().is_some_and(|types| case.types == *types))
     }
 
     /// llama.cpp's time, which says nothing of another card.

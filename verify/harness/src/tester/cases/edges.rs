@@ -127,14 +127,14 @@ impl Planner<'_> {
             sizes[side] = (BANDS / self.tile[side] + 2).clamp(10, 33) * self.tile[side] + 1;
             aims.push(aim(name, sizes, Data::Exact, Style::Tight));
         }
-        let mut operands = self.kernel.dots.iter().flat_map(|dot| &dot.operands);
+        let mut operands = self.dots().iter().flat_map(|dot| &dot.operands);
         if operands.any(|it| matches!(it.conversion, Some(Conversion::Quantize { .. }))) {
             let sizes = [rows.max(64), columns.min(8), depth.max(1024)];
             aims.push(aim("ties", sizes, Data::Ties, Style::Tight));
             aims.push(aim("ties-loose", sizes, Data::Ties, Style::Loose));
         }
         // One number rounded the wrong way shows only in a short sum.
-        if self.kernel.dots.iter().any(|dot| matches!(dot.precision, Precision::Cast(_))) {
+        if self.dots().iter().any(|dot| matches!(dot.precision, Precision::Cast(_))) {
             for (steps, style) in
                 [(1, Style::Tight), (2, Style::Tight), (3, Style::Loose), (5, Style::Tight)]
             {
@@ -197,7 +197,9 @@ impl Planner<'_> {
             }
         }
         // Every sum of a whole tile passes through the last of those splits that is not too long.
-        let depths = cases.iter().map(|case| case.placement.dims[self.kernel.summed]);
+        let depths = cases
+            .iter()
+            .map(|case| self.kernel.all_dims.elements(&self.summed(), &case.placement.dims));
         let depth = depths.reduce(|short, long| if long <= LONG { long } else { short });
         for (name, data) in [("split-ranged", Data::Ranged), ("split-random", Data::Random)] {
             let whole = depth.map(|depth| aim(name, [rows, columns, depth], data, Style::Tight));

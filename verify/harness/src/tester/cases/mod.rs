@@ -2,15 +2,16 @@
 
 mod edges;
 mod regimes;
+mod sizes;
 
 use super::placement::{Placement, Style};
 use super::solve;
 use crate::data::{Data, seeded};
 use crate::format::Anatomy;
-use crate::roles::{Roles, elements, shape_of};
+use crate::roles::{Roles, elements};
 use crate::{DimList, Error, Result, Sizes};
 use gemmc_bundle::{Formula, Signature, Variant};
-use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Conversion, DimId, Kernel, Storage};
+use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Conversion, Dot, Kernel, Part, Storage};
 
 /// A case leaves the sizes that a variant is meant for when they take more multiplications.
 const AFFORDABLE: u64 = 1 << 24;
@@ -40,10 +41,13 @@ impl Coverage {
     /// Refuses sizes that are not a kernel's, or whose reference the host could not hold.
     pub fn require_fit(&self, kernel: &Kernel) -> Result<()> {
         let Coverage::Sizes(list) = self else { return Ok(()) };
-        let tensors = || kernel.params.iter().map(|param| &param.dims).chain([&kernel.result_dims]);
+        let tensors = || {
+            let all = kernel.params.iter().chain(&kernel.temporaries);
+            all.map(|param| &param.dims).chain(kernel.results.iter().map(|result| &result.dims))
+        };
         for dims in list.combinations(&kernel.name, &kernel.dims)? {
             let least: Vec<u64> = dims.iter().map(|&size| size.max(1)).collect();
-            if tensors().any(|own| elements(&shape_of(own, &least)) > LARGEST_TENSOR) {
+            if tensors().any(|own| elements(&kernel.shape(own, &least)) > LARGEST_TENSOR) {
                 let dims = Sizes::new(&kernel.dims, &dims);
                 return Err(Error::Input(format!(
                     "at {dims} a tensor has more than 2^25 elements, the most that can be tested; \
@@ -84,7 +88,9 @@ fn aim(name: impl Into<String>, sizes: [u64; 3], data: Data, style: Style) -> Ai
 struct Planner<'k> {
     kernel: &'k Kernel,
     variant: &'k Variant,
-    roles: Roles,
+    part: &'k Part,
+    /// `None` for a part that has no product.
+    roles: Option<Roles>,
     needs: Vec<Formula>,
     tile: [u64; 3],
 }
@@ -100,7 +106,9 @@ impl Case {
         let checks = variant.needs.iter().chain(&signature.checks);
         let needs = checks.flat_map(|check| solve::conjuncts(&check.holds)).collect();
         let tile = variant.geometry.tile.map(|size| u64::from(size.max(1)));
-        let planner = Planner { kernel, variant, roles: Roles::of(kernel), needs, tile };
+        let part = &kernel.parts[variant.part as usize];
+        let planner =
+            Planner { kernel, variant, part, roles: part.product().map(Roles::of), needs, tile };
         let mut cases: Vec<Case> = match coverage {
             Coverage::Quick => planner.quick(),
             Coverage::Thorough => {
@@ -152,7 +160,7 @@ impl Planner<'_> {
         let deep = Aim { processors: Some(1), ..aim("deep", deep, Data::Exact, Style::Loose) };
 
         let tiny = Aim { batch: 3, ..aim("tiny", [1, 3, 7], Data::Random, Style::InPlace) };
-        let tiny = Aim { sizes: [if self.roles.batches.is_empty() { 1 } else { 2 }, 3, 7], ..tiny };
+        let tiny = Aim { sizes: [1 + u64::from(self.is_batched()), 3, 7], ..tiny };
         let full = aim("full", [rows, columns, depth.max(32)], Data::ReadOut, Style::Tight);
 
         let meant =
@@ -197,7 +205,7 @@ impl Planner<'_> {
         let (columns, depth) = (columns.max(self.period(AXIS_N)), depth.max(self.period(AXIS_K)));
         let mut sizes =
             [side(rows, 2), side(columns, 3), side(depth, steps.min(LONG / depth).max(1))];
-        let batch = if self.roles.batches.is_empty() { 1 } else { rng.u64(1..=3) };
+        let batch = if self.is_batched() { rng.u64(1..=3) } else { 1 };
         while batch * elements(&sizes) > DRAWN_WORK {
             let size = &mut sizes[rng.usize(..3)];
             *size = size.div_ceil(2);
@@ -237,6 +245,14 @@ impl Planner<'_> {
         kinds.into_iter().filter(|_| broken == 0).map(case).collect()
     }
 
+    fn dots(&self) -> &[Dot] {
+        self.part.product().map_or(&[], |product| &product.dots)
+    }
+
+    fn is_batched(&self) -> bool {
+        self.roles.as_ref().is_some_and(|roles| !roles.batches.is_empty())
+    }
+
     fn cluster(&self) -> u32 {
         self.variant.steps.iter().map(|step| step.cluster).max().unwrap_or(1)
     }
@@ -251,31 +267,13 @@ impl Planner<'_> {
             Storage::Packed { format, .. } => Some(Anatomy::of(format).period(root)),
             Storage::Dense(_) => None,
         });
-        let operands = self.kernel.dots.iter().flat_map(|dot| &dot.operands);
+        let operands = self.dots().iter().flat_map(|dot| &dot.operands);
         let groups = operands.filter_map(|operand| match operand.conversion {
             Some(Conversion::Quantize { group, .. }) if root == AXIS_K => group.map(u64::from),
             _ => None,
         });
         let drain = self.variant.numerics.promotion_depth.filter(|_| root == AXIS_K).map(u64::from);
         formats.chain(groups).chain(drain).filter(|&period| period <= LONG).max().unwrap_or(1)
-    }
-
-    fn dims(&self, aim: &Aim) -> Vec<u64> {
-        let geometry = &self.variant.geometry;
-        let mut dims = vec![aim.batch; self.kernel.dims.len()];
-        let [mut rows, columns, depth] = aim.sizes;
-        // The busiest expert takes over half of the rows.
-        if let Some(experts) = self.roles.experts {
-            (dims[experts], rows) = (3, 2 * rows);
-        }
-        for (ids, size) in [(&geometry.row_dims, rows), (&geometry.column_dims, columns)] {
-            let ids: Vec<DimId> = ids.iter().map(|&dim| dim as DimId).collect();
-            let Some((&outermost, inner)) = ids.split_first() else { continue };
-            inner.iter().for_each(|&dim| dims[dim] = if size > 1 { 2 } else { 1 });
-            dims[outermost] = size.div_ceil(inner.iter().map(|&dim| dims[dim]).product());
-        }
-        dims[self.kernel.summed] = depth;
-        dims
     }
 
     fn solve(&self, aim: &Aim, conditions: &[Formula]) -> Option<Case> {

@@ -82,7 +82,7 @@ impl Planner<'_> {
         let [rows, columns, depth] = self.tile;
         let sizes = [rows.saturating_sub(3).max(1), 2 * columns + 5, (9 * depth).min(LONG)];
         let aim = aim("in-a-row", sizes, Data::Exact, Style::InPlace);
-        let batch = if self.roles.batches.is_empty() { 1 } else { 2 };
+        let batch = 1 + u64::from(self.is_batched());
         self.solve(&Aim { batch, processors: Some(self.cluster()), ..aim }, &self.needs)
     }
 

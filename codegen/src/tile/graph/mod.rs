@@ -1,0 +1,6 @@
+//! Evaluates a kernel's own graph in threads, for the work that is no product's.
+
+pub mod coordinates;
+pub mod evaluate;
+mod integer;
+pub mod reduce;
