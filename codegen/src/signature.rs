@@ -63,7 +63,10 @@ fn checks(kernel: &Kernel) -> Vec<Check> {
             let reader = &layer::reader(kernel, id);
             let source = Source::param(reader, id);
             checks.extend(format.limits.iter().map(|limit| Check {
-                holds: source.size(&limit.size).at_most(limit.max),
+                holds: match limit.multiple {
+                    1 => source.size(&limit.size).at_most(limit.max),
+                    multiple => source.size(&limit.size).is_multiple_of(multiple),
+                },
                 text: format!("{}: {}", param.name, limit.message),
             }));
             checks.extend(Repacking::of(reader, id).iter().flat_map(|it| it.checks(reader, id)));

@@ -22,6 +22,8 @@ pub const TABLE_ENTRIES: u64 = 1 << 16;
 pub const AXES: usize = 64;
 /// Fields and records in one format.
 pub const FIELDS: usize = 128;
+/// Terms in a length that depends on N or K.
+pub const LENGTH_TERMS: usize = 64;
 /// Dimensions of one field, table or kernel.
 pub const DIMENSIONS: usize = 16;
 /// Parameters of one kernel, format or function.

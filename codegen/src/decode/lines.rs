@@ -1,7 +1,7 @@
 //! Finds the buffers that can be copied to shared memory in long runs.
 
 use super::analysis::Analysis;
-use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Expr, Field, FormatLeaf};
+use gemmc_dsl::model::{AXIS_K, AXIS_N, AxisId, Expr, Field, FieldDim, FormatLeaf};
 use gemmc_element::Elem;
 
 /// A buffer that is an array of lines, each of which holds some rows as an array of units along K.
@@ -32,6 +32,12 @@ impl Lines {
     }
 }
 
+/// The positions of a field's lines and units. The only group of a row may stand between them.
+fn outer_dims(field: &Field) -> Option<[usize; 2]> {
+    let is_idle = |dim: &FieldDim| dim.axis.is_none() && dim.extent.constant() == Some(1);
+    Some([0, (1..field.dims.len()).find(|&at| !is_idle(&field.dims[at]))?])
+}
+
 impl Analysis {
     pub(crate) fn lines(&self, buffer: usize) -> Option<Lines> {
         self.lines_of(buffer, [AXIS_N, AXIS_K])
@@ -50,7 +56,7 @@ impl Analysis {
     }
 
     fn field_lines(&self, field: &Field, [outer, inner]: [AxisId; 2]) -> Option<Lines> {
-        let [line, unit, ..] = &field.dims[..] else { return None };
+        let [line, unit] = outer_dims(field)?.map(|position| &field.dims[position]);
         let unit_bits = u32::try_from(unit.stride.constant()?).ok()?;
         let lines = Lines {
             rows: self.leading_divisor(line.axis?, outer)?,
@@ -76,13 +82,13 @@ impl Analysis {
 
     fn reads_only_own_units(&self, buffer: usize) -> bool {
         self.graph.nodes.iter().all(|node| match node.expr {
-            Expr::Leaf(FormatLeaf::Field { field, .. }) => {
+            Expr::Leaf(FormatLeaf::Field { field, ref indices }) => {
                 let field = &self.format.fields[field];
-                let mut outer = field.dims.iter().zip(node.expr.operands()).take(2);
+                let mut outer = outer_dims(field).into_iter().flatten();
                 field.buffer != buffer
-                    || outer.all(|(dim, index)| {
-                        dim.axis.map(|axis| Expr::Leaf(FormatLeaf::Axis(axis))).as_ref()
-                            == Some(&self.graph[index].expr)
+                    || outer.all(|at| {
+                        field.dims[at].axis.map(|axis| Expr::Leaf(FormatLeaf::Axis(axis))).as_ref()
+                            == Some(&self.graph[indices[at]].expr)
                     })
             }
             _ => true,
@@ -95,8 +101,8 @@ impl Analysis {
         for (node, &period) in self.graph.nodes.iter().zip(&self.periods) {
             if let Expr::Leaf(FormatLeaf::Field { field, .. }) = node.expr {
                 let field = &self.format.fields[field];
-                let is_table =
-                    !field.dims.is_empty() && field.dims.iter().all(|d| d.axis.is_none());
+                let is_table = !field.dims.is_empty()
+                    && field.dims.iter().all(|d| d.axis.is_none() && !d.is_flat());
                 fine[field.buffer] |= (1..=8).contains(&period) && !is_table;
             }
         }

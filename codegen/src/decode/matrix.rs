@@ -162,7 +162,15 @@ impl<'l> Matrix<'l> {
         let field = &self.source.analysis.format.fields[field];
         let region = self.regions[field.buffer];
         let dims = indices.into_iter().zip(&field.dims).skip(region.is_line.into());
-        let sizes = dims.map(|(index, dim)| (index, &dim.stride));
+        let sizes = dims.map(|(index, dim)| match dim.stride.constant() {
+            // Whole bytes apart, since the bits of a whole matrix need not fit a 32-bit address.
+            Some(bits) if dim.is_flat() => {
+                let in_bytes = 8 / gcd(bits, 8) as u32;
+                let (whole, rest) = index.div_rem(&self.launch.b, in_bytes);
+                (whole * in_bytes + rest, &dim.stride)
+            }
+            _ => (index, &dim.stride),
+        });
         let parts = sizes.chain([(Index::constant(1), &field.offset)]);
         let mut pitch = region.line_pitch.map(|pitch| Stride::Bits(u64::from(pitch) * 8));
         let parts = parts.map(|(index, size)| {

@@ -2,7 +2,7 @@
 
 use super::SIDE;
 use crate::decode::Analysis;
-use gemmc_dsl::model::{AXIS_K, Field, Format};
+use gemmc_dsl::model::{AXIS_K, Field, FieldDim, Format};
 
 const ROW_BITS: u64 = 16;
 /// Characters for each bit.
@@ -89,7 +89,7 @@ fn legend(format: &Format, row: &[Option<Slot>]) -> String {
     let declaration = |field: &Field| {
         let dims = field.dims.iter().map(|dim| match dim.axis {
             Some(axis) => format.axes[axis].name.clone(),
-            None => dim.extent.eval(SIDE, SIDE).to_string(),
+            None => dim.extent.to_string(),
         });
         format!("{}[{}]: {}", field.name, dims.collect::<Vec<_>>().join(", "), field.elem)
             .replace("[]", "")
@@ -105,6 +105,11 @@ fn label(format: &Format, slot: &Slot, room: usize) -> String {
             Some(axis) => first[format.root_of(axis)] += index * format.step_of(axis),
             None => numeric += &format!("[{index}]"),
         }
+    }
+    if slot.field.dims.iter().any(FieldDim::is_flat) {
+        // Which weight it serves depends on the matrix's shape.
+        let named = format!("{}{numeric}", slot.field.name);
+        return if named.chars().count() <= room { named } else { numeric };
     }
     let row = if first[0] == 0 { String::new() } else { format!("n{} ", first[0]) };
     let (name, k) = (&slot.field.name, first[AXIS_K]);

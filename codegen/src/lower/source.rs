@@ -159,10 +159,12 @@ impl Source {
         matches!(self.conversion, Some(Conversion::Quantize { .. }))
     }
 
-    /// The type that it is quantized to, and the run that shares a scale: `None` for the whole row.
+    /// The type of its codes as a tensor core takes them, and the run that shares a scale: `None` for the whole row.
     pub fn quantization(&self) -> Option<(Elem, Option<u32>)> {
         match self.conversion? {
-            Conversion::Quantize { elem, group } => Some((elem, group)),
+            // Every `e2m1` is an `e4m3`.
+            Conversion::Quantize { elem: Elem::E2M1, group, .. } => Some((Elem::E4M3, group)),
+            Conversion::Quantize { elem, group, .. } => Some((elem, group)),
             Conversion::Cast(_) => None,
         }
     }

@@ -68,7 +68,7 @@ fn tiling(format: &Format, id: usize) -> Option<Tiling> {
             }
         };
         // The device's conversion takes a stride for a word.
-        if grows_with(&dim.stride, &Size::N) && grows_with(&dim.stride, &Size::K) {
+        if dim.stride.grows_with(&Size::N) && dim.stride.grows_with(&Size::K) {
             return None;
         }
         if dim.extent.constant() != Some(1) {
@@ -95,14 +95,6 @@ fn tiling(format: &Format, id: usize) -> Option<Tiling> {
         .find(|dim| dim.extent.constant() != Some(1))
         .is_some_and(|dim| dim.stride.eval(1, 1) > offset.into());
     is_nested.then_some(Tiling { place, bits, cell, within })
-}
-
-fn grows_with(size: &Size, extent: &Size) -> bool {
-    match size {
-        Size::Add(a, b) | Size::Mul(a, b) => grows_with(a, extent) || grows_with(b, extent),
-        Size::CeilDiv(a, _) => grows_with(a, extent),
-        _ => size == extent,
-    }
 }
 
 /// The least step of a coordinate, if its digits cover it from there up with no gap or overlap.

@@ -84,8 +84,8 @@ pub fn lengths(format: &Format, shape @ [n, k]: [u64; 2]) -> Result<Vec<usize>> 
     if shape.iter().any(|&size| size > limits::EXTENT) {
         return Err(refuse("each size must be below 2^31"));
     }
-    if let Some(limit) = format.limits.iter().find(|limit| limit.size.eval(n, k) > limit.max) {
-        return Err(refuse(&limit.message));
+    if let Some(limit) = format.limits.iter().find(|limit| !limit.holds(n, k)) {
+        return Err(refuse(&format!("it requires that {}", limit.message)));
     }
     let bytes = |bits: u64| usize::try_from(bits.div_ceil(8)).ok().filter(|_| bits < 1 << 60);
     let lengths = format.buffers.iter().map(|buffer| bytes(buffer.bits.eval(n, k)));

@@ -18,6 +18,8 @@ pub const COMMON_TYPES: [&str; 16] = [
 #[derive(Clone, Debug)]
 pub enum Arg {
     Int(i64),
+    /// `N` or `K` of the matrix, given to a format.
+    Extent(&'static str),
     Elem(Elem),
     Format(Arc<Format>),
 }
@@ -25,7 +27,7 @@ pub enum Arg {
 impl Arg {
     pub fn describe(&self) -> &'static str {
         match self {
-            Arg::Int(_) => "an integer",
+            Arg::Int(_) | Arg::Extent(_) => "an integer",
             Arg::Elem(_) => "an element type",
             Arg::Format(_) => "a format",
         }
@@ -36,6 +38,7 @@ impl fmt::Display for Arg {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Arg::Int(value) => value.fmt(f),
+            Arg::Extent(name) => name.fmt(f),
             Arg::Elem(elem) => elem.fmt(f),
             Arg::Format(format) => format.name.fmt(f),
         }
@@ -159,6 +162,11 @@ fn scalar(items: &Items, term: &Term, scope: &Args) -> Result<Arg> {
     match term {
         Term::Int(value, _) => Ok(Arg::Int(*value)),
         Term::Named(name, arguments) => {
+            if let Some(extent) = ["N", "K"].into_iter().find(|extent| *extent == name.text)
+                && scope.get(extent).is_none()
+            {
+                return assign(name, &[], arguments, &[]).map(|_| Arg::Extent(extent));
+            }
             let is_format = match scope.get(&name.text) {
                 Some(arg) => matches!(arg, Arg::Format(_)),
                 None => items.find(Kind::Format, &name.text, name.span.file)?.is_some(),

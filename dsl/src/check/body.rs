@@ -272,6 +272,10 @@ impl<'a, S: Scope> Checker<'a, S> {
             }
             match self.args.get(name) {
                 Some(Arg::Int(value)) => return self.graph.int(*value, span).map(Value::Node),
+                Some(Arg::Extent(extent)) => {
+                    let misplaced = || error(span, format!("`{extent}` has no value here"));
+                    return S::lookup(self, extent, span)?.ok_or_else(misplaced);
+                }
                 Some(Arg::Elem(elem)) => return Ok(Value::Type(*elem)),
                 Some(Arg::Format(_)) => {
                     return Err(error(span, "expected a value, found a format"));

@@ -1,8 +1,9 @@
 //! Evaluates a format's value over ranges, one case of its axes at a time.
 
 use super::interval::Interval;
+use super::length::Length;
 use crate::limits;
-use crate::model::{AxisId, Binary, Expr, Format, FormatLeaf, NodeId, Type, Unary};
+use crate::model::{AxisId, Binary, Expr, Format, FormatLeaf, NodeId, Size, Type, Unary};
 
 /// What is known of `n` or of `k`.
 #[derive(Clone, Copy)]
@@ -30,6 +31,8 @@ pub struct Cases<'a> {
     /// The axes that `value` computes with, as opposed to those that only index themselves.
     computed_axes: Vec<AxisId>,
     table_ranges: Vec<Interval>,
+    /// Whether each node is a quotient that the format's limits keep whole, and so above 0.
+    is_whole: Vec<bool>,
     /// Narrows each node to one side of the comparisons made on it.
     pub assumed: Vec<Interval>,
     /// Each node's range in the case last evaluated.
@@ -42,7 +45,7 @@ fn range_of(elem: gemmc_element::Elem) -> Interval {
     elem.int_range().map_or(Interval::EITHER, |(min, max)| Interval { min, max })
 }
 
-fn least_common_multiple(a: u64, b: u64) -> u64 {
+pub fn least_common_multiple(a: u64, b: u64) -> u64 {
     let (mut divisor, mut rest) = (a, b);
     while rest != 0 {
         (divisor, rest) = (rest, divisor % rest);
@@ -87,6 +90,7 @@ impl<'a> Cases<'a> {
             inputs,
             computed_axes,
             table_ranges,
+            is_whole: (0..nodes.len()).map(|id| is_whole(format, id)).collect(),
             assumed: all.clone(),
             values: all,
             live,
@@ -158,6 +162,9 @@ impl<'a> Cases<'a> {
             }
             (&Expr::Unary(op, a), _) => operand(a).unary(op),
             (&Expr::Binary(_, a, _), _) if graph[a].ty == Type::Float => Interval::EITHER,
+            (&Expr::Binary(op, a, b), _) if self.is_whole[id] => {
+                operand(a).binary(op, operand(b)).clamped(Interval::new(1, i64::MAX))
+            }
             (&Expr::Binary(op, a, b), _) => operand(a).binary(op, operand(b)),
             (&Expr::Select(condition, a, b), _) => match operand(condition).single() {
                 Some(taken) => operand(if taken == 1 { a } else { b }),
@@ -207,6 +214,18 @@ impl<'a> Cases<'a> {
         };
         known.map_or_else(|| self.whole_range(leaf), Interval::point)
     }
+}
+
+fn is_whole(format: &Format, id: NodeId) -> bool {
+    let extent = |leaf: &FormatLeaf| match *leaf {
+        FormatLeaf::Extent(root) => Some(format.axes[root].extent.clone()),
+        _ => None,
+    };
+    let is_required = |(size, divisor): &(Size, u64)| {
+        format.limits.iter().any(|it| it.size == *size && it.multiple.is_multiple_of(*divisor))
+    };
+    matches!(format.value[id].expr, Expr::Binary(Binary::Div | Binary::Shr, ..))
+        && Length::of(&format.value, id, extent).is_some_and(|it| it.exact.iter().all(is_required))
 }
 
 /// Whether operand `position` of `expr` is a field's own named axis.

@@ -18,8 +18,10 @@ pub fn cast(
     span: Span,
 ) -> Result<Tensor> {
     if !CASTS.contains(&elem) {
-        return Err(error(span, format!("cannot cast a tensor to `{elem}`"))
-            .help(format!("casts are to {}; `quantize` gives `i8` or `e4m3`", listed(CASTS))));
+        return Err(error(span, format!("cannot cast a tensor to `{elem}`")).help(format!(
+            "casts are to {}; `quantize` gives `i8`, `e4m3` or `e2m1`",
+            listed(CASTS)
+        )));
     }
     converted(body, value, Conversion::Cast(elem))
 }
@@ -39,8 +41,13 @@ fn converted(
 }
 
 pub fn quantize(body: &mut KernelChecker, arguments: &[Spanned<Place>]) -> Result<Tensor> {
-    let Value::Type(elem @ (Elem::Int(8) | Elem::E4M3)) = arguments[1].0 else {
-        return Err(error(arguments[1].1, "`quantize` gives `i8` or `e4m3`"));
+    let Value::Type(elem @ (Elem::Int(8) | Elem::E4M3 | Elem::E2M1)) = arguments[1].0 else {
+        return Err(error(arguments[1].1, "`quantize` gives `i8`, `e4m3` or `e2m1`"));
+    };
+    let scale = match arguments.get(3) {
+        None => Elem::F32,
+        Some(&(Value::Type(scale @ (Elem::F32 | Elem::E8M0 | Elem::E4M3)), _)) => scale,
+        Some(&(_, at)) => return Err(error(at, "a scale is `f32`, `e8m0` or `e4m3`")),
     };
     let (size, at) = (body.read(arguments[2].clone())?, arguments[2].1);
     let (group, whole_row) = match (&arguments[2].0, &body.graph.node(size).expr) {
@@ -57,7 +64,7 @@ pub fn quantize(body: &mut KernelChecker, arguments: &[Spanned<Place>]) -> Resul
     };
     Ok(Tensor {
         whole_row,
-        ..converted(body, &arguments[0], Conversion::Quantize { elem, group })?
+        ..converted(body, &arguments[0], Conversion::Quantize { elem, group, scale })?
     })
 }
 

@@ -3,11 +3,10 @@
 use super::arguments::{self, Arg, Args};
 use super::body::{Checker, Scope, Spanned, Value};
 use super::builder::{ANY_INT, Numbers};
-use super::{Items, layout, names, ranges, require_distinct};
+use super::layout::{self, AxisName};
+use super::{Items, names, ranges, require_distinct};
 use crate::diagnostic::{Result, counted, error, listed, over_limit};
-use crate::model::{
-    AXIS_K, AXIS_N, Axis, Expr, Field, Format, FormatLeaf, NodeId, Span, Table, Type,
-};
+use crate::model::{AXIS_K, AXIS_N, Expr, Field, Format, FormatLeaf, NodeId, Span, Table, Type};
 use crate::syntax::ast::{self, Content, Definition, Name, Term};
 use gemmc_element::Elem;
 use std::sync::Arc;
@@ -56,8 +55,10 @@ pub fn check(
             };
         }
     };
-    let layout::Layout { axes, buffers, fields, limits, .. } = layout::check(items, args, written)?;
-    let scope = Element { axes: &axes, fields: &fields, tables: Vec::new() };
+    let layout::Layout { axes, names, buffers, fields, dim_names, limits, .. } =
+        layout::check(items, args, written)?;
+    let scope =
+        Element { axes: &names, fields: &fields, dim_names: &dim_names, tables: Vec::new() };
     let mut body = Checker::new(items, args, scope, Numbers::Mixed);
     body.bind(&written.lets)?;
     let root = body.node(&written.value)?;
@@ -87,8 +88,9 @@ fn intern(tables: &mut Vec<Arc<Table>>, table: &Arc<Table>) -> usize {
 
 /// The scope of one element's value.
 struct Element<'a> {
-    axes: &'a [Axis],
+    axes: &'a [AxisName],
     fields: &'a [Field],
+    dim_names: &'a [Vec<Option<usize>>],
     tables: Vec<Arc<Table>>,
 }
 
@@ -110,11 +112,19 @@ impl Element<'_> {
     fn describe(&self, array: &Array) -> (String, Elem, Vec<Option<usize>>) {
         match array {
             Array::Field(field) => {
-                let Field { name, elem, dims, .. } = &self.fields[*field];
-                (name.clone(), *elem, dims.iter().map(|dim| dim.axis).collect())
+                let Field { name, elem, .. } = &self.fields[*field];
+                (name.clone(), *elem, self.dim_names[*field].clone())
             }
             Array::Table(table) => (table.name.clone(), table.elem, vec![None; table.shape.len()]),
         }
+    }
+}
+
+/// The value of one of the scope's `axes` at this element.
+fn coordinate(body: &mut Checker<Element>, axis: usize, span: Span) -> Result<NodeId> {
+    match body.scope.axes[axis].axis {
+        Some(axis) => body.graph.add(Expr::Leaf(FormatLeaf::Axis(axis)), ANY_INT, span),
+        None => body.graph.int(0, span),
     }
 }
 
@@ -134,7 +144,7 @@ impl Scope for Element<'_> {
             return Ok(Some(Value::Place(Place { array: Array::Field(field), indices })));
         }
         let leaf = match (name, axes.iter().position(|axis| axis.name == name)) {
-            (_, Some(axis)) => FormatLeaf::Axis(axis),
+            (_, Some(axis)) => return coordinate(body, axis, span).map(|id| Some(Value::Node(id))),
             ("N", _) => FormatLeaf::Extent(AXIS_N),
             ("K", _) => FormatLeaf::Extent(AXIS_K),
             _ => return Ok(None),
@@ -197,10 +207,15 @@ impl Scope for Element<'_> {
         let mut indices = Vec::new();
         for (given, axis) in place.indices.iter().zip(&axes) {
             indices.push(match (*given, *axis) {
-                (Some(index), _) => index,
-                (None, Some(axis)) => {
-                    body.graph.add(Expr::Leaf(FormatLeaf::Axis(axis)), ANY_INT, span)?
+                // Any index is clamped to the only group, so no `g_idx` need be read to find it.
+                (Some(index), Some(axis))
+                    if body.scope.axes[axis].is_only_0()
+                        && !matches!(body.graph.node(index).expr, Expr::Int(_)) =>
+                {
+                    body.graph.int(0, span)?
                 }
+                (Some(index), _) => index,
+                (None, Some(axis)) => coordinate(body, axis, span)?,
                 (None, None) => {
                     let help = "a numeric axis takes an index, one bracket each";
                     return Err(error(span, takes(&name, &axes)).help(help));

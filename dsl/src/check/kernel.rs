@@ -207,7 +207,9 @@ fn storage(items: &Items, ty: &TensorType, args: &Args) -> Result<Storage> {
         Arg::Format(_) if ty.dims.len() < 2 => Err(error(span, "a format stores a matrix")
             .help("give it two dimensions or more, as in `[N, K]`")),
         Arg::Format(format) => Ok(Storage::Packed { format, repacked: ty.repacked.is_some() }),
-        Arg::Int(value) => Err(error(span, format!("expected a type or a format, found {value}"))),
+        value @ (Arg::Int(_) | Arg::Extent(_)) => {
+            Err(error(span, format!("expected a type or a format, found {value}")))
+        }
         Arg::Elem(Elem::TF32) => {
             Err(error(span, "`tf32` is only for casts").help("take `f32`, and write `x as tf32`"))
         }

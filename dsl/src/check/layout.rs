@@ -1,21 +1,41 @@
 //! A format's axes, and where its fields lie.
 
 use super::arguments::Args;
-use super::{Items, body, declared_twice};
+use super::body::{self, Checker, Dimensions};
+use super::builder::Numbers;
+use super::length::Length;
+use super::{Items, declared_twice};
 use crate::diagnostic::{Result, error, over_limit};
 use crate::limits;
-use crate::model::{Axis, AxisId, Buffer, Digit, Field, FieldDim, Size, SizeLimit};
+use crate::model::{AXIS_K, Axis, AxisId, Buffer, Digit, Expr, Field, FieldDim, Size, SizeLimit};
 use crate::syntax::ast::{self, Content, ExprKind, Name, Split};
 
 /// The most bits that the constant sizes of one buffer may multiply to.
 const BUFFER_BITS: u64 = 1 << 40;
 
+/// What `n`, `k` or a digit stands for.
+pub struct AxisName {
+    pub name: String,
+    /// A digit of size `K` is `k` itself. Those before it are always 0, and have none.
+    pub axis: Option<AxisId>,
+    extent: Size,
+}
+
+impl AxisName {
+    pub fn is_only_0(&self) -> bool {
+        self.axis.is_none() && self.extent == Size::Const(1)
+    }
+}
+
 pub struct Layout<'a> {
     items: &'a Items,
     args: &'a Args,
     pub axes: Vec<Axis>,
+    pub names: Vec<AxisName>,
     pub buffers: Vec<Buffer>,
     pub fields: Vec<Field>,
+    /// For each dimension of each field, its index in `names`, unless it is numeric.
+    pub dim_names: Vec<Vec<Option<usize>>>,
     pub limits: Vec<SizeLimit>,
     /// The digits and the number-typed fields, which share their names.
     declared: Vec<(&'static str, &'a Name)>,
@@ -25,8 +45,12 @@ pub struct Layout<'a> {
 pub fn check<'a>(items: &'a Items, args: &'a Args, written: &'a ast::Layout) -> Result<Layout<'a>> {
     let root = |name: &str, extent| Axis { name: name.into(), digit: None, extent };
     let axes = vec![root("n", Size::N), root("k", Size::K)];
-    let (buffers, fields, limits, declared) = Default::default();
-    let mut layout = Layout { items, args, axes, buffers, fields, limits, declared, records: 0 };
+    let name =
+        |(id, Axis { name, extent, .. }): (AxisId, Axis)| AxisName { name, axis: Some(id), extent };
+    let names = axes.iter().cloned().enumerate().map(name).collect();
+    let (buffers, fields, dim_names, limits, declared, records) = Default::default();
+    let mut layout =
+        Layout { items, args, axes, names, buffers, fields, dim_names, limits, declared, records };
     written.splits.iter().try_for_each(|split| layout.split(split))?;
     super::require_distinct("buffer", written.buffers.iter().map(|buffer| &buffer.name))?;
     written.buffers.iter().try_for_each(|buffer| layout.buffer(buffer))?;
@@ -34,17 +58,43 @@ pub fn check<'a>(items: &'a Items, args: &'a Args, written: &'a ast::Layout) -> 
 }
 
 impl<'a> Layout<'a> {
-    fn axis(&self, name: &str) -> Option<AxisId> {
-        self.axes.iter().position(|axis| axis.name == name)
+    fn axis(&self, name: &str) -> Option<usize> {
+        self.names.iter().position(|known| known.name == name)
     }
 
     fn axis_names(&self) -> impl Iterator<Item = String> {
-        self.axes.iter().map(|axis| axis.name.clone())
+        self.names.iter().map(|known| known.name.clone())
+    }
+
+    /// `N`, `K`, and the axes' names, which no size may depend on.
+    fn variables(&self) -> Vec<String> {
+        ["N".into(), "K".into()].into_iter().chain(self.axis_names()).collect()
     }
 
     fn size(&self, expr: &ast::Expr) -> Result<u32> {
-        let variables: Vec<_> = self.axis_names().chain(["N".into(), "K".into()]).collect();
-        body::constant(self.items, self.args, &variables, expr, 1)
+        body::constant(self.items, self.args, &self.variables(), expr, 1)
+    }
+
+    /// A size that may depend on `N` and `K`.
+    fn length(&self, expr: &ast::Expr) -> Result<Length> {
+        let variables = self.variables();
+        let mut body =
+            Checker::new(self.items, self.args, Dimensions(&variables), Numbers::Integers);
+        let root = body.node(expr)?;
+        let (graph, _) = body.graph.finish(body.graph.require_int(root, expr.span)?);
+        if let Expr::Int(_) = graph[graph.root].expr {
+            return Ok(Length { size: Size::Const(self.size(expr)?.into()), exact: Vec::new() });
+        }
+        let extent = |&variable: &usize| [Size::N, Size::K].get(variable).cloned();
+        Length::of(&graph, graph.root, extent).ok_or_else(|| {
+            error(expr.span, "expected a constant, or a length that grows with `N` or `K`").help(
+                format!(
+                    "a length adds and multiplies them, and divides by constants, in up to {} \
+                     terms: `(N * K + 63) / 64`",
+                    limits::LENGTH_TERMS
+                ),
+            )
+        })
     }
 
     fn declare(&mut self, what: &'static str, name: &'a Name) -> Result<()> {
@@ -72,19 +122,45 @@ impl<'a> Layout<'a> {
                 .help("split `n`, `k`, or a digit of an earlier split")
                 .suggest(&axis.text, self.axis_names())
         })?;
+        let Some(parent) = self.names[parent].axis else {
+            return Err(error(
+                axis.span,
+                format!("`{}` is always 0, so it has no digits", axis.text),
+            ));
+        };
         let Some(((first, first_size), rest)) = digits.split_first() else {
             return Err(error(axis.span, "a split needs digits").help("such as `[b, j: 32]`"));
         };
-        if self.axes.len() + digits.len() > limits::AXES {
+        if self.names.len() + digits.len() > limits::AXES {
             return Err(over_limit(axis.span, "axes in one format", limits::AXES));
         }
         let mut sizes = Vec::new();
-        for (name, size) in rest {
-            let size = size.as_ref().ok_or_else(|| {
-                error(name.span, "only a split's first digit may have no size")
-                    .help(format!("give it one, as in `{}: 32`", name.text))
-            })?;
-            sizes.push(self.size(size)?);
+        for (position, (name, size)) in digits.iter().enumerate() {
+            let size = match size {
+                Some(size) => size,
+                None if position == 0 => continue,
+                None => {
+                    return Err(error(name.span, "only a split's first digit may have no size")
+                        .help(format!("give it one, as in `{}: 32`", name.text)));
+                }
+            };
+            match self.length(size)?.size {
+                Size::Const(size) => sizes.extend((position > 0).then_some(size as u32)),
+                whole
+                    if parent <= AXIS_K
+                        && whole == self.axes[parent].extent
+                        && position == rest.len() =>
+                {
+                    return self.whole_split(parent, digits);
+                }
+                _ => {
+                    let message =
+                        "a digit's size is a constant, or the whole axis in the last digit";
+                    return Err(error(size.span, message).help(
+                        "write `split k = [g, j: K]`, or give a field a length of its own, as in `q[N / 2, k]`",
+                    ));
+                }
+            }
         }
         let block = sizes.iter().fold(1u64, |block, &size| block.saturating_mul(size.into()));
         if block.saturating_mul(self.step(parent)) > limits::EXTENT {
@@ -107,6 +183,18 @@ impl<'a> Layout<'a> {
         Ok(())
     }
 
+    /// A split of `n` or `k` whose last digit is all of it.
+    fn whole_split(&mut self, root: AxisId, digits: &'a [(Name, Option<ast::Expr>)]) -> Result<()> {
+        for (position, (name, size)) in digits.iter().enumerate() {
+            let extent =
+                size.as_ref().map_or(Ok(Size::Const(1)), |it| self.length(it).map(|it| it.size))?;
+            let axis = (position + 1 == digits.len()).then_some(root);
+            self.declare("axis", name)?;
+            self.names.push(AxisName { name: name.text.clone(), axis, extent });
+        }
+        Ok(())
+    }
+
     /// How far `n` or `k` moves when this axis moves by one.
     fn step(&self, axis: AxisId) -> u64 {
         self.axes[axis].digit.map_or(1, |digit| u64::from(digit.divisor) * self.step(digit.parent))
@@ -125,8 +213,10 @@ impl<'a> Layout<'a> {
             }
             Some(_) => {}
             None => {
-                let message = format!("the format's split of `{name}` covers only {total} values");
-                self.limits.push(SizeLimit { size: extent.clone(), max: total, message });
+                let message = format!(
+                    "`{name}` has at most the {total} values that the format's split covers"
+                );
+                self.limits.push(SizeLimit::at_most(extent.clone(), total, message));
             }
         }
         Ok(Size::Const(first))
@@ -134,7 +224,9 @@ impl<'a> Layout<'a> {
 
     fn digit(&mut self, name: &'a Name, digit: Digit, extent: Size) -> Result<()> {
         self.declare("axis", name)?;
-        self.axes.push(Axis { name: name.text.clone(), digit: Some(digit), extent });
+        let (name, axis) = (name.text.clone(), Some(self.axes.len()));
+        self.names.push(AxisName { name: name.clone(), axis, extent: extent.clone() });
+        self.axes.push(Axis { name, digit: Some(digit), extent });
         Ok(())
     }
 
@@ -164,21 +256,27 @@ impl<'a> Layout<'a> {
                 let (name, elem) = (field.name.text.clone(), self.args.stored_elem(ty)?);
                 let (buffer, offset) = (self.buffers.len(), Size::Const(0));
                 self.fields.push(Field { name, buffer, elem, offset, dims: Vec::new() });
+                self.dim_names.push(Vec::new());
                 Size::Const(elem.bits().into())
             }
             Content::Record(members) => self.record(members)?,
         };
         let mut stride = element.clone();
         for expr in field.dims.iter().rev() {
-            let (axis, extent) = self.dimension(expr)?;
-            for Field { name, dims, .. } in &mut self.fields[first..] {
-                if axis.is_some() && dims.iter().any(|dim| dim.axis == axis) {
+            let (named, extent) = self.dimension(expr)?;
+            let axis = named.and_then(|named| self.names[named].axis);
+            for (Field { name, dims, .. }, names) in
+                self.fields.iter_mut().zip(&mut self.dim_names).skip(first)
+            {
+                let is_repeated = axis.is_some() && dims.iter().any(|dim| dim.axis == axis);
+                if is_repeated || named.is_some() && names.contains(&named) {
                     return Err(error(expr.span, format!("`{name}` has this axis twice")));
                 }
                 if dims.len() == limits::DIMENSIONS {
                     return Err(over_limit(expr.span, "axes of one field", limits::DIMENSIONS));
                 }
                 dims.insert(0, FieldDim { axis, extent: extent.clone(), stride: stride.clone() });
+                names.insert(0, named);
             }
             stride = extent.times(stride);
         }
@@ -199,18 +297,37 @@ impl<'a> Layout<'a> {
         Ok(size)
     }
 
-    fn dimension(&self, expr: &ast::Expr) -> Result<(Option<AxisId>, Size)> {
+    /// Its index in `names`, unless it is numeric, and its extent.
+    fn dimension(&mut self, expr: &ast::Expr) -> Result<(Option<usize>, Size)> {
         if let ExprKind::Name(name) = &expr.kind
+            && !["N", "K"].contains(&name.as_str())
             && self.args.get(name).is_none()
         {
             let axis = self.axis(name).ok_or_else(|| {
                 error(expr.span, format!("cannot find axis `{name}`"))
-                    .help("a field's axes are `n`, `k`, the digits of a `split`, or constant sizes")
+                    .help("a field's axes are `n`, `k`, the digits of a `split`, or lengths")
                     .suggest(name, self.axis_names().chain(self.args.names()))
             })?;
-            return Ok((Some(axis), self.axes[axis].extent.clone()));
+            return Ok((Some(axis), self.names[axis].extent.clone()));
         }
-        Ok((None, Size::Const(self.size(expr)?.into())))
+        let Length { size, exact } = self.length(expr)?;
+        if size.eval(1, 1) > limits::EXTENT {
+            return Err(over_limit(expr.span, "numbers along one axis", limits::EXTENT));
+        }
+        let whole = exact.into_iter().map(|(size, multiple)| {
+            let message = format!("the format's {size} is a multiple of {multiple}");
+            SizeLimit { size, max: u64::MAX, multiple, message }
+        });
+        let short = (size.eval(limits::EXTENT, limits::EXTENT) > limits::EXTENT).then(|| {
+            let message = format!("the format's length {size} is below 2^31");
+            SizeLimit::at_most(size.clone(), limits::EXTENT, message)
+        });
+        for limit in whole.chain(short) {
+            if !self.limits.contains(&limit) {
+                self.limits.push(limit);
+            }
+        }
+        Ok((None, size))
     }
 }
 

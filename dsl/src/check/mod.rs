@@ -12,6 +12,7 @@ mod interval;
 mod items;
 mod kernel;
 mod layout;
+mod length;
 mod names;
 mod ranges;
 mod schedule;

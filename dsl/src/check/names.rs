@@ -29,7 +29,8 @@ pub fn callee<'a>(items: &'a Items, name: &Name, given: usize, call: Span) -> Re
             }
         },
     };
-    if given != takes && !matches!((&callee, given), (Callee::Builtin(Builtin::Dot), 3)) {
+    let may_add_one = matches!(callee, Callee::Builtin(Builtin::Dot | Builtin::Quantize));
+    if given != takes && !(may_add_one && given == takes + 1) {
         let takes = counted(takes, "argument", "arguments");
         return Err(error(call, format!("`{}` takes {takes}, not {given}", name.text)));
     }

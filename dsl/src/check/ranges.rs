@@ -1,6 +1,6 @@
 //! Finds the range of each integer in a format's value, and refuses what cannot be exact.
 
-use super::cases::{Cases, Position, indexes_itself};
+use super::cases::{Cases, Position, indexes_itself, least_common_multiple};
 use super::interval::Interval;
 use crate::diagnostic::{Result, error};
 use crate::limits;
@@ -55,8 +55,8 @@ fn launch_limit(
     match bound {
         Some(size) if size.constant().is_none() && size.eval(1, 1) <= max => {
             let message =
-                "an integer in the format's value would not fit 32 bits at this size".into();
-            Ok(SizeLimit { size: size.clone(), max, message })
+                format!("{size}, which bounds an integer in the format's value, fits 32 bits");
+            Ok(SizeLimit::at_most(size.clone(), max, message))
         }
         _ => Err(error(
             span,
@@ -157,8 +157,12 @@ fn check_indices(format: &Format, cases: &mut Cases, budget: u64, spans: &[Span]
         let most = greatest_extent(format, root);
         let period = cases.period(root).min(budget);
         let count = if cases.computes_with(root) { period } else { 1 };
-        let (small, huge) = ((2 * period + 1).min(most), ((1 << 24) + 1).min(most));
-        let first = (0..(2 * count + 1).min(small)).map(|index| (index, small));
+        let own = format.limits.iter().filter(|it| it.size.grows_with(&format.axes[root].extent));
+        let multiple = own.map(|limit| limit.multiple).fold(1, least_common_multiple).min(most);
+        let [small, huge] =
+            [2 * period + 1, (1 << 24) + 1].map(|size| size.next_multiple_of(multiple).min(most));
+        let last = (multiple > 1).then_some(small - 1);
+        let first = (0..(2 * count + 1).min(small)).chain(last).map(|index| (index, small));
         first
             .chain((huge.saturating_sub(count)..huge).map(|index| (index, huge)))
             .collect::<Vec<_>>()
@@ -167,8 +171,13 @@ fn check_indices(format: &Format, cases: &mut Cases, budget: u64, spans: &[Span]
     let elements = rows.iter().flat_map(|&row| columns.iter().map(move |&column| [row, column]));
     for element in elements.take(budget as usize) {
         cases.evaluate(element.map(|(index, extent)| Position::Exact { index, extent }));
-        for id in (0..spans.len()).filter(|&id| cases.live[id]) {
-            check_read(format, cases, id, element, spans[id])?;
+        let live = || (0..spans.len()).filter(|&id| cases.live[id]);
+        // No launch has a shape that breaks a limit, or at which `n * K + k` leaves a word.
+        let overflows = |id: NodeId| cases.inputs[id].shape && !cases.values[id].fits_a_word();
+        if format.limits.iter().all(|it| it.holds(element[0].1, element[1].1))
+            && !live().any(overflows)
+        {
+            live().try_for_each(|id| check_read(format, cases, id, element, spans[id]))?;
         }
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use super::Graph;
 use gemmc_element::Elem;
+use std::fmt;
 use std::sync::Arc;
 
 /// An index into [`Format::axes`].
@@ -99,11 +100,18 @@ pub struct Field {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct FieldDim {
-    /// `None` for a numeric axis.
+    /// `None` for a numeric axis, and for a digit that is always 0.
     pub axis: Option<AxisId>,
     pub extent: Size,
     /// In bits.
     pub stride: Size,
+}
+
+impl FieldDim {
+    /// Whether it is a numeric axis whose length depends on N or K.
+    pub fn is_flat(&self) -> bool {
+        self.axis.is_none() && self.extent.constant().is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,13 +139,26 @@ pub enum FormatLeaf {
     },
 }
 
-/// A launch is refused unless `size <= max`.
+/// A launch is refused unless `size` is at most `max`, and a multiple of `multiple`. Only one of the
+/// two binds it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SizeLimit {
     pub size: Size,
     pub max: u64,
-    /// The cause, as a sentence for the user.
+    pub multiple: u64,
+    /// What is required, as a sentence for the user.
     pub message: String,
+}
+
+impl SizeLimit {
+    pub fn at_most(size: Size, max: u64, message: String) -> SizeLimit {
+        SizeLimit { size, max, multiple: 1, message }
+    }
+
+    pub fn holds(&self, n: u64, k: u64) -> bool {
+        let size = self.size.eval(n, k);
+        size <= self.max && size.is_multiple_of(self.multiple)
+    }
 }
 
 /// A count that may depend on the matrix's shape. One that does not is always `Const`.
@@ -171,6 +192,15 @@ impl Size {
         }
     }
 
+    /// Whether it depends on `extent`, which is `N` or `K`.
+    pub fn grows_with(&self, extent: &Size) -> bool {
+        match self {
+            Size::Add(a, b) | Size::Mul(a, b) => a.grows_with(extent) || b.grows_with(extent),
+            Size::CeilDiv(a, _) => a.grows_with(extent),
+            _ => self == extent,
+        }
+    }
+
     pub fn plus(self, other: Size) -> Size {
         match (self, other) {
             (Size::Const(a), Size::Const(b)) => Size::Const(a.saturating_add(b)),
@@ -192,6 +222,23 @@ impl Size {
             Size::Const(value) => Size::Const(value.div_ceil(divisor)),
             size if divisor == 1 => size,
             size => Size::CeilDiv(Box::new(size), divisor),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let factor = |size: &Size| match size {
+            Size::Add(..) => format!("({size})"),
+            _ => size.to_string(),
+        };
+        match self {
+            Size::Const(value) => value.fmt(f),
+            Size::N => f.write_str("N"),
+            Size::K => f.write_str("K"),
+            Size::Add(a, b) => write!(f, "{a} + {b}"),
+            Size::Mul(a, b) => write!(f, "{} * {}", factor(a), factor(b)),
+            Size::CeilDiv(a, divisor) => write!(f, "ceil({} / {divisor})", factor(a)),
         }
     }
 }

@@ -77,8 +77,9 @@ pub struct Operand {
 pub enum Conversion {
     /// To `tf32`, `f16` or `bf16`.
     Cast(Elem),
-    /// To `i8` or `e4m3`, in runs of `group`; `None` is the whole row.
-    Quantize { elem: Elem, group: Option<u32> },
+    /// To `i8`, `e4m3` or `e2m1`, in runs of `group`; `None` is the whole row. Each run's scale is
+    /// rounded up to `f32`, `e8m0` or `e4m3`.
+    Quantize { elem: Elem, group: Option<u32>, scale: Elem },
 }
 
 /// The row of the language's numerics table that a product falls under.

@@ -103,9 +103,9 @@ impl Arithmetic for Plain<'_> {
         if let Some((TensorOp::Dot { conversions, precision, .. }, _)) =
             self.0.nodes[dot].expr.tensor_op()
         {
-            if let Some(Conversion::Quantize { elem, group }) = conversions[side] {
+            if let Some(Conversion::Quantize { elem, group, scale }) = conversions[side] {
                 let run = group.map_or(row.len().max(1), |group| group as usize);
-                row.chunks_mut(run).for_each(|run| quantize(run, elem));
+                row.chunks_mut(run).for_each(|run| quantize(run, elem, scale));
             }
             if let Precision::Cast(elem) = precision {
                 row.iter_mut().for_each(|x| *x = elem.round(*x));

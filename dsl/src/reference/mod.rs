@@ -53,8 +53,8 @@ fn as_index(value: Option<i64>) -> i64 {
     value.and_then(|value| i32::try_from(value).ok()).map_or(NO_INDEX, i64::from)
 }
 
-/// Replaces each value of one run by what `quantize` to `i8` or `e4m3` stands for.
-pub fn quantize(run: &mut [f64], elem: Elem) {
+/// Replaces each value of one run by what `quantize` to `elem`, with a scale of this type, stands for.
+pub fn quantize(run: &mut [f64], elem: Elem, scale: Elem) {
     if run.iter().any(|&x| !(x as f32).is_finite()) {
         return run.fill(f64::NAN);
     }
@@ -63,10 +63,24 @@ pub fn quantize(run: &mut [f64], elem: Elem) {
     if !step.is_normal() {
         return run.fill(0.0);
     }
+    let step = rounded_up(step.into(), scale) as f32;
     for x in run {
         let scaled = f64::from(*x as f32 * (1.0 / step));
-        let code = if elem.is_float() { elem.round(scaled) } else { scaled.round() };
+        let code =
+            if elem.is_float() { elem.round(scaled) } else { scaled.round().clamp(-127.0, 127.0) };
         *x = code * f64::from(step);
+    }
+}
+
+/// The least scale of this type that is no less than `step`, or else the greatest.
+pub fn rounded_up(step: f64, scale: Elem) -> f64 {
+    let nearest = scale.encode(step);
+    match scale {
+        Elem::F32 => step,
+        _ if scale.decode(nearest) >= step || nearest == scale.encode(f64::INFINITY) => {
+            scale.decode(nearest)
+        }
+        _ => scale.decode(nearest + 1),
     }
 }
 

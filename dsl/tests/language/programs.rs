@@ -139,7 +139,7 @@ fn what_grows_with_the_matrix_is_checked_at_launch() {
     let allows = |body: &str, n, k| {
         let format =
             Program::from_text(&format!("format f {{ {body} }}")).unwrap().format("f").unwrap();
-        format.limits.iter().all(|limit| limit.size.eval(n, k) <= limit.max)
+        format.limits.iter().all(|limit| limit.holds(n, k))
     };
     assert!(
         allows("value = n * K + k;", 50_000, 50_000)

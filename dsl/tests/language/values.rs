@@ -68,9 +68,22 @@ fn an_id_out_of_range_selects_zeros() {
 }
 
 #[test]
+fn a_scale_is_rounded_up_to_its_type() {
+    let quantized = |elem, scale, mut run: [f64; 3]| {
+        quantize(&mut run, elem, scale);
+        run
+    };
+    assert_eq!(quantized(Elem::E2M1, F32, [12.0, 5.0, -0.5]), [12.0, 4.0, 0.0]);
+    assert_eq!(quantized(Elem::E2M1, Elem::E8M0, [6.5, 2.5, -0.6]), [6.0, 2.0, -1.0]);
+    assert_eq!(quantized(Elem::E2M1, E4M3, [6.1, 1.0, 0.0]), [6.75, 1.125, 0.0]);
+    assert_eq!(quantized(Int(8), E4M3, [-1e6, 448.0, 1e-3]), [-56896.0, 448.0, 0.0]);
+    assert_eq!(quantized(Int(8), E4M3, [0.003, 0.0, 0.0]), [2.0 / 512.0, 0.0, 0.0]);
+}
+
+#[test]
 fn quantize_rounds_as_specified() {
     let quantized = |elem, mut run: [f64; 3]| {
-        quantize(&mut run, elem);
+        quantize(&mut run, elem, Elem::F32);
         run
     };
     assert_eq!(quantized(Int(8), [127.0, 0.5, -2.5]), [127.0, 1.0, -3.0]);

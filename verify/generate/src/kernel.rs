@@ -64,9 +64,12 @@ pub fn converted(
         return operand;
     }
     let groups = [(10, "32"), (3, summed), (3, "128"), (1, "16"), (1, "64"), (1, "256"), (1, "20")];
-    match scope.weighted("conversion", &[(3, "cast"), (6, "i8"), (2, "e4m3")]) {
+    match scope.weighted("conversion", &[(3, "cast"), (6, "i8"), (2, "e4m3"), (1, "e2m1")]) {
         "cast" => format!("{operand} as {}", product.pick("cast", &["f16", "bf16", "tf32"])),
-        elem => format!("quantize({operand}, {elem}, {})", scope.weighted("group", &groups)),
+        elem => {
+            let scale = scope.weighted("scale", &[(6, ""), (1, ", e8m0"), (1, ", e4m3")]);
+            format!("quantize({operand}, {elem}, {}{scale})", scope.weighted("group", &groups))
+        }
     }
 }
 

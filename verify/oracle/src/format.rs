@@ -1,8 +1,13 @@
 //! What the tester reads from a format's declaration: which parts are codes, which are scales, and
 //! how often each changes. It shares nothing with the compiler's own analysis, which it checks.
 
-use gemmc_dsl::model::{AXIS_K, AxisId, Binary, Expr, Format, FormatLeaf, NodeId, Type, Unary};
+use gemmc_dsl::model::{
+    AXIS_K, AxisId, Binary, Expr, FieldDim, Format, FormatLeaf, NodeId, Type, Unary,
+};
 use std::collections::BTreeSet;
+
+/// N and K of the matrix at which the numbers of a field are counted.
+const SIDE: u64 = 1024;
 
 pub struct Anatomy<'f> {
     pub format: &'f Format,
@@ -75,6 +80,10 @@ impl<'f> Anatomy<'f> {
     /// Whether a field has a number for each k, or is a codebook that such numbers index.
     pub fn is_code(&self, field: usize) -> bool {
         let dims = &self.format.fields[field].dims;
+        if dims.iter().any(FieldDim::is_flat) {
+            let numbers = dims.iter().map(|dim| dim.extent.eval(SIDE, SIDE));
+            return numbers.fold(1, u64::saturating_mul) >= SIDE * SIDE;
+        }
         let is_codebook = dims.iter().all(|dim| dim.axis.is_none())
             && self.reads().any(|(id, read, _)| read == field && self.varies[id]);
         let own_axes = dims.iter().filter_map(|dim| dim.axis);

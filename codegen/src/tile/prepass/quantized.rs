@@ -2,7 +2,7 @@
 
 use crate::lower::Step;
 use gemmc_bundle::{Arg, Formula};
-use gemmc_dsl::model::{Conversion, DimId};
+use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
 use gemmc_ir::{Access, Alu, Builder, Half, Op, Space, Special, Type, Value};
 
@@ -13,7 +13,7 @@ use crate::lower::problem::{Problem, dim};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::math::tf32_parts;
-use crate::tile::quantize::{Quantizer, magnitude_bits, widened_codes};
+use crate::tile::quantize::{Quantizer, Rounding, magnitude_bits, widened_codes};
 use crate::tile::scheduler::routing::Routing;
 use crate::tile::thread::across_lanes;
 
@@ -61,13 +61,19 @@ pub fn quantize_operand(
     source: &Source,
     routing: Option<&Routing>,
 ) -> Option<Quantized> {
-    let Some(Conversion::Quantize { elem, group }) = source.conversion else { return None };
+    let (elem, group) = source.quantization()?;
     let rows = Rows::new(problem, source, routing);
     let groups = group_count(problem, group);
     let codes = rows.reserve_runs(scratch, elem, problem.k());
     let scales = rows.reserve(scratch, Elem::F32, (&groups * 4).round_up(16));
     let quantized = Quantized { codes, scales, group, sums: Vec::new(), along: Vec::new() };
-    scratch.before.push(quantizing(problem, &rows, &quantized, elem, [1, SHORT_PIECE]));
+    scratch.before.push(quantizing(
+        problem,
+        &rows,
+        &quantized,
+        Rounding::of(source),
+        [1, SHORT_PIECE],
+    ));
     Some(quantized)
 }
 
@@ -78,7 +84,7 @@ pub fn quantize_arranged(
     source: &Source,
     arrangement: Arrangement,
 ) -> Option<Quantized> {
-    let Some(Conversion::Quantize { elem, group }) = source.conversion else { return None };
+    let (elem, group) = source.quantization()?;
     let (rows, groups) = (Rows::new(problem, source, None), group_count(problem, group));
     let stored = if arrangement.halves { Elem::F16 } else { elem };
     let codes = rows.reserve_runs(scratch, stored, problem.k());
@@ -107,7 +113,13 @@ pub fn quantize_arranged(
     };
     let quantized =
         Quantized { codes, scales, group, sums, along: arrangement.factors_along.into() };
-    scratch.before.push(quantizing(problem, &rows, &quantized, elem, [FACTOR_ROWS, LONG_PIECE]));
+    scratch.before.push(quantizing(
+        problem,
+        &rows,
+        &quantized,
+        Rounding::of(source),
+        [FACTOR_ROWS, LONG_PIECE],
+    ));
     Some(quantized)
 }
 
@@ -129,7 +141,7 @@ fn quantizing(
     problem: &Problem,
     rows: &Rows,
     to: &Quantized,
-    elem: Elem,
+    rounding: Rounding,
     [band, longest]: [u32; 2],
 ) -> Step {
     let launch = Launch::new(problem, PREPASS_THREADS);
@@ -174,7 +186,8 @@ fn quantizing(
         b.set(largest, magnitudes.fold(b.get(largest), |x, y| b.max(x, y)));
     });
     let largest = across_team(&launch, team_size, b.get(largest), Alu::Max);
-    let quantizer = Quantizer::new(b, elem, largest);
+    let quantizer = Quantizer::new(b, rounding, largest);
+    let elem = rounding.carrier();
 
     let total = b.var(b.float(0.0));
     b.when(exists, || {

@@ -1,6 +1,6 @@
 //! Launches that rewrite a whole operand into the workspace, a run along K to each thread.
 
-use gemmc_dsl::model::{Conversion, DimId};
+use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
 use gemmc_ir::{Alu, Half, Special, Value};
 
@@ -12,7 +12,7 @@ use crate::lower::problem::{Problem, dim, product};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::tile::feed::pack;
-use crate::tile::quantize::{Quantizer, largest_in_team};
+use crate::tile::quantize::{Quantizer, Rounding, largest_in_team};
 use crate::tile::thread::{WARP_SIZE, across_lanes};
 
 /// The lanes that share a group of codes, so that each stores 16 bytes. K is a multiple of 256, so
@@ -61,7 +61,7 @@ pub fn unpack_codes(problem: &Problem, scratch: &mut Scratch, source: &Source) -
 /// Whether the first `dot` is of groups of bytes by codes that `f16` holds, under one scale.
 pub fn multiplies_codes(problem: &Problem) -> bool {
     let [x, w] = &problem.dots[0];
-    x.conversion == Some(Conversion::Quantize { elem: Elem::Int(8), group: Some(CODE_GROUP) })
+    x.quantization() == Some((Elem::Int(8), Some(CODE_GROUP)))
         && problem.cast(0).is_none()
         && !w.is_quantized()
         && w.analysis.byte_codes().is_some()
@@ -83,7 +83,7 @@ pub(super) fn group_codes(
     }
     let values: Vec<Value> = points.iter().map(|point| decoder.value(point)).collect();
     let largest = largest_in_team(b, &values, TEAM);
-    let quantizer = Quantizer::for_arch(b, launch.problem.arch, Elem::Int(8), largest);
+    let quantizer = Quantizer::for_arch(b, launch.problem.arch, Rounding::of(source), largest);
     let codes: Vec<Value> = values.iter().map(|&value| quantizer.integer(b, value)).collect();
     let sum = across_lanes(b, b.sum(b.word(0), codes.iter().copied()), TEAM, |x, y| b.add(x, y));
     let float = |word| b.alu(Alu::SignedToFloat, &[word]);

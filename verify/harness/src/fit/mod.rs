@@ -16,7 +16,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// The values that are tried for a format's parameter, by the kind of its default.
-const SIZES: [&str; 7] = ["16", "32", "64", "128", "256", "512", "1024"];
+const SIZES: [&str; 8] = ["16", "32", "64", "128", "256", "512", "1024", "K"];
+const SMALL: [&str; 5] = ["0", "1", "2", "4", "8"];
 const FLOATS: [&str; 4] = ["f16", "bf16", "f32", "e8m0"];
 const CODES: [&str; 6] = ["u2", "u3", "u4", "u5", "u6", "u8"];
 /// The most combinations of them that are tried for one format.
@@ -125,10 +126,9 @@ impl<'f> Group<'f> {
                 .format_names()
                 .chain(Program::standard_format_names().map(|name| -> &str { name })),
         );
-        let depth = known.last().copied().flatten().map(|depth| depth.to_string());
         let fitting = |name: &str| {
             self.tensors(&*program.format(name).ok()?)?;
-            let mut formats = instances(program, name, depth.as_deref());
+            let mut formats = instances(program, name);
             formats.find_map(|format| self.shape_in(&format, known).map(|shape| (format, shape)))
         };
         names.into_iter().filter_map(fitting).collect()
@@ -220,19 +220,15 @@ impl<'f> Group<'f> {
     }
 }
 
-/// The format called `name` with likely arguments, those with the fewest changes first. A group
-/// may also span the whole `depth`.
-fn instances(
-    program: &Program,
-    name: &str,
-    depth: Option<&str>,
-) -> impl Iterator<Item = Arc<Format>> {
+/// The format called `name` with likely arguments, those with the fewest changes first.
+fn instances(program: &Program, name: &str) -> impl Iterator<Item = Arc<Format>> {
     let mut all: Vec<Vec<String>> = vec![Vec::new()];
     for (parameter, default) in program.format_parameters(name) {
         let values = match default.as_deref().and_then(Elem::from_name) {
             Some(elem) if elem.is_float() => FLOATS.to_vec(),
             Some(_) => CODES.to_vec(),
-            None => SIZES.into_iter().chain(depth).collect(),
+            None if default.as_deref().is_some_and(|it| SMALL.contains(&it)) => SMALL.to_vec(),
+            None => SIZES.to_vec(),
         };
         let values = values.into_iter().filter(|value| Some(*value) != default.as_deref());
         let changed = values.flat_map(|value| {

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use gemmc_dsl::model::{
     Conversion, Expr, Kernel, Operand, ParamId, Precision, Product, Storage, Unary,
 };
+use gemmc_dsl::reference;
 use gemmc_element::Elem;
 
 /// A prime, so that no two rows of a repeated tensor are alike.
@@ -137,7 +138,7 @@ fn operand_values(
         if data == Data::Outliers && is_activation && (start == 0 || rng.bool()) {
             row[rng.usize(..depth)] = elem.round(4000.0);
         }
-        if let Some(Conversion::Quantize { elem: code, group }) = operand.conversion {
+        if let Some(Conversion::Quantize { elem: code, group, scale }) = operand.conversion {
             let greatest = code.round(1e9);
             for run in row.chunks_mut(group.map_or(depth, |group| group as usize).max(1)) {
                 match data {
@@ -145,7 +146,7 @@ fn operand_values(
                     Data::Exact | Data::Ranged => {
                         run[rng.usize(..run.len())] = greatest.copysign(factor(elem, rng))
                     }
-                    Data::Ties => move_to_ties(run, code),
+                    Data::Ties => move_to_ties(run, code, scale),
                     _ => {}
                 }
             }
@@ -186,9 +187,9 @@ fn tie_past(value: f64, mantissa_bits: u32) -> f64 {
 }
 
 /// Moves all but the greatest values to halfway between their code and the next.
-fn move_to_ties(run: &mut [f64], code: Elem) {
+fn move_to_ties(run: &mut [f64], code: Elem, scale: Elem) {
     let largest = run.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
-    let step = largest / code.round(1e9);
+    let step = reference::rounded_up(largest / code.round(1e9), scale);
     for value in run.iter_mut().filter(|value| value.abs() < 0.8 * largest) {
         let bits = code.encode(value.abs() / step);
         *value = (step * (code.decode(bits) + code.decode(bits + 1)) / 2.0).copysign(*value);

@@ -176,9 +176,9 @@ impl reference::Arithmetic for Bounds<'_> {
         if elements.iter().all(Interval::is_point) {
             return Some(Blurred { row, radii: Vec::new() });
         }
-        if let Some(Conversion::Quantize { elem, group }) = side.conversion {
+        if let Some(Conversion::Quantize { elem, group, scale }) = side.conversion {
             let run = group.map_or(elements.len(), |group| group as usize);
-            elements.chunks_mut(run).for_each(|run| quantize(run, elem));
+            elements.chunks_mut(run).for_each(|run| quantize(run, elem, scale));
         }
         let radii = elements.iter().zip(&row.entries).map(|(&element, entry)| {
             let Interval { low, high, .. } =
@@ -222,15 +222,25 @@ fn summed(range: Interval, terms: &[(u64, Interval)]) -> Interval {
 }
 
 /// What a run may stand for once quantized: its step is uncertain too, and so are codes near a tie.
-fn quantize(run: &mut [Interval], elem: Elem) {
+fn quantize(run: &mut [Interval], elem: Elem, scale: Elem) {
     let sizes = run.iter().map(|it| it.unary(Unary::Abs));
     let largest =
         sizes.fold(Interval::point(0.0), |largest, size| largest.binary(Binary::Max, size));
     let step = largest.binary(Binary::Div, Interval::point(elem.round(f64::INFINITY)));
+    let may_vanish = step.low < f32::MIN_POSITIVE.into();
+    let [value, low, high] =
+        [step.value, step.low, step.high].map(|it| reference::rounded_up(it, scale));
+    let step = Interval { value, low, high };
     for element in run {
-        *element = match step.low < f32::MIN_POSITIVE.into() {
-            true => Interval::around(0.0, 2.0 * largest.high),
-            false => element.binary(Binary::Div, step).stored_as(elem).binary(Binary::Mul, step),
+        *element = match may_vanish {
+            true => Interval::around(0.0, 4.0 * largest.high),
+            false => {
+                let codes = element.binary(Binary::Div, step).stored_as(elem);
+                // No code is -128.
+                let [low, high] =
+                    [codes.low, codes.high].map(|code| code.max(-elem.round(f64::INFINITY)));
+                Interval { low, high, ..codes }.binary(Binary::Mul, step)
+            }
         };
     }
 }

@@ -129,11 +129,11 @@ impl<'k> Side<'k> {
             || matches!(self.conversion, Some(Conversion::Quantize { .. }))
     }
 
-    /// Whether its codes are 8-bit floats.
+    /// Whether its codes are multiplied as 8-bit floats.
     pub fn is_fp8(&self) -> bool {
         match (self.conversion, &self.source) {
             (Some(Conversion::Quantize { elem, .. }), _) | (None, &Source::Dense(elem)) => {
-                elem.is_float() && elem.bits() == 8
+                elem.is_float() && elem.bits() <= 8
             }
             _ => false,
         }
@@ -151,14 +151,14 @@ impl<'k> Side<'k> {
 
     pub fn converted(&self, stored: Row) -> Row {
         let quantize = match self.conversion {
-            Some(Conversion::Quantize { elem, group }) => Some((elem, group)),
+            Some(Conversion::Quantize { elem, group, scale }) => Some((elem, group, scale)),
             _ if self.cast.is_none() => return stored,
             _ => None,
         };
         let mut values: Vec<f64> = stored.entries.iter().map(|entry| entry.value).collect();
-        if let Some((elem, group)) = quantize {
+        if let Some((elem, group, scale)) = quantize {
             let run = group.map_or(values.len(), |group| group as usize);
-            values.chunks_mut(run.max(1)).for_each(|run| reference::quantize(run, elem));
+            values.chunks_mut(run.max(1)).for_each(|run| reference::quantize(run, elem, scale));
         }
         let mut row = Row { entries: Vec::with_capacity(values.len()), summary: Summary::ZEROS };
         for (value, entry) in values.into_iter().zip(&stored.entries) {

@@ -32,8 +32,8 @@ struct Codes {
 impl Codes {
     fn of(source: &Source) -> Codes {
         let analysis = source.analysis.clone();
-        match source.conversion {
-            Some(Conversion::Quantize { elem, group }) => {
+        match source.quantization() {
+            Some((elem, group)) => {
                 let analysis = Arc::new(Analysis::dense(elem));
                 Codes { analysis, group: group.unwrap_or(0), is_scaled: true }
             }

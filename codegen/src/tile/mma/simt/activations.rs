@@ -15,7 +15,7 @@ use crate::lower::source::Source;
 use crate::math;
 use crate::tile::feed::Feed;
 use crate::tile::prepass::quantized::Quantized;
-use crate::tile::quantize::{Quantizer, largest_in_team};
+use crate::tile::quantize::{Quantizer, Rounding, largest_in_team};
 use crate::tile::shared::{load_words, padded_pitch, store_words};
 use crate::tile::thread::{across_lanes, reduce_tree};
 
@@ -265,15 +265,20 @@ impl<'p> ActivationTile<'p> {
             .quantization()
             .filter(|_| scale.is_none())
             .map(|(elem, run)| (elem, run.unwrap_or(0)));
-        let quantizer_of = |elem: Elem, run: &[Value]| {
-            Quantizer::for_arch(b, launch.problem.arch, elem, largest_in_team(b, run, self.team))
+        let quantizer_of = |run: &[Value]| {
+            Quantizer::for_arch(
+                b,
+                launch.problem.arch,
+                Rounding::of(&self.source),
+                largest_in_team(b, run, self.team),
+            )
         };
         let segment = self.plan.segment as usize;
         let Some(fours) = &self.fours else {
             // A piece of floats may hold several runs.
             if let Some((elem, length)) = quantized {
                 let rounded = values.chunks(length as usize).flat_map(|run| {
-                    let (quantizer, fours) = (quantizer_of(elem, run), run.as_chunks().0.iter());
+                    let (quantizer, fours) = (quantizer_of(run), run.as_chunks().0.iter());
                     let codes = move |&four| code_values(b, elem, quantizer.codes(b, four));
                     fours.flat_map(codes).map(move |code| b.mul(code, quantizer.scale))
                 });
@@ -291,7 +296,7 @@ impl<'p> ActivationTile<'p> {
                 factors,
             };
         };
-        let quantizer = quantized.map(|(elem, _)| quantizer_of(elem, &values));
+        let quantizer = quantized.map(|_| quantizer_of(&values));
         let mut converted = Converted { words: Vec::new(), factors: Vec::new() };
         for (points, values) in points.chunks(segment).zip(values.chunks(segment)) {
             let word = |four: &[usize; 4]| match quantizer {

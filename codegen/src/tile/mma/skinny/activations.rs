@@ -13,7 +13,7 @@ use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::tile::banks::BANKS_BYTES;
 use crate::tile::prefetch::Prefetch;
-use crate::tile::quantize::quantize_in_warp;
+use crate::tile::quantize::{Rounding, quantize_in_warp};
 use crate::tile::thread::{quad_and_lane, warp_index};
 
 /// The most words that a lane holds for the next span while it multiplies this one.
@@ -241,10 +241,9 @@ impl<'a> ActivationSlab<'a> {
         let (b, half) = (&self.launch.b, self.operands.half);
         let (mut decoder, pieces, values) = self.fetch(span, tape);
         let or_zero = |piece: &Piece, value: Value| b.select(piece.is_inside, value, 0);
-        let quantized = self
-            .operands
-            .quantized
-            .map(|(elem, run)| (quantize_in_warp(b, elem, run, &values), run));
+        let quantized = self.operands.quantized.map(|(_, run)| {
+            (quantize_in_warp(b, Rounding::of(&self.operands.tokens), run, &values), run)
+        });
         for (pass, piece) in pieces.iter().enumerate() {
             let exists = b.lt(piece.token, self.share.range.tokens);
             let words = match &quantized {

@@ -77,8 +77,8 @@ impl<'p> SkinnyOperands<'p> {
             _ => problem.half_precision()?,
         };
         let atom = MmaAtom::m16n8k16(arch, AtomKind::Mma(MatrixUnit::Nvidia), half)?;
-        let quantized = match tokens.conversion {
-            Some(Conversion::Quantize { elem, group }) => {
+        let quantized = match tokens.quantization() {
+            Some((elem, group)) => {
                 let fits =
                     |run: &u32| run.is_power_of_two() && (PIECE..=LONGEST_SPAN).contains(run);
                 Some((elem, group.filter(fits).filter(|_| precision == Precision::Codes)?))
