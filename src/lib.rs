@@ -61,7 +61,7 @@ pub use gemmc_runtime::metal;
 pub use gemmc_runtime::vulkan;
 pub use gemmc_runtime::{Buffer, Device, Error, Kernel, Result, Stream, View};
 pub use half::{bf16, f16};
-pub use packed::{Format, Packed, Repacked};
+pub use packed::{AnyPacked, Format, Packed, Repacked};
 pub use storage::{Readable, Writable};
 pub use tensor::Tensor;
 pub use workspace::Workspace;
@@ -69,11 +69,25 @@ pub use workspace::Workspace;
 /// What [`gemm!`] evaluates to: the code of the kernel `K`, which no device has loaded yet.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "a kernel must be loaded before it can be launched"]
-pub struct Compiled<K>(fn(&Device) -> Result<K>);
+pub struct Compiled<K>(fn(&Device, &Only) -> Result<K>);
 
 impl<K> Compiled<K> {
     /// Loads every variant that the device can run. Do this once, and keep the kernel.
     pub fn load(&self, device: &Device) -> Result<K> {
-        (self.0)(device)
+        self.load_only(device, &Only::default())
     }
+
+    /// Loads less, which is quicker where the driver must compile what is loaded.
+    pub fn load_only(&self, device: &Device, only: &Only) -> Result<K> {
+        (self.0)(device, only)
+    }
+}
+
+/// What an engine will launch. An empty list stands for everything.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Only<'a> {
+    /// Of the formats that are chosen at run time. A launch in any other is an error.
+    pub formats: &'a [&'a str],
+    /// Each names every dimension. A launch at other sizes is right, but may be slow.
+    pub sizes: &'a [&'a [(&'a str, usize)]],
 }

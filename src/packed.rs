@@ -23,6 +23,8 @@ pub struct Packed<F, const RANK: usize = 2, S = Buffer> {
     buffers: SmallVec<[S; 4]>,
     shape: [u64; RANK],
     settled: bool,
+    /// Its buffers hold nothing else.
+    is_whole: bool,
     format: PhantomData<F>,
 }
 
@@ -30,7 +32,7 @@ impl<F, const RANK: usize, S: Readable<u8>> Packed<F, RANK, S> {
     /// Takes the format's buffers in the order that it declares them. `shape` counts values.
     pub fn new(buffers: impl IntoIterator<Item = S>, shape: [usize; RANK]) -> Self {
         let (buffers, shape) = (buffers.into_iter().collect(), shape.map(|size| size as u64));
-        Packed { buffers, shape, settled: false, format: PhantomData }
+        Packed { buffers, shape, settled: false, is_whole: false, format: PhantomData }
     }
 
     /// Promises that no work in flight writes it: see [`crate::View::settled`].
@@ -45,21 +47,78 @@ impl<F, const RANK: usize, S: Readable<u8>> Packed<F, RANK, S> {
 
     #[doc(hidden)]
     pub fn bind<'a>(&'a self, stream: &'a Stream) -> Result<Bound<'a>> {
+        self.bind_as(None, stream)
+    }
+
+    fn bind_as<'a>(&'a self, format: Option<&'a str>, stream: &'a Stream) -> Result<Bound<'a>> {
         let (mut views, mut receipts) = (SmallVec::new(), SmallVec::new());
         for buffer in &self.buffers {
             let loan = buffer.lend(stream)?;
             views.push(if self.settled { loan.0.settled() } else { loan.0 });
             receipts.push(loan.1);
         }
-        Ok(Bound { shape: &self.shape, kind: Kind::Packed { views, _receipts: receipts } })
+        Ok(Bound {
+            shape: &self.shape,
+            kind: Kind::Packed { views, _receipts: receipts, format, is_whole: self.is_whole },
+        })
     }
 }
 
 impl<F, const RANK: usize> Packed<F, RANK> {
-    /// A new tensor from the bytes of each of the format's buffers.
+    /// A new tensor from the bytes of each of the format's buffers, and no more.
     pub fn upload(device: &Device, shape: [usize; RANK], buffers: &[&[u8]]) -> Result<Self> {
         let buffers = buffers.iter().map(|bytes| device.upload(bytes));
-        Ok(Packed::new(buffers.collect::<Result<Vec<_>>>()?, shape))
+        Ok(Packed { is_whole: true, ..Packed::new(buffers.collect::<Result<Vec<_>>>()?, shape) })
+    }
+}
+
+/// A tensor whose format is chosen at run time, for a `gemm!` of several. The format may also be an
+/// element type, such as `f16`. Each launch checks that the buffers are exactly as long as it takes.
+#[derive(Clone, Debug)]
+pub struct AnyPacked<const RANK: usize = 2, S = Buffer> {
+    format: String,
+    packed: Packed<(), RANK, S>,
+}
+
+impl<const RANK: usize, S: Readable<u8>> AnyPacked<RANK, S> {
+    /// Like [`Packed::new`]. `format` is named with all of its parameters, as in `awq<128>`.
+    pub fn new(format: &str, buffers: impl IntoIterator<Item = S>, shape: [usize; RANK]) -> Self {
+        AnyPacked {
+            format: format.into(),
+            packed: Packed { is_whole: true, ..Packed::new(buffers, shape) },
+        }
+    }
+
+    /// See [`Packed::settled`].
+    pub fn settled(self) -> Self {
+        AnyPacked { packed: self.packed.settled(), ..self }
+    }
+
+    /// As it was given.
+    pub fn format(&self) -> &str {
+        &self.format
+    }
+
+    /// The size of each dimension, in values.
+    pub fn shape(&self) -> [usize; RANK] {
+        self.packed.shape()
+    }
+
+    #[doc(hidden)]
+    pub fn bind<'a>(&'a self, stream: &'a Stream) -> Result<Bound<'a>> {
+        self.packed.bind_as(Some(&self.format), stream)
+    }
+}
+
+impl<const RANK: usize> AnyPacked<RANK> {
+    /// A new tensor from the bytes of each of the format's buffers.
+    pub fn upload(
+        device: &Device,
+        format: &str,
+        shape: [usize; RANK],
+        buffers: &[&[u8]],
+    ) -> Result<Self> {
+        Ok(AnyPacked { format: format.into(), packed: Packed::upload(device, shape, buffers)? })
     }
 }
 

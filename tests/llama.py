@@ -25,8 +25,17 @@ def matrix(rng, rows, columns, kind):
     codes = [[rng.randint(-100, 100) for _ in range(columns)] for _ in range(rows)]
     values = [[code / 256 for code in row] for row in codes]
     if kind == "f16":
-        return 1, [columns, rows], b"".join(struct.pack(f"<{columns}e", *row) for row in values), values
-    blocks = [struct.pack("<e32b", 1 / 256, *row[k : k + 32]) for row in codes for k in range(0, columns, 32)]
+        return (
+            1,
+            [columns, rows],
+            b"".join(struct.pack(f"<{columns}e", *row) for row in values),
+            values,
+        )
+    blocks = [
+        struct.pack("<e32b", 1 / 256, *row[k : k + 32])
+        for row in codes
+        for k in range(0, columns, 32)
+    ]
     return 8, [columns, rows], b"".join(blocks), values
 
 
@@ -36,7 +45,10 @@ def vector(rng, length):
 
 
 def invent(architecture, rng):
-    tensors = {"token_embd": matrix(rng, len(PIECES), WIDTH, "q8_0"), "output_norm": vector(rng, WIDTH)}
+    tensors = {
+        "token_embd": matrix(rng, len(PIECES), WIDTH, "q8_0"),
+        "output_norm": vector(rng, WIDTH),
+    }
     if architecture == "llama":
         tensors["output"] = matrix(rng, len(PIECES), WIDTH, "f16")
         tensors["rope_freqs"] = vector(rng, HEAD // 2)
@@ -64,8 +76,14 @@ def encoded(value):
         return 8, struct.pack("<Q", len(value.encode())) + value.encode()
     if isinstance(value, list):
         items = [encoded(item) for item in value]
-        return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(item for _, item in items)
-    return (6, struct.pack("<f", value)) if isinstance(value, float) else (4, struct.pack("<I", value))
+        return 9, struct.pack("<IQ", items[0][0], len(items)) + b"".join(
+            item for _, item in items
+        )
+    return (
+        (6, struct.pack("<f", value))
+        if isinstance(value, float)
+        else (4, struct.pack("<I", value))
+    )
 
 
 def gguf(architecture, tensors):
@@ -84,14 +102,20 @@ def gguf(architecture, tensors):
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen2",
         "tokenizer.ggml.tokens": PIECES,
-        "tokenizer.ggml.token_type": [3 if piece.startswith("<") else 1 for piece in PIECES],
+        "tokenizer.ggml.token_type": [
+            3 if piece.startswith("<") else 1 for piece in PIECES
+        ],
         "tokenizer.ggml.merges": MERGES,
     }
     header, data = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(metadata)), b""
     for key, value in metadata.items():
-        header += encoded(key)[1] + struct.pack("<I", encoded(value)[0]) + encoded(value)[1]
+        header += (
+            encoded(key)[1] + struct.pack("<I", encoded(value)[0]) + encoded(value)[1]
+        )
     for name, (kind, dims, stored, _) in tensors.items():
-        header += encoded(f"{name}.weight")[1] + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, kind, len(data))
+        header += encoded(f"{name}.weight")[1] + struct.pack(
+            f"<I{len(dims)}QIQ", len(dims), *dims, kind, len(data)
+        )
         data += stored + bytes(-len(stored) % 32)
     return header + bytes(-len(header) % 32) + data
 
@@ -109,7 +133,10 @@ def add(a, b):
 
 
 def norm(x, gain):
-    return [v * g / math.sqrt(dot(x, x) / len(x) + EPS) for v, g in zip(x, gain, strict=True)]
+    return [
+        v * g / math.sqrt(dot(x, x) / len(x) + EPS)
+        for v, g in zip(x, gain, strict=True)
+    ]
 
 
 def logits(architecture, w, caches, token, position):
@@ -118,32 +145,62 @@ def logits(architecture, w, caches, token, position):
         all_heads = [norm(head, gain) if gain else head for head in all_heads]
         for head in all_heads if turns else []:
             for pair in range(HEAD // 2):
-                angle = position * BASE ** (-2 * pair / HEAD) / w.get("rope_freqs", [1] * HEAD)[pair]
-                i, j = (2 * pair, 2 * pair + 1) if architecture == "llama" else (pair, pair + HEAD // 2)
-                turned = complex(head[i], head[j]) * complex(math.cos(angle), math.sin(angle))
+                angle = (
+                    position
+                    * BASE ** (-2 * pair / HEAD)
+                    / w.get("rope_freqs", [1] * HEAD)[pair]
+                )
+                i, j = (
+                    (2 * pair, 2 * pair + 1)
+                    if architecture == "llama"
+                    else (pair, pair + HEAD // 2)
+                )
+                turned = complex(head[i], head[j]) * complex(
+                    math.cos(angle), math.sin(angle)
+                )
                 head[i], head[j] = turned.real, turned.imag
         return all_heads
 
     x = w["token_embd"][token]
     for layer, cache in enumerate(caches):
-        own = {name.split(".")[2]: value for name, value in w.items() if name.startswith(f"blk.{layer}.")}
+        own = {
+            name.split(".")[2]: value
+            for name, value in w.items()
+            if name.startswith(f"blk.{layer}.")
+        }
         h, mixed = norm(x, own["attn_norm"]), []
         keys = heads(times(own["attn_k"], h), own.get("attn_k_norm"))
         cache.append((keys, heads(times(own["attn_v"], h), turns=False)))
-        for number, query in enumerate(heads(times(own["attn_q"], h), own.get("attn_q_norm"))):
+        for number, query in enumerate(
+            heads(times(own["attn_q"], h), own.get("attn_q_norm"))
+        ):
             group = number * GROUPS // HEADS
-            shares = [math.exp(dot(query, keys[group]) / math.sqrt(HEAD)) for keys, _ in cache]
-            mixed += [dot(shares, [values[group][d] for _, values in cache]) / sum(shares) for d in range(HEAD)]
+            shares = [
+                math.exp(dot(query, keys[group]) / math.sqrt(HEAD)) for keys, _ in cache
+            ]
+            mixed += [
+                dot(shares, [values[group][d] for _, values in cache]) / sum(shares)
+                for d in range(HEAD)
+            ]
         x = add(x, times(own["attn_output"], mixed))
         h = norm(x, own["ffn_norm"])
         pairs = zip(times(own["ffn_gate"], h), times(own["ffn_up"], h), strict=True)
-        x = add(x, times(own["ffn_down"], [gate / (1 + math.exp(-gate)) * up for gate, up in pairs]))
+        x = add(
+            x,
+            times(
+                own["ffn_down"],
+                [gate / (1 + math.exp(-gate)) * up for gate, up in pairs],
+            ),
+        )
     return times(w.get("output", w["token_embd"]), norm(x, w["output_norm"]))
 
 
 def continuation(architecture, tensors):
     """The text that follows the prompt; None if any choice is close, or the tokens hardly vary."""
-    w, caches = {name: tensor[3] for name, tensor in tensors.items()}, [[] for _ in range(LAYERS)]
+    w, caches = (
+        {name: tensor[3] for name, tensor in tensors.items()},
+        [[] for _ in range(LAYERS)],
+    )
     tokens = [PIECES.index(piece) for piece in PROMPT_PIECES]
     for position in range(len(tokens) + COUNT - 1):
         scores = logits(architecture, w, caches, tokens[position], position)
@@ -167,9 +224,21 @@ def main():
             path = Path(folder, "model.gguf")
             path.write_bytes(gguf(architecture, tensors))
             for device in devices:
-                command = [program, path, "--device", device, "--count", str(COUNT), PROMPT]
-                found = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-                assert found == expected + "\n", f"{architecture} on {device} gave {found!r}, not {expected!r}"
+                command = [
+                    program,
+                    path,
+                    "--device",
+                    device,
+                    "--count",
+                    str(COUNT),
+                    PROMPT,
+                ]
+                found = subprocess.run(
+                    command, check=True, stdout=subprocess.PIPE, text=True
+                ).stdout
+                assert found == expected + "\n", (
+                    f"{architecture} on {device} gave {found!r}, not {expected!r}"
+                )
                 print(f"{architecture} on {device}: {expected!r}")
 
 

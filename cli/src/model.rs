@@ -89,7 +89,9 @@ impl ModelArgs {
     }
 
     pub fn has_dtype(&self, kernel: &Kernel) -> bool {
-        let Some([activations, _]) = model::operand_types(kernel) else { return false };
+        let Some([activations, _]) = model::operand_types(kernel) else {
+            return self.dtype.is_none();
+        };
         match self.dtype.as_deref() {
             Some("fp8") => ["e4m3", "e5m2"].contains(&&*activations),
             dtype => dtype.is_none_or(|dtype| dtype == activations),

@@ -120,7 +120,8 @@ pub fn plan_picked(
     let picked = pick(&Vec::from_iter(jobs.iter().map(|job| &*job.candidate.name)));
 
     // A variant of a layer runs beside others for the rest of its parts.
-    let parts = BTreeSet::from_iter(picked.iter().map(|&position| jobs[position].part));
+    let parts =
+        BTreeSet::from_iter(picked.iter().filter_map(|&position| Some(jobs.get(position)?.part)));
     let is_idle =
         |part| !parts.is_empty() && !parts.contains(&part) && offering == (0..FAMILY_COUNT);
     let mut positions = 0..;

@@ -66,12 +66,8 @@ fn every_kernel_has_a_variant_and_conversions_within_vulkans_least_limits() {
     for kernel in kernels("repacked_half").into_iter().chain((0..100).flat_map(invent)) {
         let build = plan_named(&kernel, &VULKAN, &Default::default(), &is_general).unwrap();
         let serves = |it: &Variant| it.features.is_empty() && it.steps.iter().all(fits);
-        let is_served = |part| {
-            build
-                .variants
-                .iter()
-                .any(|it| it.part as usize == part && it.needs.is_empty() && serves(it))
-        };
+        let is_served =
+            |part| build.variants.iter().any(|it| it.part as usize == part && serves(it));
         assert!((0..kernel.parts.len()).all(is_served), "{kernel:?}");
         assert!(
             build.layouts.iter().all(|it| it.pack.iter().chain(&it.unpack).all(fits)),

@@ -52,8 +52,17 @@ impl Kernels {
             return Err("the model's kernels could not be built".into());
         }
         let archive = Archive::read(folder.path().join("llama.bundle"))?;
-        let load =
-            |name: &String| Ok((name.clone(), Kernel::from_archive(device, &archive, name)?));
+        // A driver compiles what is loaded, so only the variants for these launches are.
+        let load = |name: &String| {
+            let dims = &archive.entry(name)?.signature.dims;
+            let sizes = |call: &Call| {
+                Vec::from_iter(dims.iter().map(|dim| (dim.as_str(), call.sizes[dim.as_str()])))
+            };
+            let all =
+                BTreeSet::from_iter(calls.iter().filter(|it| it.instance == *name).map(sizes));
+            let all = Vec::from_iter(all.iter().map(Vec::as_slice));
+            Ok((name.clone(), Kernel::from_archive_for(device, &archive, name, &all)?))
+        };
         Ok(Kernels(names.into_iter().map(load).collect::<Result<_>>()?))
     }
 

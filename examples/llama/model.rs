@@ -111,15 +111,15 @@ impl Model {
             context,
             weights,
         };
-        let kernels = Kernels::build(device, &memory.calls(1, 1)?)?;
         let batches =
             (0..prompt).step_by(BATCH as usize).map(|start| (start, BATCH.min(prompt - start)));
         let steps = (0..context).step_by(SPAN as usize).map(|start| (start, 1));
-        let mut bytes = 0;
-        for (start, rows) in batches.chain(steps) {
-            for call in memory.calls(rows, start + rows)? {
-                bytes = kernels.workspace_bytes(&call)?.max(bytes);
-            }
+        let passes = batches.chain(steps).map(|(start, rows)| memory.calls(rows, start + rows));
+        let calls =
+            Vec::from_iter(passes.collect::<gemmc::Result<Vec<_>>>()?.into_iter().flatten());
+        let (kernels, mut bytes) = (Kernels::build(device, &calls)?, 0);
+        for call in calls {
+            bytes = kernels.workspace_bytes(&call)?.max(bytes);
         }
         let (workspace, device) = (Workspace::new(device, bytes)?, device.clone());
         Ok(Model { memory, kernels, workspace, device, seen: 0, step: None })

@@ -4,8 +4,9 @@ use crate::tokens::{Failure, Result};
 use gemmc_bundle::{Param, Signature, Storage};
 use gemmc_element::Elem;
 use std::collections::HashSet;
+use std::ops::Range;
 
-/// The static that [`methods`] expects to hold the bundle's bytes.
+/// The static that [`methods`] expects to hold the bytes of the bundles.
 pub const BUNDLE: &str = "GEMMC_BUNDLE";
 
 /// How many letters `gemmc::Format` has room for.
@@ -101,8 +102,11 @@ fn written(elem: Elem, rank: usize, name: &str, stream: &str) -> Result<(String,
 }
 
 /// A parameter's type, and the expression that binds it.
-fn parameter(param: &Param, name: &str, stream: &str) -> Result<(String, String)> {
+fn parameter(param: &Param, varies: bool, name: &str, stream: &str) -> Result<(String, String)> {
     let ty = match &param.storage {
+        _ if varies => {
+            format!("::gemmc::AnyPacked<{}, impl ::gemmc::Readable<u8>>", param.dims.len())
+        }
         Storage::Dense(elem) if param.dims.is_empty() => {
             let ty = if elem.is_float() { "f32".into() } else { element_type(*elem, &param.name)? };
             return Ok((ty, format!("::gemmc::glue::Bound::scalar({name} as f32)")));
@@ -120,7 +124,7 @@ fn parameter(param: &Param, name: &str, stream: &str) -> Result<(String, String)
     Ok((format!("&{ty}"), format!("{name}.bind({stream})?")))
 }
 
-fn launch(signature: &Signature) -> Result<String> {
+fn launch(signature: &Signature, varying: &[usize]) -> Result<String> {
     let mut taken = Names::default();
     let names: Vec<_> =
         signature.params.iter().map(|it| taken.fresh(&parameter_name(&it.name))).collect();
@@ -131,8 +135,10 @@ fn launch(signature: &Signature) -> Result<String> {
         dims.iter().map(|&dim| signature.dim_name(dim)).collect::<Vec<_>>().join(", ")
     };
     let (mut declared, mut bound, mut doc) = (String::new(), String::new(), String::new());
-    let params = signature.params.iter().zip(&names);
-    let params = params.map(|(it, name)| (name, &it.dims, parameter(it, name, &stream)));
+    let params = signature.params.iter().zip(&names).enumerate();
+    let params = params.map(|(at, (it, name))| {
+        (name, &it.dims, parameter(it, varying.contains(&at), name, &stream))
+    });
     let results = signature.results.iter().zip(&outs);
     let results =
         results.map(|(it, name)| (name, &it.dims, written(it.elem, it.dims.len(), name, &stream)));
@@ -166,7 +172,7 @@ fn repackers(signature: &Signature) -> String {
         Some(format!(
             "/// Waits for `stream`, converts a tensor to the device's layout, and waits for that.
             pub fn {method}(&self, stream: &::gemmc::Stream, tensor: &{from}) -> ::gemmc::Result<{to}> {{
-                ::gemmc::glue::repack(&self.0, stream, {name:?}, tensor)
+                ::gemmc::glue::repack(self.0.first(), stream, {name:?}, tensor)
             }}"
         ))
     };
@@ -175,34 +181,84 @@ fn repackers(signature: &Signature) -> String {
 
 /// `head` is the attributes, visibility and keyword.
 pub fn declaration(head: &str, name: &str) -> String {
-    format!("#[derive(Clone, Debug)] #[allow(dead_code)] {head} {name}(::gemmc::Kernel);")
+    format!("#[derive(Clone, Debug)] #[allow(dead_code)] {head} {name}(::gemmc::glue::Instances);")
 }
 
-pub fn methods(name: &str, signature: &Signature) -> Result<String> {
-    let (instance, launch, repackers) = (&signature.name, launch(signature)?, repackers(signature));
+/// The parameters whose formats differ among instances that one type can launch.
+fn varying(instances: &[(&Signature, Range<usize>)]) -> Result<Vec<usize>> {
+    let (first, all) = (instances[0].0, instances.iter().map(|it| it.0));
+    let differs =
+        |&at: &usize| all.clone().any(|it| it.params[at].storage != first.params[at].storage);
+    let varying = Vec::from_iter((0..first.params.len()).filter(differs));
+    let refuse = |why: String| {
+        Err(Failure::new(format!("{why}\nhelp: give each instance a `gemm!` of its own")))
+    };
+    for (index, signature) in all.clone().enumerate() {
+        let is_repacked =
+            |param: &&Param| matches!(param.storage, Storage::Packed { repacked: true, .. });
+        let mut own = varying.iter().map(|&at| &signature.params[at]);
+        let repacked = signature.params.iter().find(is_repacked).filter(|_| instances.len() > 1);
+        if let Some(Param { name, .. }) = repacked.or(own.find(|it| it.is_mut || it.dims.len() < 2))
+        {
+            return refuse(format!(
+                "`{name}` is not a matrix that is read in place, so its format cannot be chosen at run time"
+            ));
+        }
+        let is_alike = |other: &&Signature| {
+            varying.iter().all(|&at| other.params[at].storage == signature.params[at].storage)
+        };
+        let twin = all
+            .clone()
+            .take(index)
+            .find(is_alike)
+            .or((signature.results != first.results).then_some(first));
+        if let Some(twin) = twin {
+            return refuse(format!(
+                "`{}` and `{}` differ in more than their parameters' formats",
+                twin.name, signature.name
+            ));
+        }
+    }
+    Ok(varying)
+}
+
+/// `instances` are of one kernel. Each comes with where its bundle lies in [`BUNDLE`].
+pub fn methods(name: &str, instances: &[(&Signature, Range<usize>)]) -> Result<String> {
+    let (signature, varying) = (instances[0].0, varying(instances)?);
+    let (launch, repackers) = (launch(signature, &varying)?, repackers(signature));
+    let all = String::from_iter(
+        instances.iter().map(|(it, bytes)| format!("({:?}, &{BUNDLE}[{bytes:?}]),", it.name)),
+    );
+    let untyped = match instances {
+        [_] => "/// The same kernel without its types.
+            pub fn untyped(&self) -> &::gemmc::Kernel { self.0.first() }",
+        _ => "/// The instances that are loaded, without their types.
+            pub fn untyped(&self) -> impl ::core::iter::Iterator<Item = &::gemmc::Kernel> { self.0.all() }",
+    };
     Ok(format!(
         "#[allow(dead_code, clippy::all, clippy::pedantic)]
         impl {name} {{
             /// Loads every variant that the device can run.
             pub fn load(device: &::gemmc::Device) -> ::gemmc::Result<Self> {{
-                ::gemmc::glue::load(device, {BUNDLE}, {instance:?}).map(Self)
+                Self::load_only(device, &::core::default::Default::default())
+            }}
+
+            /// Loads only what these launches need.
+            pub fn load_only(device: &::gemmc::Device, only: &::gemmc::Only) -> ::gemmc::Result<Self> {{
+                ::gemmc::glue::Instances::load(device, &[{all}], &{varying:?}, only).map(Self)
             }}
 
             /// Bytes of workspace that are enough at these sizes, given by name.
             pub fn workspace_bytes(&self, dims: &[(&str, usize)]) -> ::gemmc::Result<u64> {{
-                ::gemmc::glue::workspace_bytes(&self.0, dims)
+                self.0.workspace_bytes(dims)
             }}
 
             /// A new workspace that is enough at these sizes, given by name.
             pub fn workspace(&self, dims: &[(&str, usize)]) -> ::gemmc::Result<::gemmc::Workspace> {{
-                ::gemmc::Workspace::new(self.0.device(), self.workspace_bytes(dims)?)
+                ::gemmc::Workspace::new(self.0.first().device(), self.workspace_bytes(dims)?)
             }}
 
-            /// The same kernel without its types.
-            pub fn untyped(&self) -> &::gemmc::Kernel {{
-                &self.0
-            }}
-
+            {untyped}
             {launch}
             {repackers}
         }}"

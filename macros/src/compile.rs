@@ -2,7 +2,7 @@
 
 use crate::bindings::{self, BUNDLE};
 use crate::expansion::Expansion;
-use crate::request::{Request, Source};
+use crate::request::{Printed, Request, Source};
 use crate::tokens::{self, Failure, Result, text_of};
 use gemmc_build::tuning::Tuning;
 use gemmc_build::{Cache, Compiler, Error, Observer};
@@ -23,7 +23,14 @@ pub fn expand(input: TokenStream) -> Result<TokenStream> {
     };
     let key = format!(
         "{:?}",
-        (inline, &request.spec.text, &request.declared, &archs, named_targets(), KEEPS_IR)
+        (
+            inline,
+            Vec::from_iter(request.specs.iter().map(|it| &it.text)),
+            &request.declared,
+            &archs,
+            named_targets(),
+            KEEPS_IR
+        )
     );
     let make = |known: &[String]| compile(&request, &archs, &cache, known);
     output(&request, Expansion::cached(&cache, &key, files, make)?)
@@ -38,12 +45,13 @@ fn compile(
 ) -> Result<Expansion> {
     // The language's parser needs spans that count bytes, which rustc's own do not.
     proc_macro2::fallback::force();
-    let located = |diagnostics| locate(request, diagnostics);
+
     let (program, tuning) = match &request.source {
         Source::File(path) => (Program::open(path), Some(Tuning::path_for(path))),
         Source::Inline(printed) => (Program::parse("gemm!", &printed.text, &mut Disk), None),
     };
-    let program = &program.map_err(located)?;
+    let program =
+        &program.map_err(|diagnostics| locate(request, &request.specs[0], diagnostics))?;
     let on_disk = program.sources().iter().skip(matches!(request.source, Source::Inline(_)).into());
     let mut files: Vec<_> = on_disk.map(|file| file.name.clone()).collect();
     files.extend(tuning.as_deref().map(text_of).transpose()?);
@@ -51,28 +59,44 @@ fn compile(
         return Ok(Expansion { files, ..Expansion::default() });
     }
 
-    let kernel = match (&request.spec.text[..], program.default_instances()) {
-        ("", [only]) => only.clone(),
-        ("", _) => {
-            return Err(Failure::new(
-                "name the instance to compile after the items, as in `linear<q4_k>`",
-            ));
+    let (mut bundle, mut instances, mut warnings) = (Vec::new(), Vec::new(), String::new());
+    for spec in &request.specs {
+        let located = |diagnostics| locate(request, spec, diagnostics);
+        let named = match (
+            &spec.text[..],
+            Vec::from_iter(program.kernel_names()),
+            program.default_instances(),
+        ) {
+            ("", _, [only]) => vec![only.clone()],
+            ("", names, all @ [_, ..]) if names.len() == 1 => all.to_vec(),
+            ("", ..) => {
+                return Err(Failure::new(
+                    "name the instance to compile after the items, as in `linear<q4_k>`",
+                ));
+            }
+            (spec, ..) => program.instances(spec).map_err(located)?,
+        };
+        for kernel in &named {
+            let spec = if spec.text.is_empty() { &kernel.name } else { &spec.text };
+            let job =
+                Job { request, spec, program, kernel: kernel.clone(), tuning: tuning.clone() };
+            let bytes = job.cached(archs, cache).map_err(|error| match error {
+                Error::Source(diagnostics) => located(diagnostics),
+                other => Failure::new(other),
+            })?;
+            let archive = Archive::from_bytes(&bytes).map_err(Failure::new)?;
+            let signature = archive.entry(&kernel.name).map_err(Failure::new)?.signature.clone();
+            instances.push((signature, bundle.len()..bundle.len() + bytes.len()));
+            bundle.extend(&bytes);
+            warnings += &slowness(kernel, archs).map_err(Failure::new)?;
         }
-        (spec, _) => program.instance(spec).map_err(located)?,
-    };
-    let job = Job { request, program, kernel, tuning };
-    let bundle = job.cached(archs, cache).map_err(|error| match error {
-        Error::Source(diagnostics) => located(diagnostics),
-        other => Failure::new(other),
-    })?;
-    let archive = Archive::from_bytes(&bundle).map_err(Failure::new)?;
-    let signature = &archive.entry(&job.kernel.name).map_err(Failure::new)?.signature;
+    }
     let name = match &request.declared {
         Some((_, name)) => name.clone(),
-        None => bindings::Names::default().fresh(&bindings::type_name(&signature.name)),
+        None => bindings::Names::default().fresh(&bindings::type_name(&instances[0].0.name)),
     };
-    let warnings = slowness(&job.kernel, archs).map_err(Failure::new)?;
-    Ok(Expansion { files, methods: bindings::methods(&name, signature)?, name, warnings, bundle })
+    let instances = Vec::from_iter(instances.iter().map(|(it, bytes)| (it, bytes.clone())));
+    Ok(Expansion { files, methods: bindings::methods(&name, &instances)?, name, warnings, bundle })
 }
 
 fn slowness(kernel: &model::Kernel, archs: &[&str]) -> Result<String, Error> {
@@ -106,15 +130,15 @@ fn output(request: &Request, expansion: Expansion) -> Result<TokenStream> {
     if request.declared.is_some() {
         return Ok(items);
     }
-    items.extend(tokens::parse(&format!("::gemmc::glue::compiled({name}::load)")));
+    items.extend(tokens::parse(&format!("::gemmc::glue::compiled({name}::load_only)")));
     Ok(braced(items).into())
 }
 
 /// The first error, at its token if that is in the call, and otherwise with its file and line.
-fn locate(request: &Request, diagnostics: Diagnostics) -> Failure {
+fn locate(request: &Request, spec: &Printed, diagnostics: Diagnostics) -> Failure {
     let error = &diagnostics.errors()[0];
     let printed = match (error.span.file, &request.source) {
-        (model::Span::SPEC, _) => &request.spec,
+        (model::Span::SPEC, _) => spec,
         (model::Span::ROOT, Source::Inline(printed)) => printed,
         _ => return Failure::new(diagnostics.to_string().trim_start_matches("error: ")),
     };
@@ -159,6 +183,8 @@ impl Observer for Warnings {
 
 struct Job<'a> {
     request: &'a Request,
+    /// What `gemmc build` would call it.
+    spec: &'a str,
     program: &'a Program,
     kernel: model::Kernel,
     tuning: Option<PathBuf>,
@@ -207,11 +233,9 @@ impl Job<'_> {
                 gemmc_build::write_file(&path, printed.text.as_bytes()).map(|()| path)?
             }
         };
-        let spec = Some(&self.request.spec.text)
-            .filter(|spec| !spec.is_empty())
-            .unwrap_or(&self.kernel.name);
+
         let mut command = Command::new(env::var_os("GEMMC_PROGRAM").unwrap_or("gemmc".into()));
-        command.arg("build").arg(&file).args(["--kernel", spec, "--out"]).arg(folder.path());
+        command.arg("build").arg(&file).args(["--kernel", self.spec, "--out"]).arg(folder.path());
         command.args(archs.flat_map(|arch| ["--target", arch])).env("GEMMC_CACHE", env!("OUT_DIR"));
         let output = command.output().map_err(|why| {
             Error::MissingTool(format!(

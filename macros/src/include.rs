@@ -17,13 +17,14 @@ pub fn expand(input: TokenStream) -> Result<TokenStream> {
         _ => return Err(usage()),
     };
     let archive = Archive::read(&path).map_err(Failure::new)?;
+    let length = path.metadata().map_err(Failure::new)?.len() as usize;
     let (mut names, mut declarations, mut methods) =
         (Names::default(), String::new(), String::new());
     for signature in archive.entries().iter().map(|entry| &entry.signature) {
         let name = names.fresh(&bindings::type_name(&signature.name));
         let doc = format!("The kernel `{}`.", signature.name);
         declarations += &format!("#[doc = {doc:?}] {}", bindings::declaration("pub struct", &name));
-        methods += &bindings::methods(&name, signature)?;
+        methods += &bindings::methods(&name, &[(signature, 0..length)])?;
     }
     let bytes = tokens::included(&path)?;
     let bundle = bindings::BUNDLE;

@@ -11,14 +11,15 @@ mod tokens;
 
 use proc_macro::TokenStream;
 
-/// Compiles one kernel instance for the targets that Cargo features select.
+/// Compiles a kernel for the targets that Cargo features select.
 ///
 /// | Form | Compiles |
 /// |---|---|
 /// | `gemm!(linear<q4_k>)` | an instance from `kernels.gemm`, beside the crate's `Cargo.toml` |
 /// | `gemm!(linear<q6_k, split_k = 4>)` | the same, with knobs in place of the file's rules |
 /// | `gemm! { use "other.gemm"; linear<q4_k> }` | an instance from another file |
-/// | `gemm! { kernel plain(..) -> .. { .. } }` | the items written; if they have several instances, name one after them |
+/// | `gemm! { kernel plain(..) -> .. { .. } }` | the items written; if they have several kernels, name one after them |
+/// | `gemm!(linear<[q4_k, q6_k]>)`, or `gemm!(linear)` for those that the file lists | one type for all, whose `launch` takes an `AnyPacked` where they differ |
 ///
 /// Each is an expression whose `load(&device)` gives the kernel. To name its type, start any form
 /// with `pub struct Name =` and use it as an item; then `Name::load(&device)` gives the kernel.
@@ -30,6 +31,8 @@ use proc_macro::TokenStream;
 /// - `workspace(&[("M", 1), ..])` and `workspace_bytes(..)`, enough for launches of those sizes;
 /// - `repack_w(&stream, &packed)`, for each `repacked` parameter `w`;
 /// - `untyped()`, the `Kernel` behind it.
+///
+/// `load_only(&device, &only)` loads no more than an engine will launch.
 ///
 /// The winners in a file's `.tuning` are compiled in. `GEMMC_ARCHS`, such as `sm_90a,vulkan1_2`,
 /// narrows the architectures. With the feature `hip` this runs the `gemmc` program, from `PATH` or

@@ -4,12 +4,14 @@ use crate::tokens::{self, Failure, Result, cargo_folder, is};
 use proc_macro::{Delimiter, Spacing, Span, TokenStream, TokenTree};
 use std::path::{Path, PathBuf};
 
+const MOST_INSTANCES: usize = 256;
+
 pub struct Request {
     /// `pub struct`, with any attributes, and the name, where the call is an item.
     pub declared: Option<(String, String)>,
     pub source: Source,
-    /// The instance's name with its knobs; empty where the source has only one.
-    pub spec: Printed,
+    /// Each name with its knobs, for every combination of the lists in it. One is empty if there is none.
+    pub specs: Vec<Printed>,
 }
 
 pub enum Source {
@@ -32,7 +34,8 @@ impl Request {
         };
         let inline = || Source::Inline(Printed::new(items, &folder));
         let source = lone_use.map_or_else(inline, |path| Source::File(folder.join(path)));
-        Ok(Request { declared, source, spec: Printed::new(spec, &folder) })
+        let specs = combinations(spec)?.iter().map(|spec| Printed::new(spec, &folder)).collect();
+        Ok(Request { declared, source, specs })
     }
 }
 
@@ -49,6 +52,44 @@ fn split_declaration(tokens: &[TokenTree]) -> Result<(Declared, &[TokenTree])> {
         }
         _ => Err(Failure("expected `struct Name =`".into(), tokens[at].span(), tokens[at].span())),
     }
+}
+
+/// `linear<[q4_k, q6_k]>` and `linear<W in [q4_k, q6_k]>` stand for two names. The list of a knob
+/// such as `tile` is only its value.
+fn combinations(spec: &[TokenTree]) -> Result<Vec<Vec<TokenTree>>> {
+    let mut all = vec![Vec::new()];
+    for (at, token) in spec.iter().enumerate() {
+        let follows = |text| at > 0 && is(&spec[at - 1], text);
+        let choices = match token {
+            _ if is(token, "in") => vec![Vec::from_iter(tokens::parse("="))],
+            TokenTree::Group(list)
+                if list.delimiter() == Delimiter::Bracket
+                    && ["<", ",", "in"].into_iter().any(follows) =>
+            {
+                let mut depth = 0;
+                let ends_one = |token: &TokenTree| {
+                    depth += i32::from(is(token, "<")) - i32::from(is(token, ">"));
+                    depth == 0 && is(token, ",")
+                };
+                Vec::from_iter(
+                    tokens::flatten(list.stream())
+                        .split(ends_one)
+                        .filter(|it| !it.is_empty())
+                        .map(Vec::from),
+                )
+            }
+            _ => vec![vec![token.clone()]],
+        };
+        if !(1..=MOST_INSTANCES).contains(&(all.len() * choices.len())) {
+            let message = format!("a `gemm!` has from 1 to {MOST_INSTANCES} instances");
+            return Err(Failure(message, token.span(), token.span()));
+        }
+        all = all
+            .iter()
+            .flat_map(|start: &Vec<_>| choices.iter().map(move |it| [&start[..], it].concat()))
+            .collect();
+    }
+    Ok(all)
 }
 
 /// An item ends with `;` or `}`. What follows the last is a name, unless it is an unfinished item.

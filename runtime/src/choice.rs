@@ -4,8 +4,9 @@
 use crate::args::Facts;
 use crate::error::list;
 use crate::{DeviceInfo, Error, Problem, Result, validate};
-use gemmc_bundle::{Arg, Build, COUNTER_BYTES, Feature, Signature, Step, Tuned, Variant};
+use gemmc_bundle::{Arg, Build, COUNTER_BYTES, Feature, Formula, Signature, Step, Tuned, Variant};
 use smallvec::SmallVec;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 
@@ -63,6 +64,24 @@ impl<'a> Chooser<'a> {
     pub fn choose_all<'p>(&self, problem: impl Into<Problem<'p>>) -> Result<Vec<usize>> {
         let facts = self.facts(problem.into())?;
         self.busy_parts(&facts).map(|part| self.choose_for(part, &facts)).collect()
+    }
+
+    /// In order, the variants that serve any of `sizes`, and for each part the one that asks least.
+    pub(crate) fn needed(&self, sizes: &[Vec<u64>]) -> Result<Vec<usize>> {
+        let is_open = |(_, it): &(usize, &'a Variant)| {
+            it.when == Formula::TRUE && self.unsupported(it).is_none()
+        };
+        let general = |part| {
+            Some(self.variants_of(part).filter(is_open).min_by_key(|it| it.1.needs.len())?.0)
+        };
+        let mut needed = BTreeSet::from_iter(self.parts().filter_map(general));
+        for dims in sizes {
+            let facts = self.facts(dims[..].into())?;
+            for part in self.busy_parts(&facts) {
+                needed.insert(self.choose_for(part, &facts)?);
+            }
+        }
+        Ok(needed.into_iter().collect())
     }
 
     fn parts(&self) -> Range<u32> {

@@ -40,10 +40,33 @@ impl Kernel {
 
     /// [`Kernel::load`] for one kernel of a bundle file. Only the builds that are tried are decoded.
     pub fn from_archive(device: &Device, archive: &Archive, name: &str) -> Result<Kernel> {
+        Kernel::from_archive_for(device, archive, name, &[])
+    }
+
+    /// The same, but unless `sizes` is empty, it loads only the variants that serve contiguous tensors
+    /// of those sizes, and one that serves anything. Other launches are then right, but slow.
+    pub fn from_archive_for(
+        device: &Device,
+        archive: &Archive,
+        name: &str,
+        sizes: &[&[(&str, u64)]],
+    ) -> Result<Kernel> {
         let entry = archive.entry(name)?;
         let archs: Vec<_> = entry.archs().collect();
         let order = suitable_builds(device, &entry.signature, &archs)?;
-        let decode = |index: usize| Ok((Arc::new(entry.decode(|arch| arch == archs[index])?), 0));
+        let sizes = sizes
+            .iter()
+            .map(|named| ordered(&entry.signature, named))
+            .collect::<Result<Vec<_>>>()?;
+        let decode = |index: usize| {
+            let mut kernel = entry.decode(|arch| arch == archs[index])?;
+            if !sizes.is_empty() {
+                let (signature, build) = (&kernel.signature, &kernel.builds[0]);
+                let needed = Chooser { signature, build, device: device.info() }.needed(&sizes)?;
+                kernel.builds[0].keep_variants(&needed);
+            }
+            Ok((Arc::new(kernel), 0))
+        };
         Kernel::load_first(device, &entry.signature, order.into_iter().map(decode))
     }
 
@@ -161,14 +184,7 @@ impl Kernel {
 
     /// The sizes of the dimensions in the signature's order, from their names in any order.
     pub fn dims(&self, named: &[(&str, u64)]) -> Result<Vec<u64>> {
-        let Signature { name, dims, .. } = self.signature();
-        validate::count(name, "dimensions", dims.len(), named.len())?;
-        let size = |dim: &String| {
-            let problem = || format!("the size of {dim} is not given");
-            let given = named.iter().find(|(name, _)| name == dim).map(|(_, size)| *size);
-            given.ok_or_else(|| Error::Shape { kernel: name.clone(), problem: problem() })
-        };
-        dims.iter().map(size).collect()
+        ordered(self.signature(), named)
     }
 
     /// The bytes of each declared buffer at these dimensions, when it is contiguous: for each
@@ -199,6 +215,17 @@ impl Kernel {
             || Error::NotFound { what: "variant", name: index.to_string(), known: known() };
         variants.get(index).ok_or_else(missing)
     }
+}
+
+fn ordered(signature: &Signature, named: &[(&str, u64)]) -> Result<Vec<u64>> {
+    let Signature { name, dims, .. } = signature;
+    validate::count(name, "dimensions", dims.len(), named.len())?;
+    let size = |dim: &String| {
+        let problem = || format!("the size of {dim} is not given");
+        let given = named.iter().find(|(name, _)| name == dim).map(|(_, size)| *size);
+        given.ok_or_else(|| Error::Shape { kernel: name.clone(), problem: problem() })
+    };
+    dims.iter().map(size).collect()
 }
 
 fn checked_builds(device: &Device, source: &bundle::Kernel) -> Result<Vec<usize>> {

@@ -236,3 +236,15 @@ fn check_and_explain_print_json_and_a_standard_format_needs_no_file() {
     assert_eq!([&error["line"], &error["column"]], [2, 64]);
     failed.refuses(error["message"].as_str().unwrap());
 }
+
+#[test]
+fn a_model_says_which_instances_are_built() {
+    let folder = Folder::with(
+        "kernel rows<W in [q2_k]>(const w: W[V, K], ids: i32[M]) -> f32[M, K] { w[ids] }",
+    );
+    folder.copy("tests/vectors/smollm2-sample.gguf", "model.gguf");
+    folder.gemmc("build k.gemm --model model.gguf --target sm_80").succeeds();
+    let archive = gemmc_bundle::Archive::read(folder.path("k.bundle")).unwrap();
+    let names = Vec::from_iter(archive.entries().iter().map(|it| &*it.signature.name));
+    assert_eq!(names, ["rows<q4_k>", "rows<q5_0>", "rows<q6_k>", "rows<q8_0>"]);
+}

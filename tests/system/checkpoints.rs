@@ -86,13 +86,13 @@ fn column(file: &TensorFile) -> Vec<f64> {
 
 #[test]
 fn every_vector_is_taken_as_its_own_format_as_it_is_and_as_flat_bytes() {
-    let (folder, pairs) =
-        (folder(512), std::fs::read_to_string(root().join("tests/vectors/formats.txt")));
+    let pairs = std::fs::read_to_string(root().join("tests/vectors/formats.txt"));
     for (name, format) in
         pairs.unwrap().lines().map(|line| line.split_once(".safetensors ").unwrap())
     {
-        assert_eq!(refusal(&folder, format, vector(name), ""), "", "{name}");
         let file = vector(name);
+        let folder = folder(file.tensor("dequant").unwrap().0.shape[1]);
+        assert_eq!(refusal(&folder, format, vector(name), ""), "", "{name}");
         let (all, lengths) =
             (tensors(&file), tensors(&file).into_iter().map(|it| [it.3.len() as u64]));
         let lengths = Vec::from_iter(lengths);
@@ -114,7 +114,7 @@ fn a_checkpoint_of_another_format_is_refused_with_the_one_that_fits() {
         ("gptq_int4_sym", "gptq<32>", "", "`gptq` or"),
         ("awq_int4", "gptq_ordered", "[512, 4]", "`awq` would"),
         ("awq_int4", "gptq", "no tensor `g_idx`", "`awq` would"),
-        ("bnb_nf4", "bnb_fp4", "`weight.quant_map`", "`bnb` or `bnb_nf4` would"),
+        ("bnb_nf4", "bnb_fp4", "`weight.quant_map`", "`bnb` or `bnb_flat` or `bnb_nf4` would"),
         ("mlx_affine4", "mlx<u8, 32>", "", "`mlx` would"),
         ("mlx_affine3", "mlx", "", "`mlx<u3>` would"),
         ("ct_int4_sym", "ct_int4_sym<SCALE = f16>", "the tensor is bf16", "`ct_int4_sym` would"),

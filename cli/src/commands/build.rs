@@ -2,9 +2,10 @@ use crate::console::Console;
 use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_build::Observer;
 use gemmc_codegen::Target;
-use gemmc_harness::Result;
+use gemmc_harness::model::{Load, shapes_of};
+use gemmc_harness::{Error, Result};
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -13,6 +14,9 @@ pub struct Args {
     /// A target (ptx or cuda, amdgpu or hip, spirv or vulkan, msl or metal) or an architecture; may be repeated [default: all]
     #[arg(long = "target", value_name = "TARGET", value_delimiter = ',')]
     targets: Vec<String>,
+    /// Build the instances for the formats of a GGUF or safetensors checkpoint's weights
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
     /// Where STEM.bundle goes
     #[arg(long, value_name = "DIR", default_value = ".")]
     out: PathBuf,
@@ -29,15 +33,36 @@ pub struct Args {
     json: bool,
 }
 
+fn for_model<'c>(args: &Args, model: &Path, console: &'c Console) -> Result<Session<'c>> {
+    let mut session = Session::open_for_model(&args.source, &args.how, console)?;
+    let shapes = shapes_of(model, &Load::Rows(vec![1]), 1, &session.program, console)?;
+    let formats = BTreeSet::from_iter(shapes.iter().flat_map(|shape| shape.formats.names()));
+    if formats.is_empty() {
+        return Err(Error::Input("the model does not say how its weights are stored".into()));
+    }
+    // A kernel that takes one format gets the model's in place of those that it lists.
+    let (program, named) = (&session.program, &args.source.kernels);
+    let takes_one =
+        |stem: &str| formats.iter().any(|it| program.instance(&format!("{stem}<{it}>")).is_ok());
+    let is_open =
+        |stem: &str| (named.is_empty() || named.iter().any(|it| it == stem)) && takes_one(stem);
+    session.kernels.retain(|kernel| !kernel.name.split_once('<').is_some_and(|it| is_open(it.0)));
+    session.add_formats_of(&args.source, &shapes);
+    Ok(session)
+}
+
 pub fn execute(args: &Args, console: &Console) -> Result<()> {
-    let mut session = Session::open(&args.source, &args.how, console)?;
+    let mut session = match &args.model {
+        Some(model) => for_model(args, model, console)?,
+        None => Session::open(&args.source, &args.how, console)?,
+    };
     session.compiler.native.extend(args.metallib.then_some(Target::Msl));
     let archs = match args.targets.is_empty() {
         true => gemmc_build::available_architectures(console),
         false => gemmc_build::architectures(&args.targets)?,
     };
     session.require_kernels()?;
-    if args.source.kernels.is_empty() {
+    if args.source.kernels.is_empty() && args.model.is_none() {
         warn_of_unbuilt(&session, console);
     }
     let named = |extension| {

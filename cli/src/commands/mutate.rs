@@ -40,7 +40,11 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     session.require_kernels()?;
     let devices = args.devices.iter().map(|name| NamedDevice::open_each_arch(name));
     let devices = devices.collect::<Result<Vec<_>>>()?.concat();
-    let none = |_: &_, _: &Chooser| Ok(Vec::new());
+    let filter = args.how.filter();
+    let named = |_: &_, chooser: &Chooser| {
+        let variants = &chooser.build.variants;
+        Ok((0..variants.len()).filter(|&index| filter.takes(&variants[index].name)).collect())
+    };
     let Args { seed, mutants, sample, .. } = *args;
     let options = Options { seed, mutants, sample, kinds: args.kinds.clone() };
     let judged = |mutant: &Mutant| {
@@ -51,7 +55,8 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
             console.note(format!("SURVIVED {kernel} on {device}, {variant} step {step}: {change}"));
         }
     };
-    let mutants = mutation::mutate(&session.subjects(&devices, &none)?, &options, console, judged)?;
+    let mutants =
+        mutation::mutate(&session.subjects(&devices, &named)?, &options, console, judged)?;
     if !args.json {
         print_table(&mutants, console);
     }

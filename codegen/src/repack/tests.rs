@@ -6,7 +6,7 @@ use crate::lower::source::Source;
 use crate::testing::{Bench, instances, invented, kernels, random_matrix};
 use crate::{Arch, plan_named};
 use gemmc_bundle::{Arg, RepackError, RepackedBytes, Tensor};
-use gemmc_dsl::model::{Format, Product};
+use gemmc_dsl::model::{FieldDim, Format, Product};
 use gemmc_dsl::reference::Decoder;
 use gemmc_element::Elem;
 
@@ -74,6 +74,11 @@ fn a_layout_is_lines_of_aligned_records_and_at_most_3_percent_larger() {
         let [declared, repacked] =
             sources.map(|source| Bench::new(&[1, 4096, 4096]).eval(&source.bytes()));
         assert!(repacked * 100 <= declared * 103, "{}", kernel.name);
+        // No record can hold a row's share of bytes that run on from one row into the next.
+        if sources[0].analysis.format.fields[0].dims.iter().any(FieldDim::is_flat) {
+            assert_eq!(repacked, declared, "{}", kernel.name);
+            continue;
+        }
         let Lines { rows, unit_bits, .. } = sources[1].lines(0, kernel.summed).unwrap();
         assert_eq!((rows, unit_bits % 128), (16, 0), "{}", kernel.name);
     }

@@ -38,7 +38,9 @@ fn param(cursor: &mut Cursor) -> Result<Param> {
 
 fn results(cursor: &mut Cursor) -> Result<Vec<(Option<Name>, TensorType)>> {
     if !(cursor.eat('-') && cursor.eat('>')) {
-        return Err(cursor.expected("`->` and the result's type").help("such as `-> f16[M, N]`"));
+        return Err(cursor
+            .expected("`->` and the result's type")
+            .help("such as `-> f16[M, N]`; only a kernel with a `mut` parameter needs none"));
     }
     if !cursor.at_group(Parenthesis) {
         return Ok(vec![(None, tensor_type(cursor)?)]);

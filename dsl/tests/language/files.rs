@@ -22,6 +22,13 @@ fn line_ends_marks_tabs_and_accents_change_nothing() {
         for rule in kernels.iter_mut().flat_map(|kernel| &mut kernel.schedule.rules) {
             (rule.span, rule.on) = Default::default();
         }
+        // Each product has a copy of the schedule.
+        let parts = kernels.iter_mut().flat_map(|kernel| &mut kernel.parts);
+        for work in parts.map(|part| &mut part.work) {
+            if let gemmc_dsl::model::Work::Product(product) = work {
+                product.schedule.rules.clear();
+            }
+        }
         kernels
     };
     assert_eq!(instances(&as_saved_on_windows(TOUR)), instances(TOUR));

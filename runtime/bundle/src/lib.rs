@@ -77,6 +77,17 @@ pub struct Part {
 }
 
 impl Build {
+    /// Drops all variants but those at these indices, which are in order.
+    pub fn keep_variants(&mut self, kept: &[usize]) {
+        let mut indices = 0..;
+        self.variants.retain(|_| indices.next().is_some_and(|index| kept.contains(&index)));
+        self.tuned.retain_mut(|entry| {
+            kept.binary_search(&(entry.variant as usize))
+                .map(|at| entry.variant = at as u32)
+                .is_ok()
+        });
+    }
+
     /// The variants that must be loaded to force any of `wanted`: those, and all of other parts.
     pub fn with_other_parts(&self, wanted: &[usize]) -> Vec<usize> {
         let is_needed = |&index: &usize| {

@@ -49,6 +49,21 @@ impl Signature {
         self.dims_of(tensor).iter().map(|&dim| self.size_of(dim, sizes)).collect()
     }
 
+    /// The bytes of one of a parameter's declared buffers, where it is contiguous.
+    pub fn buffer_bytes(&self, param: usize, buffer: usize, sizes: &[u64]) -> Option<u64> {
+        let (Param { storage, dims, .. }, size) =
+            (self.params.get(param)?, |dim| self.size_of(dim, sizes));
+        let given = |input| if let Input::Dim(dim) = input { size(dim) as i64 } else { 0 };
+        Some(match storage {
+            Storage::Dense(elem) => dims
+                .iter()
+                .fold(elem.bytes().into(), |all: u64, &dim| all.saturating_mul(size(dim))),
+            Storage::Packed { buffers, .. } => {
+                buffers.get(buffer)?.bytes.eval(&given).max(0) as u64
+            }
+        })
+    }
+
     fn digit(&self, dim: u32) -> Option<&SplitDigit> {
         self.digits.get((dim as usize).checked_sub(self.dims.len())?)
     }

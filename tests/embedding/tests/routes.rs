@@ -63,3 +63,42 @@ fn a_bundle_loads_at_run_time() {
     linear.launch(&device.stream(), &args).unwrap();
     assert_eq!(y.to_vec().unwrap(), PRODUCT);
 }
+
+#[test]
+fn a_list_of_formats_is_one_type_whose_tensors_carry_theirs() {
+    use gemmc::{AnyPacked, Only, Tensor};
+    let device = simulator();
+    let compiled = gemm!(linear<W in [q8_0, f32]>);
+    let x = Tensor::upload(&device, [1, 32], &[1f32; 32]).unwrap();
+    let sizes = [("M", 1), ("N", 1), ("K", 32)];
+    let times = |only: &Only, format, bytes: &[u8]| {
+        let linear = compiled.load_only(&device, only)?;
+        let (w, mut y) = (
+            AnyPacked::upload(&device, format, [1, 32], &[bytes])?,
+            Tensor::<f32>::zeros(&device, [1, 1])?,
+        );
+        linear.launch(&device.stream(), &x, &w, &mut y, &linear.workspace(&sizes)?)?;
+        y.to_vec().map(|it| it[0])
+    };
+    let (all, codes, floats) =
+        (&Only::default(), &crate::rows_of(&[2]), &3f32.to_le_bytes().repeat(32));
+    assert_eq!(times(all, "q8_0", codes).unwrap(), 32.0);
+    assert_eq!(times(all, "f32", floats).unwrap(), 96.0);
+    assert!(
+        times(all, "q8_0", floats)
+            .unwrap_err()
+            .to_string()
+            .contains("has 128 bytes, but [1, 32] of q8_0 take 34")
+    );
+    assert!(times(all, "q4_0", codes).unwrap_err().to_string().contains("linear<q8_0>"));
+
+    for sizes in [sizes, [("M", 512), ("N", 4096), ("K", 4096)]] {
+        let only = &Only { formats: &["f32"], sizes: &[&sizes] };
+        assert_eq!(times(only, "f32", floats).unwrap(), 96.0);
+        assert!(times(only, "q8_0", codes).is_err());
+        let [few, every] = [only, all].map(|it| compiled.load_only(&device, it).unwrap());
+        let count = |kernel: Option<&gemmc::Kernel>| kernel.unwrap().build().variants.len();
+        assert!(count(few.untyped().last()) <= 2 && count(every.untyped().last()) > 2);
+    }
+    assert!(times(&Only { formats: &["q4_k"], sizes: &[] }, "f32", floats).is_err());
+}

@@ -57,8 +57,8 @@ pub struct Mutant {
     pub fate: Fate,
 }
 
-/// Plants faults in the variants of the subjects, whose devices must be simulators. None need be
-/// loaded. `judged` sees each mutant as soon as its variant is done.
+/// Plants faults in the loaded variants of the subjects, whose devices must be simulators.
+/// `judged` sees each mutant as soon as its variant is done.
 pub fn mutate(
     subjects: &[Subject],
     options: &Options,
@@ -84,8 +84,11 @@ pub fn mutate(
 fn sample<'s>(subjects: &'s [Subject], options: &Options) -> Vec<(&'s Subject, usize)> {
     let mut families: BTreeMap<&str, Vec<(&Subject, usize)>> = BTreeMap::new();
     for subject in subjects {
-        for (index, variant) in subject.kernel.build().variants.iter().enumerate() {
-            families.entry(&variant.geometry.family).or_default().push((subject, index));
+        for &index in &subject.variants {
+            families
+                .entry(&subject.variant(index).geometry.family)
+                .or_default()
+                .push((subject, index));
         }
     }
     let draw = |mut variants: Vec<(&'s Subject, usize)>| {

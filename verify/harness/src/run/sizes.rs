@@ -68,6 +68,9 @@ impl<'s> KnownSizes<'s> {
 
     /// Once the dimensions are known, works out their digits, and checks those that shapes gave.
     pub fn derive_digits(&mut self) -> Result<()> {
+        if self.signature.digits.is_empty() {
+            return Ok(());
+        }
         let (signature, all) = (self.signature, self.all()?);
         let origin = format!("the split at {}", Sizes::new(&signature.dims, &all));
         (all.len() as u32..self.known.len() as u32)
