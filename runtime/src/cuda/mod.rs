@@ -73,6 +73,15 @@ pub(crate) fn raw_stream(stream: &Stream) -> Result<CUstream> {
     Ok(downcast::<Queue>(stream.queue())?.raw.cast())
 }
 
+/// Whether what is launched on a stream now goes into a graph.
+#[cfg(feature = "internals")]
+pub fn is_capturing(stream: &Stream) -> Result<bool> {
+    use crate::transfers::Transfers;
+    let Queue { context, raw, .. } = downcast(stream.queue())?;
+    // SAFETY: the stream is alive, and its context is current.
+    Ok(!raw.is_null() && context.with(|| Ok(unsafe { context.is_captured(*raw) }))?)
+}
+
 /// Runs `work` with the device's context current, as other CUDA libraries expect.
 #[cfg_attr(feature = "internals", visibility::make(pub))]
 pub(crate) fn with_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {

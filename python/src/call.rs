@@ -1,0 +1,217 @@
+//! One call: its arguments are checked, give the sizes and the device, and are launched.
+
+use crate::array::{Array, BYTE, Described, dtype};
+use crate::device::{Lane, Site};
+use crate::kernel::{Kernel, LayoutId};
+use crate::{runtime_error, sizes, value_error};
+use gemmc_bundle::{COUNTER_BYTES, Param, Storage, Tensor};
+use gemmc_runtime::{self as runtime, Args, Buffer, Operand, View, cuda};
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+
+enum Argument {
+    Scalar(f32),
+    Dense(Array),
+    Packed { shape: Vec<u64>, layout: Option<LayoutId>, buffers: Vec<Array> },
+}
+
+impl Argument {
+    fn new(kernel: &Kernel, index: usize, given: &Bound<PyAny>) -> PyResult<Argument> {
+        let Param { name, storage, dims, is_mut, .. } = &kernel.signature.params[index];
+        match storage {
+            Storage::Dense(_) if dims.is_empty() => Ok(Argument::Scalar(given.extract()?)),
+            Storage::Dense(elem) => {
+                let array = given.extract::<Described>()?.check(name, &[*elem])?;
+                match *is_mut && !array.is_writable {
+                    true => Err(value_error(format!("`{name}` is `mut`, but cannot be written"))),
+                    false => Ok(Argument::Dense(array)),
+                }
+            }
+            Storage::Packed { .. } => {
+                let (shape, layout, buffers) = kernel.packed(index, given)?;
+                let buffers = buffers.into_iter().map(|buffer| buffer.check(name, &[BYTE]));
+                Ok(Argument::Packed { shape, layout, buffers: buffers.collect::<PyResult<_>>()? })
+            }
+        }
+    }
+
+    fn shape(&self) -> &[u64] {
+        match self {
+            Argument::Scalar(_) => &[],
+            Argument::Dense(Array { shape, .. }) | Argument::Packed { shape, .. } => shape,
+        }
+    }
+
+    fn arrays(&self) -> &[Array] {
+        match self {
+            Argument::Scalar(_) => &[],
+            Argument::Dense(array) => std::slice::from_ref(array),
+            Argument::Packed { buffers, .. } => buffers,
+        }
+    }
+}
+
+pub struct Call<'k> {
+    kernel: &'k Kernel,
+    args: Vec<Argument>,
+    dims: Vec<u64>,
+    card: Option<u16>,
+}
+
+impl<'k> Call<'k> {
+    /// `given` has an argument for each of [`Kernel::params`].
+    pub fn bind(kernel: &'k Kernel, given: &[Bound<PyAny>]) -> PyResult<Call<'k>> {
+        let (given, rest) = given.split_at(kernel.signature.params.len());
+        let args = given.iter().enumerate().map(|(index, it)| Argument::new(kernel, index, it));
+        let args = args.collect::<PyResult<Vec<_>>>()?;
+        let dims = sizes::of_shapes(&kernel.signature, args.iter().map(Argument::shape), rest)?;
+        Ok(Call { dims, card: card(kernel, &args)?, kernel, args })
+    }
+
+    pub fn run<'py>(
+        &self,
+        library: &Bound<'py, PyAny>,
+        rows: Option<&[u64]>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, mut objects, mut results) = (library.py(), Vec::new(), Vec::new());
+        for (index, result) in (0..).zip(&self.kernel.signature.results) {
+            let shape = self.kernel.signature.shape_of(Tensor::Result(index), &self.dims);
+            let unfolded = rows.map(|rows| [rows, &shape[1..]].concat());
+            let wanted = (unfolded.as_ref().unwrap_or(&shape), dtype(result.elem), self.card);
+            let (object, address) =
+                library.call_method1(intern!(py, "empty"), wanted)?.extract()?;
+            objects.push(object);
+            results.push(Array::fresh(address, result.elem, shape, self.card));
+        }
+        let stream = match self.card {
+            Some(card) => {
+                library.call_method1(intern!(py, "current_stream"), (card,))?.extract()?
+            }
+            None => 0,
+        };
+        let library = library.as_unbound();
+        py.detach(|| {
+            let site = Site::get(self.card).map_err(runtime_error)?;
+            let (loaded, lane) =
+                (self.kernel.on(&site)?, site.lane(stream).map_err(runtime_error)?);
+            self.check_layouts(&loaded)?;
+            let arrays = self.args.iter().flat_map(Argument::arrays).chain(&results);
+            match self.card {
+                Some(_) => {
+                    let views = Vec::from_iter(arrays.map(Array::view));
+                    let is_captured = cuda::is_capturing(&lane.stream).map_err(runtime_error)?;
+                    self.launch(&loaded, &lane, &views, is_captured.then_some(library))
+                }
+                None => self.launch_on_copies(&loaded, &lane, &results),
+            }
+        })?;
+        Ok(objects)
+    }
+
+    fn check_layouts(&self, loaded: &runtime::Kernel) -> PyResult<()> {
+        for (index, arg) in (0..).zip(&self.args) {
+            let Argument::Packed { layout: found, .. } = arg else { continue };
+            let wanted = loaded.build().layouts.iter().find(|layout| layout.param == index);
+            let remedy = match (wanted, found) {
+                (None, None) => continue,
+                (Some(it), Some((name, version))) if it.name == *name && it.version == *version => {
+                    continue;
+                }
+                (None, Some(_)) => "is read as declared: pass what its `declared()` gives",
+                (Some(_), _) => "is `repacked`: pass what this kernel's `repack` gives",
+            };
+            let name = &self.kernel.signature.params[index as usize].name;
+            return Err(PyTypeError::new_err(format!("`{name}` {remedy}")));
+        }
+        Ok(())
+    }
+
+    fn launch_on_copies(
+        &self,
+        loaded: &runtime::Kernel,
+        lane: &Lane,
+        results: &[Array],
+    ) -> PyResult<()> {
+        let (device, mut buffers, mut written) = (loaded.device(), Vec::new(), Vec::new());
+        for (param, arg) in self.kernel.signature.params.iter().zip(&self.args) {
+            for array in arg.arrays() {
+                written.extend(param.is_mut.then_some((array, buffers.len())));
+                buffers.push(device.upload(&array.read()?).map_err(runtime_error)?);
+            }
+        }
+        for array in results {
+            written.push((array, buffers.len()));
+            buffers.push(device.alloc(array.bytes()).map_err(runtime_error)?);
+        }
+        self.launch(loaded, lane, &Vec::from_iter(buffers.iter().map(Buffer::view)), None)?;
+        for (array, index) in written {
+            array.write(&buffers[index].to_vec().map_err(runtime_error)?);
+        }
+        Ok(())
+    }
+
+    /// `views` are those of the arguments and then of the results. None is settled, since torch may
+    /// still be copying a weight.
+    ///
+    /// A graph may be replayed on any stream, beside others that were captured on this one. So a
+    /// captured launch takes its workspace from `graph`, which allocates in that graph's own pool.
+    fn launch(
+        &self,
+        loaded: &runtime::Kernel,
+        lane: &Lane,
+        mut views: &[View],
+        graph: Option<&Py<PyAny>>,
+    ) -> PyResult<()> {
+        let params = Vec::from_iter(self.args.iter().map(|arg| {
+            let own;
+            (own, views) = views.split_at(arg.arrays().len());
+            match arg {
+                Argument::Scalar(value) => Operand::Scalar(*value),
+                Argument::Dense(_) => Operand::Dense(own[0]),
+                Argument::Packed { .. } => Operand::Packed(own),
+            }
+        }));
+        let mut bytes = 0;
+        loop {
+            let (mut of_stream, mut of_graph) = (None, None);
+            match graph {
+                None => of_stream = lane.workspace(bytes).map_err(runtime_error)?,
+                Some(library) if bytes > 0 => of_graph = Some(self.scratch(library, bytes)?),
+                Some(_) => {}
+            }
+            let workspace = of_stream.as_ref().map(Buffer::view);
+            let workspace = workspace.or(of_graph.as_ref().map(|(_, array)| array.view()));
+            let args = Args { dims: &self.dims, params: &params, result: views, workspace };
+            let outcome = loaded.launch(&lane.stream, &args);
+            if let Some((tensor, _)) = of_graph {
+                Python::attach(|py| tensor.drop_ref(py));
+            }
+            match outcome {
+                Err(runtime::Error::Workspace { needed, .. }) if needed > bytes => bytes = needed,
+                Err(runtime::Error::NotLoaded { variant }) => {
+                    self.kernel.load_variant(loaded, &variant).map_err(runtime_error)?
+                }
+                outcome => return outcome.map_err(runtime_error),
+            }
+        }
+    }
+
+    fn scratch(&self, library: &Py<PyAny>, bytes: u64) -> PyResult<(Py<PyAny>, Array)> {
+        let (tensor, address) = Python::attach(|py| {
+            library.call_method1(py, "workspace", (bytes, COUNTER_BYTES, self.card))?.extract(py)
+        })?;
+        Ok((tensor, Array::fresh(address, BYTE, vec![bytes], self.card)))
+    }
+}
+
+/// The card that every argument is on, or `None` if all are on the host.
+fn card(kernel: &Kernel, args: &[Argument]) -> PyResult<Option<u16>> {
+    let params = kernel.signature.params.iter().zip(args);
+    let mut places =
+        params.flat_map(|(param, arg)| arg.arrays().iter().map(|it| (&param.name, it.card)));
+    let Some((first, card)) = places.next() else { return Ok(None) };
+    let Some((name, other)) = places.find(|place| place.1 != card) else { return Ok(card) };
+    let [card, other] = [card, other].map(|it| it.map_or("cpu".into(), |it| format!("cuda:{it}")));
+    Err(value_error(format!("`{name}` is on {other}, but `{first}` is on {card}")))
+}
