@@ -151,8 +151,16 @@ def arguments() -> argparse.Namespace:
     add(
         "--target", action="append", default=[], help="only this target or architecture"
     )
+    add("--all", action="store_true", help="assemble what is as recorded, too")
     add("--gemmc", type=os.path.abspath, help="the program [default: Cargo builds it]")
     return parser.parse_args()
+
+
+def trusted(record: Table, args: argparse.Namespace) -> Table:
+    """Blessing assembled all of it, so a comparison does so again for only one program in 16."""
+    if args.all:
+        return {}
+    return {key: it for key, it in record.items() if args.bless or it[0] != "0"}
 
 
 def main() -> bool:
@@ -178,7 +186,7 @@ def main() -> bool:
     ]
     with tempfile.TemporaryDirectory() as folder:
         programs = emit(gemmc, narrowing, Path(folder))
-        code, faults = describe(programs, old_code if args.bless else {})
+        code, faults = describe(programs, trusted(old_code, args))
     kernels, archs = {key[0] for key in code}, {key[2] for key in code}
     chosen = old_choices if args.kernel else choices(gemmc, sorted(archs))
 

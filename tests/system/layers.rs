@@ -139,3 +139,10 @@ fn a_layer_is_timed_and_tuned_part_by_part() {
     let explained = folder.gemmc("explain k.gemm --dims M=4,K=16 --device sim:sm_80").succeeds();
     assert!(explained.stdout.contains("p2 writes"), "{}", explained.stdout);
 }
+
+#[test]
+fn a_stack_that_is_summed_over_its_rows_is_decoded_once() {
+    let text = "kernel k(dy: f16[T, S, N], w: q8_0[E, N, K], ids: i32[T, S]) -> f32[T, S, K] { dot(dy, w[ids], N) }";
+    let explained = Folder::with(text).gemmc("explain k.gemm --kernel k --device sm_80").succeeds();
+    assert!(explained.stdout.contains("p1 writes w: f16[E, N, K]"), "{}", explained.stdout);
+}

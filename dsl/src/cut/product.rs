@@ -215,13 +215,29 @@ impl Cutter<'_> {
                 }
                 _ => Elem::F32,
             };
-            let mut dims = self.touching(self.kernel.over[node] | self.cut_short(id, side), &all);
-            // A copy of a parameter runs the way that the parameter does.
-            dims.sort_by_key(|dim| source.is_some_and(|param| param.dims.last() == Some(dim)));
             let why = match source {
                 Some(_) => "a product cannot read it in the order stored",
                 None => "it is an operand of a product",
             };
+            // A stack is copied once, and not once for each id.
+            let is_routed = |it: &InPlace| {
+                it.index.is_some()
+                    && self.kernel.params[it.param].dims[1..].contains(&summed)
+                    && it.dims.iter().all(|dim| all.contains(dim))
+            };
+            let routed =
+                self.in_place(node).filter(is_routed).filter(|_| self.cut_short(id, side) == 0);
+            if let Some((found, (_, at))) = routed.zip(self.op(node)) {
+                let dims = self.kernel.params[found.param].dims.clone();
+                return Operand {
+                    param: self.shape(at[0], elem, dims, why),
+                    ids: self.ids(found).1,
+                    conversion,
+                };
+            }
+            let mut dims = self.touching(self.kernel.over[node] | self.cut_short(id, side), &all);
+            // A copy of a parameter runs the way that the parameter does.
+            dims.sort_by_key(|dim| source.is_some_and(|param| param.dims.last() == Some(dim)));
             Operand { param: self.shape(node, elem, dims, why), ids: None, conversion }
         });
         Some(Dot { operands, precision })

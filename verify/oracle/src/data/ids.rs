@@ -17,7 +17,7 @@ pub(super) fn values(
     let size = |dim| kernel.all_dims.size(dim, dims) as i64;
     let mut operands = kernel.products().flat_map(|it| &it.dots).flat_map(|dot| &dot.operands);
     if let Some(routed) = operands.find(|operand| operand.ids == Some(param)) {
-        return Some(experts(&shape, size(kernel.params[routed.param].dims[0]), data, rng));
+        return Some(experts(&shape, size(kernel.tensor(routed.param).dims[0]), data, rng));
     }
     kernel.product().is_none().then_some(())?;
     let op = |id: NodeId| kernel.nodes[id].expr.tensor_op();
