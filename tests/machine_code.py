@@ -11,7 +11,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 KERNELS = Path(__file__).parent.parent / "kernels.gemm"
-MATRIX = {"gfx1100": "v_wmma", "gfx1201": "v_wmma", "gfx942": "v_mfma"}
+# One architecture for each kind of code, with its matrix instruction.
+MATRIX = {
+    "gfx1030": None,
+    "gfx1100": "v_wmma",
+    "gfx1201": "v_wmma",
+    "gfx90a": "v_mfma",
+    "gfx942": "v_mfma",
+    "gfx950": "v_mfma",
+}
 LOADS_OF_16 = ("global_load_b128", "global_load_dwordx4")
 LOADS_OF_8 = ("global_load_b64", "global_load_dwordx2")
 
@@ -21,6 +29,8 @@ SHORT_SHARES = [
     "speech<*> gfx1100 tiled.large",
     "swiglu * tiled.small",
     "w4a8 * gemv-*-8x*",
+    "* gfx1030 tiled.[sl]*",
+    "* gfx90a tiled.[sl]*",
 ]
 
 # Stands in for Apple's compiler: its "library" is its arguments.
@@ -34,9 +44,13 @@ def gemmc(command, *args, **options):
     return subprocess.run(run, check=True, stdout=subprocess.PIPE, **options).stdout
 
 
+def inspect(*args):
+    return [json.loads(line) for line in gemmc("inspect", "--json", *args).splitlines()]
+
+
 @functools.cache
 def amd_variants():
-    return [json.loads(line) for line in gemmc("inspect", "--json").splitlines()]
+    return inspect("--target", ",".join(MATRIX))
 
 
 def loops_over(variant, starts):
@@ -55,10 +69,30 @@ class Amd(unittest.TestCase):
     def test_nothing_uses_scratch_memory(self):
         self.require(lambda it: it["scratch_bytes"] == 0)
 
+    def test_no_main_loop_waits_for_all_its_loads_and_then_loads_more(self):
+        self.require(lambda it: it["full_waits"] == 0)
+
+    def test_one_row_of_q4_k_is_cheap_and_half_fills_every_chip(self):
+        variants = inspect("-k", "linear<q4_k>", "--variant", "gemv-*-1x*")
+        self.assertEqual(len({it["arch"] for it in variants}), 11)
+        for it in variants:
+            name, is_cdna = (it["arch"], it["variant"]), it["arch"].startswith("gfx9")
+            self.assertGreaterEqual(it["waves_per_simd"], 4 if is_cdna else 8, name)
+            self.assertTrue(it["streams"], name)
+            # Its `v_dot2` flushes subnormals, and so is not used.
+            most = 4.2 if it["arch"] == "gfx90a" else 3.5
+            self.assertLessEqual(it["instructions_per_weight"], most, name)
+
+    def test_lanes_add_up_by_dpp(self):
+        chosen = ["-k", "linear<q4_k>", "--variant", "gemv-*-1x*", "--assembly"]
+        for arch in MATRIX:
+            self.assertIn(b"_dpp ", gemmc("inspect", *chosen, "--target", arch), arch)
+
     def test_quantized_and_16_bit_tiles_use_the_matrix_unit(self):
         def is_narrow_tile(it):
             is_f32 = it["kernel"] == "speech_exact" or "f32" in it["kernel"]
-            return it["variant"].startswith("tiled.") and not is_f32
+            is_tile = it["variant"].startswith("tiled.")
+            return is_tile and MATRIX[it["arch"]] and not is_f32
 
         self.require(lambda it: loops_over(it, MATRIX[it["arch"]]), is_narrow_tile)
 
@@ -78,11 +112,14 @@ class Amd(unittest.TestCase):
 
     def test_w4a8_multiplies_in_fp8_and_splits_k_within_one_launch(self):
         def is_tile(it):
-            is_meant = (it["kernel"], it["arch"]) == ("w4a8", "gfx1201")
+            is_meant = it["kernel"] == "w4a8" and it["arch"] in fp8
             return is_meant and it["unit"] == "matrix"
 
-        fp8 = "v_wmma_f32_16x16x16_fp8_fp8"
-        self.require(lambda it: loops_over(it, fp8), is_tile)
+        fp8 = {
+            "gfx1201": "v_wmma_f32_16x16x16_fp8_fp8",
+            "gfx950": "v_mfma_f32_16x16x32_fp8_fp8",
+        }
+        self.require(lambda it: loops_over(it, fp8[it["arch"]]), is_tile)
         chosen = ["-k", "w4a8", "--target", "gfx1201", "--variant", "tiled.small"]
         self.assertEqual(json.loads(gemmc("inspect", *chosen, "--json"))["launches"], 1)
         self.assertIn(b"global_atomic_add_u32", gemmc("inspect", *chosen, "--assembly"))
@@ -103,13 +140,27 @@ class Metal(unittest.TestCase):
         self.assertTrue(paths)
         return [(path, path.read_text()) for path in paths]
 
-    def test_threadgroup_memory_stays_within_32_kb(self):
-        for path, source in self.sources("*/*"):
-            size = re.search(r"each with (\d+) bytes", source)[1]
-            self.assertLessEqual(int(size), 32 * 1024, path)
+    def test_threadgroup_memory_stays_within_its_bounds(self):
+        bounds = {"*/*": 32, "*/tiled.[bgs]*": 8, "linear-*/gemv-*-1x*": 0}
+        for pattern, kilobytes in bounds.items():
+            for path, source in self.sources(pattern):
+                size = re.search(r"each with (\d+) bytes", source)[1]
+                self.assertLessEqual(int(size), kilobytes * 1024, path)
+
+    def test_the_loop_of_one_row_has_no_barrier_and_no_64_bit_arithmetic(self):
+        for path, source in self.sources("linear-*/gemv-*-1x*"):
+            self.assertNotIn("barrier", source, path)
+            loop = re.search(r"(?s)\n    while .*?\n    }", source)[0]
+            self.assertNotRegex(loop, r"const ulong|ovar|\dul\b", path)
+
+    def test_only_variants_that_ask_for_it_use_bfloat(self):
+        self.sources("dense_nt-bf16/tiled.bfloat.*")
+        for path, source in self.sources("*/*.0"):
+            is_meant = "tiled.bfloat." in path.name
+            self.assertEqual("simdgroup_bfloat8x8" in source, is_meant, path)
 
     def test_few_rows_end_in_simd_sum_and_tiles_use_simdgroup_matrices(self):
-        for path, source in self.sources("linear-*/gemv-*-1x*"):
+        for path, source in self.sources("linear-*/gemv-*-4x*"):
             self.assertTrue("simd_sum(" in source, path)
         for path, source in self.sources("linear*/tiled.*.0"):
             self.assertTrue("simdgroup_multiply_accumulate(" in source, path)

@@ -297,9 +297,8 @@ fn bounds_rows(when: &Graph<DimId>, node: usize, problem: &Problem) -> bool {
 
 /// Adds the optional features that a variant's programs turn out to use.
 fn with_features(mut variant: Variant, arch: &Arch) -> Variant {
-    for step in
-        variant.steps.iter().filter(|_| arch.has.optional_features || arch.has.fp8_conversion)
-    {
+    let may_vary = arch.has.optional_features || arch.has.optional_bf16 || arch.has.fp8_conversion;
+    for step in variant.steps.iter().filter(|_| may_vary) {
         for feature in crate::emit::features(&step.program, arch) {
             if !variant.features.contains(&feature) {
                 variant.features.push(feature);

@@ -6,10 +6,12 @@ use crate::turns::Turns;
 use crate::{Error, Result};
 use gemmc_bundle::Feature;
 use std::fmt;
-use std::sync::Arc;
+use std::io::{self, Write};
+use std::sync::{Arc, Once};
 
-/// Opens one kind of device, given the parts of its name after each colon.
-type Open = fn(&[&str]) -> Result<Device>;
+/// Opens one kind of device, given the parts of its name after each colon. For each GPU that
+/// its driver sees and that cannot serve, it adds the reason to the list.
+type Open = fn(&[&str], &mut Vec<String>) -> Result<Device>;
 
 /// The kinds that this program has, best first.
 const KINDS: &[(&str, Open)] = &[
@@ -20,11 +22,11 @@ const KINDS: &[(&str, Open)] = &[
     #[cfg(all(feature = "metal", target_os = "macos"))]
     ("metal", crate::metal::open),
     #[cfg(all(feature = "metal", not(target_os = "macos")))]
-    ("metal", |_| Err(Error::unavailable("metal", "it needs macOS"))),
+    ("metal", |_, _| Err(Error::unavailable("metal", "it needs macOS"))),
     #[cfg(feature = "vulkan")]
     ("vulkan", crate::vulkan::open),
     #[cfg(feature = "sim")]
-    ("sim", crate::sim::open),
+    ("sim", |options, _| crate::sim::open(options)),
 ];
 
 /// An open device. Clones are the same device.
@@ -100,25 +102,48 @@ impl Device {
             let known = list(KINDS.iter().map(|(kind, _)| kind));
             Error::UnknownDevice { name: name.into(), known }
         })?;
-        open(&parts[1..])
+        open(&parts[1..], &mut Vec::new())
     }
 
-    /// The best device that opens: a GPU, else the simulator.
+    /// The best device that opens: a GPU, else the simulator. If it passed over a GPU or found
+    /// none, it says why on standard error, once in a process.
     pub fn best() -> Result<Device> {
-        let mut errors = Vec::new();
-        for (_, opened) in Device::all() {
-            match opened {
-                Ok(device) if !device.backend().is_stand_in() => return Ok(device),
-                Ok(device) => errors.push(format!("{} is not a GPU", device.info().name)),
-                Err(error) => errors.push(error.to_string()),
-            }
+        static WARNED: Once = Once::new();
+        let (device, warning) = Device::best_with_warning()?;
+        if let Some(warning) = warning {
+            WARNED.call_once(|| _ = writeln!(io::stderr(), "warning: {warning}"));
         }
-        Err(Error::unavailable("any", format!("tried: {}", list(errors))))
+        Ok(device)
+    }
+
+    /// [`Device::best`], giving its warning to the caller instead of printing it.
+    pub fn best_with_warning() -> Result<(Device, Option<String>)> {
+        let (mut passed_over, mut failures) = (Vec::new(), Vec::new());
+        for (kind, open) in KINDS {
+            let mut refused = Vec::new();
+            let opened = open(&[], &mut refused);
+            // A driver that fails in a call has a GPU to fail on.
+            if let (Err(error @ Error::Driver { .. }), []) = (&opened, &refused[..]) {
+                refused.push(error.reason());
+            }
+            let line = |reason: &String| format!("\n  {kind}: {reason}");
+            passed_over.extend(refused.iter().map(line));
+            let reason = match opened {
+                Ok(device) if !device.backend().is_stand_in() => {
+                    let warning = warning_of(device.info(), &passed_over, &failures);
+                    return Ok((device, warning));
+                }
+                Ok(device) => Some(format!("{} is not a GPU", device.info().name)),
+                Err(error) => refused.is_empty().then(|| error.reason()),
+            };
+            failures.extend(refused.iter().chain(&reason).map(line));
+        }
+        Err(Error::unavailable("any", format!("these were tried:{}", failures.concat())))
     }
 
     /// Each kind's name with its default device, or why there is none; best first.
     pub fn all() -> impl Iterator<Item = (&'static str, Result<Device>)> {
-        KINDS.iter().map(|(kind, open)| (*kind, open(&[])))
+        KINDS.iter().map(|(kind, open)| (*kind, open(&[], &mut Vec::new())))
     }
 
     /// A device of any kind, such as one defined outside this crate.
@@ -155,15 +180,32 @@ impl Device {
     }
 }
 
+fn warning_of(chosen: &DeviceInfo, passed_over: &[String], failures: &[String]) -> Option<String> {
+    let DeviceInfo { kind, name, .. } = chosen;
+    let slow = "gemmc runs on its simulator, which is far slower than a GPU";
+    match *kind {
+        "sim" if failures.is_empty() => {
+            Some(format!("{slow}: this program has no GPU's Cargo feature"))
+        }
+        "sim" => Some(format!("{slow}, since none opens:{}", failures.concat())),
+        _ if passed_over.is_empty() => None,
+        _ => Some(format!(
+            "gemmc runs on {name} by `{kind}`, and passed over:{}",
+            passed_over.concat()
+        )),
+    }
+}
+
 /// The first of a driver's `count` cards that `describe` accepts, or only the one that is `named`.
 /// An integrated GPU or an old card often comes before the one that is meant.
 #[cfg(any(feature = "cuda-driver", feature = "hip"))]
-pub(crate) fn pick_card(
+pub(crate) fn pick_card<T>(
     kind: &str,
     count: i32,
     named: Option<u16>,
-    describe: impl Fn(i32) -> Result<DeviceInfo>,
-) -> Result<(i32, DeviceInfo)> {
+    passed_over: &mut Vec<String>,
+    describe: impl Fn(i32) -> Result<T>,
+) -> Result<(i32, T)> {
     let first = named.map_or(0, i32::from);
     if first >= count {
         return Err(Error::unavailable(
@@ -171,7 +213,10 @@ pub(crate) fn pick_card(
             format!("there is no card {first}: the driver sees {count}"),
         ));
     }
-    let describe = |ordinal| describe(ordinal).map(|info| (ordinal, info));
+    let mut describe = |ordinal| {
+        let described = describe(ordinal).inspect_err(|error| passed_over.push(error.reason()));
+        described.map(|info| (ordinal, info))
+    };
     let mut others = (1..count).filter(|_| named.is_none());
     describe(first).or_else(|error| others.find_map(|ordinal| describe(ordinal).ok()).ok_or(error))
 }

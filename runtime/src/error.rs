@@ -77,6 +77,15 @@ impl Error {
         Error::Driver { call, message: message.to_string() }
     }
 
+    /// Its message, without the name of a device that is not available.
+    #[cfg_attr(feature = "internals", visibility::make(pub))]
+    pub(crate) fn reason(&self) -> String {
+        match self {
+            Error::Unavailable { reason, .. } => reason.clone(),
+            other => other.to_string(),
+        }
+    }
+
     /// A device that cannot be opened.
     #[cfg_attr(feature = "internals", visibility::make(pub))]
     pub(crate) fn unavailable(device: &str, reason: impl ToString) -> Error {

@@ -18,6 +18,9 @@ from assembler import ROOT
 from files import Table
 
 SUITES = ["decode", "prefill", "speech", "dense", "moe"]
+# AMD's other architectures have the code of one of these.
+AMD = ["gfx1030", "gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950"]
+TARGETS = ["ptx", *AMD, "spirv", "msl"]
 CODE_SUFFIXES = {".ptx", ".hsaco", ".spv", ".metal"}
 MOST_LINES = 60
 BLESS = "python3 tests/record --bless"
@@ -180,7 +183,7 @@ def main() -> bool:
 
     old_code = recorded("code.txt", header, files.read_code)
     old_choices = recorded("choices.txt", CHOICES_HEADER, files.read_choices)
-    targets = args.target or ["ptx", "amdgpu", "spirv", "msl"]
+    targets = args.target or TARGETS
     narrowing = [f"--kernel={it}" for it in args.kernel] + [
         f"--target={it}" for it in targets
     ]

@@ -1,18 +1,19 @@
 use crate::console::Console;
 use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_bundle::{Step, Variant};
-use gemmc_codegen::Target;
+use gemmc_codegen::{Arch, Target};
 use gemmc_harness::{Error, Result};
 use gemmc_host::{CodeObject, Listing};
 use std::collections::BTreeMap;
 
-const HEADINGS: &str = "threads VGPRs SGPRs    LDS scratch waves  loop per weight  multiplies by";
+const HEADINGS: &str =
+    "threads VGPRs SGPRs    LDS scratch waves waits  loop per weight  multiplies by";
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     source: SourceArgs,
-    /// gfx1100, gfx1201 or gfx942; may be repeated
+    /// One of AMD's architectures, such as gfx1100; may be repeated
     #[arg(long = "target", value_name = "ARCH", value_delimiter = ',', default_value = "amdgpu")]
     targets: Vec<String>,
     /// Print the instructions too, with a bar beside those of the main loop
@@ -40,6 +41,9 @@ struct Figures<'b> {
     /// The most of any of its launches.
     scratch_bytes: u32,
     waves_per_simd: f32,
+    full_waits: u32,
+    /// Whether its main loop loads anything as non-temporal.
+    streams: bool,
     main_loop: BTreeMap<String, u32>,
     instructions_per_weight: f32,
     #[serde(skip)]
@@ -86,6 +90,7 @@ impl<'b> Figures<'b> {
         variant: &'b Variant,
         dots: u32,
     ) -> Result<Figures<'b>, String> {
+        let record = Arch::named(arch).ok_or(format!("{arch} is unknown"))?;
         let read = |step: &'b Step| {
             let object = CodeObject::parse(&step.program.code)?;
             Ok((object.listing()?, object))
@@ -113,7 +118,9 @@ impl<'b> Figures<'b> {
             sgprs: object.scalar_registers,
             lds_bytes: object.shared_bytes,
             scratch_bytes,
-            waves_per_simd: object.occupancy(),
+            waves_per_simd: object.occupancy(record),
+            full_waits: listing.full_waits(),
+            streams: listing.streams(),
             main_loop,
             instructions_per_weight: instructions as f32 / weights as f32,
             listing,
@@ -128,8 +135,9 @@ impl Args {
         }
         let Figures { variant, threads, vgprs, sgprs, lds_bytes, scratch_bytes, .. } = figures;
         console.print(format!(
-            "  {variant:width$} {threads:7} {vgprs:5} {sgprs:5} {lds_bytes:6} {scratch_bytes:7} {:5} {:5} {:10.1}  {}",
+            "  {variant:width$} {threads:7} {vgprs:5} {sgprs:5} {lds_bytes:6} {scratch_bytes:7} {:5} {:5} {:5} {:10.1}  {}",
             figures.waves_per_simd,
+            figures.full_waits,
             figures.main_loop.values().sum::<u32>(),
             figures.instructions_per_weight,
             figures.listing.product().unwrap_or_default(),

@@ -16,7 +16,7 @@ pub struct Atom {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AtomKind {
-    /// Each lane's own `fma` or `dot4`, which every architecture has.
+    /// Each lane's own `fma`, `dot2` or `dot4`.
     Simt,
     /// A warp's instruction, whose lane layout is known.
     Mma(MatrixUnit),
@@ -50,7 +50,7 @@ impl Atom {
     /// The bits that it keeps of a sum, if it truncates that.
     pub fn sum_bits(&self) -> Option<u32> {
         match (self.kind, self.elem) {
-            (AtomKind::Simt, _) | (_, F32 | Elem::Int(_)) => None,
+            (_, F32 | Elem::Int(_)) => None,
             (AtomKind::Wgmma | AtomKind::Mma(MatrixUnit::Nvidia), E4M3) => Some(13),
             _ => Some(23),
         }
@@ -66,7 +66,7 @@ pub enum MatrixUnit {
     Rdna3,
     /// WMMA on gfx12, wave32.
     Rdna4,
-    /// MFMA on gfx942, wave64.
+    /// MFMA, wave64. Its lanes lie the same on gfx90a, gfx942 and gfx950.
     Cdna3,
 }
 

@@ -1,8 +1,10 @@
 //! Architectures, each as one record of its limits, capabilities, MMA atoms and rates.
 
+mod amd;
 mod atom;
 mod records;
 
+pub use amd::*;
 pub use atom::{Atom, AtomKind, MatrixUnit, Rounding};
 pub use records::*;
 
@@ -48,6 +50,7 @@ pub struct Arch {
     pub cards: RangeInclusive<u32>,
     /// The architecture whose rules and tuning entries apply to it too.
     pub extends: Option<&'static str>,
+    pub amd: Option<Amd>,
     /// `None` where the device decides.
     pub subgroup_size: Option<u32>,
     pub max_threads: u32,
@@ -107,6 +110,10 @@ pub struct Capabilities {
     pub exact_division: bool,
     /// A dot product of four bytes that is faster than `fma`.
     pub dot4: bool,
+    /// One of two pairs of `f16` into `f32`, which keeps their subnormals.
+    pub dot2: bool,
+    /// Only some of its devices have its atom of `bf16`.
+    pub optional_bf16: bool,
     /// Devices differ in what they have, so some variants ask for nothing optional.
     pub optional_features: bool,
 }
@@ -126,6 +133,13 @@ pub struct Tuning {
     pub large_fma_bytes: Option<u32>,
     /// A GEMV gains by staging records in shared memory. Otherwise a whole warp lies along K.
     pub stages_records: bool,
+    /// A GEMV of one row loads both operands straight into registers, and many warps hide the wait.
+    /// One of more rows always fetches its activations ahead.
+    pub direct_gemv: bool,
+    /// Beyond four rows, tiles on a tensor core serve in place of a GEMV.
+    pub few_rows_in_tiles: bool,
+    /// Tiles keep to 8 KB of shared memory, since many must share an SM.
+    pub small_tiles: bool,
     /// Lanes share the runs that a GEMV quantizes, which shortens a launch that overlaps no other.
     pub quantizes_in_teams: bool,
     /// A permutation takes one constant operand, and the assembler copies any other for each use.
@@ -167,7 +181,7 @@ impl Arch {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rates {
     /// Bytes read from memory, by the whole device.
     pub memory_bytes: u32,

@@ -1,14 +1,16 @@
-//! Every architecture. To add one, write its record and put it in [`Arch::ALL`].
+//! Every architecture but AMD's. To add one, write its record and put it in [`Arch::ALL`].
 
+use crate::amd::*;
 use crate::{
     Arch, Atom, AtomKind, Capabilities, Card, MatrixUnit, Rates, Rounding, Target, Tuning,
 };
 use gemmc_element::Elem::{self, BF16, E4M3, F16, F32, TF32};
 
 impl Arch {
-    pub const ALL: [&'static Arch; 12] = [
-        &SM_75, &SM_80, &SM_86, &SM_89, &SM_90A, &SM_100, &SM_120, &GFX1100, &GFX1201, &GFX942,
-        &VULKAN, &METAL,
+    pub const ALL: [&'static Arch; 20] = [
+        &SM_75, &SM_80, &SM_86, &SM_89, &SM_90A, &SM_100, &SM_120, &GFX1030, &GFX1100, &GFX1101,
+        &GFX1102, &GFX1150, &GFX1151, &GFX1200, &GFX1201, &GFX90A, &GFX942, &GFX950, &VULKAN,
+        &METAL,
     ];
 
     /// The one that the simulator runs, given the choice.
@@ -41,7 +43,7 @@ impl Arch {
     }
 }
 
-const I8: Elem = Elem::Int(8);
+pub(crate) const I8: Elem = Elem::Int(8);
 
 const fn mma_sync(elem: Elem, shape: [u32; 3]) -> Atom {
     Atom::new(AtomKind::Mma(MatrixUnit::Nvidia), elem, shape, 32)
@@ -51,19 +53,11 @@ const fn wgmma(elem: Elem, k: u32) -> Atom {
     Atom::new(AtomKind::Wgmma, elem, [64, 8, k], 128)
 }
 
-const fn wmma(unit: MatrixUnit, elem: Elem) -> Atom {
-    Atom::new(AtomKind::Mma(unit), elem, [16; 3], 32)
-}
-
-const fn mfma(elem: Elem, k: u32) -> Atom {
-    Atom::new(AtomKind::Mma(MatrixUnit::Cdna3), elem, [16, 16, k], 64)
-}
-
 const fn cooperative(elem: Elem, shape: [u32; 3], lanes: u32) -> Atom {
     Atom::new(AtomKind::Cooperative, elem, shape, lanes)
 }
 
-const fn card(name: &'static str, sms: u32) -> Card {
+pub(crate) const fn card(name: &'static str, sms: u32) -> Card {
     Card { name, sms, peak_tflops: &[] }
 }
 
@@ -72,6 +66,7 @@ pub const SM_75: Arch = Arch {
     target: Target::Ptx,
     capability: 75,
     extends: None,
+    amd: None,
     cards: 75..=u32::MAX,
     subgroup_size: Some(32),
     max_threads: 1024,
@@ -94,6 +89,8 @@ pub const SM_75: Arch = Arch {
         funnel_shift: true,
         exact_division: true,
         dot4: true,
+        dot2: false,
+        optional_bf16: false,
         optional_features: false,
     },
     atoms: &[mma_sync(I8, [8, 8, 16]), mma_sync(F16, [16, 8, 8])],
@@ -105,6 +102,9 @@ pub const SM_75: Arch = Arch {
         large_tiles: true,
         large_fma_bytes: Some(32),
         stages_records: true,
+        direct_gemv: false,
+        few_rows_in_tiles: false,
+        small_tiles: false,
         quantizes_in_teams: false,
         copies_constants: true,
         checks_bounds: false,
@@ -221,53 +221,6 @@ pub const SM_120: Arch = Arch {
     ..SM_100
 };
 
-pub const GFX1100: Arch = Arch {
-    name: "gfx1100",
-    target: Target::Amdgpu,
-    atoms: &[
-        wmma(MatrixUnit::Rdna3, I8),
-        wmma(MatrixUnit::Rdna3, F16),
-        wmma(MatrixUnit::Rdna3, BF16),
-    ],
-    rounding: Rounding::Rdna3,
-    tuning: Tuning {
-        stages: [2, 2],
-        deep_groups: true,
-        large_fma_bytes: None,
-        copies_constants: false,
-        ..SM_75.tuning
-    },
-    card: card("RX 7900 XTX", 48),
-    rates: Rates { memory_bytes: 900, lane_instructions: 300, matrix_fmas: 1200 },
-    ..SM_75
-};
-
-pub const GFX1201: Arch = Arch {
-    name: "gfx1201",
-    has: Capabilities { fp8_conversion: true, ..GFX1100.has },
-    atoms: &[
-        wmma(MatrixUnit::Rdna4, E4M3),
-        wmma(MatrixUnit::Rdna4, I8),
-        wmma(MatrixUnit::Rdna4, F16),
-        wmma(MatrixUnit::Rdna4, BF16),
-    ],
-    rounding: Rounding::Nearest,
-    card: card("RX 9070 XT", 32),
-    rates: Rates { memory_bytes: 620, lane_instructions: 350, matrix_fmas: 2800 },
-    ..GFX1100
-};
-
-/// Its fp8 is another kind, with a different bias and NaN.
-pub const GFX942: Arch = Arch {
-    name: "gfx942",
-    subgroup_size: Some(64),
-    atoms: &[mfma(I8, 32), mfma(F16, 16), mfma(BF16, 16), mfma(F32, 4)],
-    rounding: Rounding::Nearest,
-    card: card("MI300X", 304),
-    rates: Rates { memory_bytes: 4500, lane_instructions: 130, matrix_fmas: 1500 },
-    ..GFX1100
-};
-
 pub const VULKAN: Arch = Arch {
     name: "vulkan1_2",
     target: Target::Spirv,
@@ -309,13 +262,25 @@ pub const METAL: Arch = Arch {
     name: "metal3",
     target: Target::Msl,
     max_shared_bytes: 32 * 1024,
-    has: Capabilities { device_fence: false, byte_permute: false, dot4: false, ..SM_75.has },
-    atoms: &[cooperative(F16, [8; 3], 32), cooperative(F32, [8; 3], 32)],
+    has: Capabilities {
+        device_fence: false,
+        byte_permute: false,
+        dot4: false,
+        optional_bf16: true,
+        ..SM_75.has
+    },
+    atoms: &[
+        cooperative(F16, [8; 3], 32),
+        cooperative(BF16, [8; 3], 32),
+        cooperative(F32, [8; 3], 32),
+    ],
     rounding: Rounding::Nearest,
     tuning: Tuning {
         large_tiles: false,
         large_fma_bytes: None,
         stages_records: false,
+        direct_gemv: true,
+        small_tiles: true,
         copies_constants: false,
         ..SM_75.tuning
     },

@@ -160,7 +160,7 @@ impl Compiler<'_> {
         let mut distinct: Vec<(&Arch, &[u8])> = Vec::new();
         let mut known = HashMap::new();
         let numbers = programs.iter().map(|(arch, program)| {
-            *known.entry((arch.name, &program.ir)).or_insert_with(|| {
+            *known.entry((arch.processor(), &program.ir)).or_insert_with(|| {
                 distinct.push((arch, &program.ir));
                 distinct.len() - 1
             })
@@ -182,11 +182,12 @@ impl Compiler<'_> {
     fn emit_one(&self, arch: &Arch, ir: &[u8], tool: Option<&Tool>) -> Result<(Vec<u8>, Vec<u8>)> {
         let version = codegen::emit::tool_version(arch).to_le_bytes();
         let emitted = |form: &[u8], emit: &dyn Fn(&Function) -> Result<Vec<u8>, codegen::Error>| {
-            let code = self.cache.get_or_make(&[form, arch.name.as_bytes(), &version, ir], || {
-                let function = Function::from_bytes(ir)
-                    .map_err(|why| codegen::Error::Internal(why.to_string()))?;
-                guarded(|| emit(&function))
-            });
+            let code =
+                self.cache.get_or_make(&[form, arch.processor().as_bytes(), &version, ir], || {
+                    let function = Function::from_bytes(ir)
+                        .map_err(|why| codegen::Error::Internal(why.to_string()))?;
+                    guarded(|| emit(&function))
+                });
             code.map_err(|error| explain(error, arch.name, None))
         };
         let code = emitted(b"code", &|function| codegen::emit(function, arch))?;

@@ -43,7 +43,11 @@ impl Tool {
         fs::write(&input_path, code).map_err(Error::io("write", &input_path))?;
         let mut command = self.command();
         match arch.target {
-            Target::Msl => command.args(["-std=metal3.0", "-fno-fast-math", "-ffp-contract=off"]),
+            Target::Msl => {
+                let has_bfloat = String::from_utf8_lossy(code).contains("simdgroup_bfloat8x8");
+                let version = if has_bfloat { "-std=metal3.1" } else { "-std=metal3.0" };
+                command.args([version, "-fno-fast-math", "-ffp-contract=off"])
+            }
             _ => command.arg(format!("-arch={}", arch.name)),
         };
         self.run(command.args([&input, "-o", output]).current_dir(&folder))

@@ -28,14 +28,14 @@ pub fn instances(program: &Program, specs: &[impl AsRef<str>]) -> Result<Vec<mod
 }
 
 /// The architectures that `names` stand for, each once, in a fixed order. A kind of device
-/// stands for its target.
+/// stands for its target, and one of AMD's chips for the architecture that serves it.
 pub fn architectures(names: &[impl AsRef<str>]) -> Result<Vec<&'static Arch>> {
     let target_of = |name| match name {
         "cuda" => Target::Ptx.name(),
         "hip" => Target::Amdgpu.name(),
         "vulkan" => Target::Spirv.name(),
         "metal" => Target::Msl.name(),
-        other => other,
+        other => Arch::for_chip(other).map_or(other, |(_, archs)| archs[0].name),
     };
     let names = || names.iter().map(|name| target_of(name.as_ref()));
     if let Some(unknown) = names().find(|name| Arch::matching(name).is_empty()) {

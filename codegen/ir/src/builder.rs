@@ -534,6 +534,7 @@ impl Alu {
             Alu::Select => last,
             Alu::Compare(_) | Alu::CompareSigned(_) => Type::Bool,
             Alu::Widen => Type::Wide,
+            Alu::Dot2 => Type::F32,
             Alu::Bitcast if first == Type::Word => Type::F32,
             Alu::UnsignedToFloat | Alu::SignedToFloat | Alu::UnpackHalf { .. } => Type::F32,
             Alu::Bitcast | Alu::Narrow | Alu::FloatToSigned => Type::Word,

@@ -53,6 +53,10 @@ pub fn evaluate(alu: Alu, ty: Type, args: [u64; 3]) -> u64 {
         (Alu::SignedToFloat, _) => (a as i32 as f32).to_bits(),
         (Alu::FloatToSigned, _) => x as i32 as u32,
         (Alu::Fma, _) => x.mul_add(y, z).to_bits(),
+        (Alu::Dot2, _) => {
+            let product = |shift: u32| Elem::F16.decode(a >> shift) * Elem::F16.decode(b >> shift);
+            ((product(0) + product(16) + f64::from(z)) as f32).to_bits()
+        }
         (Alu::Abs, _) => x.abs().to_bits(),
         (Alu::Neg, _) => (-x).to_bits(),
         (Alu::Sqrt, _) => x.sqrt().to_bits(),

@@ -244,6 +244,9 @@ pub enum Alu {
     PackFp8(Elem),
     /// One over an `F32`, within a few units in the last place. Subnormals may count as zero.
     Reciprocal,
+    /// `(a, b, sum)`: adds the products of two `Word`s' `f16` lanes to an `F32`. It may cut its
+    /// terms off as the architecture's tensor cores do. Only those that have `dot2` take it.
+    Dot2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -386,6 +386,7 @@ fn alu_arguments(alu: Alu, args: &[Type]) -> Checked<Types> {
         DivExact | PackHalves(_) | PackFp8(Elem::E4M3 | Elem::E5M2) => smallvec![F32; 2],
         PackFp8(_) => return Err("it packs only e4m3 and e5m2".into()),
         Fma => smallvec![F32; 3],
+        Dot2 => smallvec![Word, Word, F32],
     })
 }
 

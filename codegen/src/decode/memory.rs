@@ -26,6 +26,8 @@ pub struct Region {
     /// Long runs of codes are read, and so may be the seven bytes around them. Misaligned words
     /// then come from aligned ones by a funnel shift.
     pub may_overread: bool,
+    /// A term of an offset is multiplied in 32 bits, wherever it is known to fit them.
+    pub has_narrow_terms: bool,
 }
 
 impl Region {
@@ -46,6 +48,7 @@ impl Region {
             is_line: false,
             line_pitch: None,
             may_overread: false,
+            has_narrow_terms: false,
         }
     }
 }
@@ -94,7 +97,11 @@ impl Address {
                     for term in &index.terms {
                         let size = u64::from(term.coefficient).wrapping_mul(stride);
                         if size.is_multiple_of(8) {
-                            bytes.push(times(term.value, size / 8));
+                            let fits = (size / 8).saturating_mul(term.max.into()) >> 32 == 0;
+                            bytes.push(match region.has_narrow_terms && fits {
+                                true => offset(b.mul(term.value, (size / 8) as u32)),
+                                false => times(term.value, size / 8),
+                            });
                             align = gcd(align, size / 8);
                         } else {
                             bits.push(times(term.value, size));

@@ -46,7 +46,8 @@ pub(crate) fn features(function: &Function, arch: &Arch) -> Vec<Feature> {
     match arch.target {
         Target::Spirv => spirv::features(function),
         Target::Ptx => Vec::from_iter(ptx::newer_version(function, arch).map(Feature::Ptx)),
-        Target::Amdgpu | Target::Msl => Vec::new(),
+        Target::Msl => msl::features(function),
+        Target::Amdgpu => Vec::new(),
     }
 }
 

@@ -141,7 +141,9 @@ fn on_tensor_cores(kernel: &Product, archs: &[&Arch], rows: Rows) -> Result<bool
 fn without_tensor_core(kernel: &Product, archs: &[&Arch]) -> Result<Option<Reason>, Error> {
     let mut reason = None;
     // An atom of `f32` takes every kernel, and is little faster than `fma`.
-    for arch in archs.iter().filter(|arch| arch.atoms.iter().all(|it| it.elem != Elem::F32)) {
+    let counts =
+        |arch: &&&Arch| !arch.atoms.is_empty() && arch.atoms.iter().all(|it| it.elem != Elem::F32);
+    for arch in archs.iter().filter(counts) {
         let problem = &problem(kernel, arch);
         if has_vector(problem)
             || BlockFeed::all(problem).iter().any(|it| it.atom.unit() == Unit::Matrix)

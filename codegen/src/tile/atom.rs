@@ -1,5 +1,5 @@
 //! MMA atoms: an architecture's matrix instructions with their layouts. A lane's own `fma`s and
-//! `dot4`s are described in the same way, so that one kernel serves them all.
+//! dot products are described in the same way, so that one kernel serves them all.
 
 use gemmc_dsl::model::Unit;
 use gemmc_element::Elem;
@@ -54,11 +54,9 @@ impl MmaAtom {
     /// A `grid` of lanes, each with `own` rows and columns of accumulators.
     fn simt(elem: Elem, grid: [u32; 2], own: [u32; 2]) -> MmaAtom {
         let lanes = |down, along| [(grid[1], along), (grid[0], down)];
+        let shape = [grid[0] * own[0], grid[1] * own[1], 4 / elem.bytes()];
+        let atom = Atom { kind: AtomKind::Simt, elem, shape, lanes: grid[0] * grid[1] };
         MmaAtom {
-            kind: AtomKind::Simt,
-            shape: [grid[0] * own[0], grid[1] * own[1], 4 / elem.bytes()],
-            lanes: grid[0] * grid[1],
-            elem,
             operands: [
                 Layout::run_of(lanes([own[0], 0], [0, 0]), (own[0], [1, 0])),
                 Layout::run_of(lanes([0, 0], [own[1], 0]), (own[1], [1, 0])),
@@ -67,7 +65,7 @@ impl MmaAtom {
                 lanes([own[0], 0], [0, own[1]]),
                 [(own[1], [0, 1]), (own[0], [1, 0])],
             ),
-            sum_bits: None,
+            ..MmaAtom::new(&atom)
         }
     }
 
@@ -76,7 +74,9 @@ impl MmaAtom {
         let is_loaded =
             |atom: &&Atom| matches!(atom.kind, AtomKind::Mma(_) | AtomKind::Cooperative);
         let grid = [4, arch.subgroup_size.unwrap_or(WARP_SIZE) / 4];
-        let own = [Elem::Int(8), Elem::F32].map(|elem| MmaAtom::simt(elem, grid, [4, 4]));
+        let pairs = (arch.has.dot2 && arch.atoms.is_empty()).then_some(Elem::F16);
+        let own = [Some(Elem::Int(8)), pairs, Some(Elem::F32)].into_iter().flatten();
+        let own = own.map(|elem| MmaAtom::simt(elem, grid, [4, 4]));
         arch.atoms.iter().filter(is_loaded).map(MmaAtom::new).chain(own).collect()
     }
 
@@ -123,7 +123,11 @@ impl MmaAtom {
             AtomKind::Mma(unit) => unit,
             AtomKind::Probed => MatrixUnit::Nvidia,
             _ => {
-                let op = if elems[0].is_float() { Alu::Fma } else { Alu::Dot4 };
+                let op = match elems[0] {
+                    Elem::F32 => Alu::Fma,
+                    Elem::F16 => Alu::Dot2,
+                    _ => Alu::Dot4,
+                };
                 let typed = |word: Value| if op == Alu::Fma { b.bitcast(word) } else { word };
                 let pairs = first.iter().flat_map(|&x| second.iter().map(move |&y| (x, y)));
                 let add = |((x, y), &sum)| b.alu(op, &[typed(x), typed(y), sum]);

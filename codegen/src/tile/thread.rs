@@ -74,9 +74,9 @@ pub fn across_lanes(
 }
 
 /// Combines at least one value pairwise, which keeps the chain of dependent instructions short.
-pub fn reduce_tree(mut values: Vec<Value>, combine: impl Fn(Value, Value) -> Value) -> Value {
+pub fn reduce_tree<T: Copy>(mut values: Vec<T>, combine: impl Fn(T, T) -> T) -> T {
     while values.len() > 1 {
-        let pair = |pair: &[Value]| pair.get(1).map_or(pair[0], |&second| combine(pair[0], second));
+        let pair = |pair: &[T]| pair.get(1).map_or(pair[0], |&second| combine(pair[0], second));
         values = values.chunks(2).map(pair).collect();
     }
     values[0]

@@ -53,7 +53,7 @@ pub struct Kernel {
 /// Everything that one architecture needs to run a kernel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Build {
-    /// `sm_75`, `sm_80`, `sm_90a`, `gfx1100`, `gfx1201`, `gfx942`, `vulkan1_2` or `metal3`.
+    /// Such as `sm_90a`, `gfx1100`, `vulkan1_2` or `metal3`.
     pub arch: String,
     /// Among those whose `when` and `needs` hold, the lowest `rule` serves, then the lowest `cost`.
     pub variants: Vec<Variant>,

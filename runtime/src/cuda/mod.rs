@@ -30,7 +30,7 @@ use std::sync::Arc;
 #[cfg(not(feature = "cuda"))]
 pub type CUstream = *mut std::ffi::c_void;
 
-pub(crate) fn open(options: &[&str]) -> Result<Device> {
+pub(crate) fn open(options: &[&str], passed_over: &mut Vec<String>) -> Result<Device> {
     let (mut ordinal, mut arch) = (None, None);
     for &option in options {
         match option.parse::<u16>() {
@@ -41,7 +41,7 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
     // SAFETY: the driver checks the ordinal.
     let card = |ordinal| unsafe { fetch!(cuDeviceGet(ordinal)) };
     let (ordinal, info) =
-        pick_card("cuda", context::start()?, ordinal, |it| describe(card(it)?, arch))?;
+        pick_card("cuda", context::start()?, ordinal, passed_over, |it| describe(card(it)?, arch))?;
     Cuda::open(info, Context::primary(card(ordinal)?)?)
 }
 

@@ -4,13 +4,15 @@
 //! the library where it is not the system's.
 
 mod api;
+mod code_object;
 mod queue;
 
 use crate::backend::{self, Backend, Region, downcast};
 use crate::device::pick_card;
+use crate::error::list;
 use crate::{Device, DeviceInfo, Error, Limits, Result, Stream};
 use api::{Api, Card, Handle, Owned};
-use gemmc_arch::{Arch, Target};
+use gemmc_arch::Arch;
 use gemmc_bundle::{ENTRY_POINT, Step};
 use queue::{Graph, Queue};
 use std::ffi::{CString, OsStr, c_int, c_void};
@@ -29,14 +31,15 @@ const HOST_TO_DEVICE: c_int = 1;
 const DEVICE_TO_HOST: c_int = 2;
 const DEVICE_TO_DEVICE: c_int = 3;
 
-pub(crate) fn open(options: &[&str]) -> Result<Device> {
+pub(crate) fn open(options: &[&str], passed_over: &mut Vec<String>) -> Result<Device> {
     let ordinal = match options {
         [] => Some(None),
         [number] => number.parse().ok().map(Some),
         _ => None,
     };
     let ordinal = ordinal.ok_or(Error::unavailable("hip", "its only option is a card's number"))?;
-    open_card(std::env::var_os("GEMMC_HIP").filter(|path| !path.is_empty()).as_deref(), ordinal)
+    let library = std::env::var_os("GEMMC_HIP").filter(|path| !path.is_empty());
+    open_card(library.as_deref(), ordinal, passed_over)
 }
 
 /// Opens a card through the HIP library at `library`, or else the system's. With no `ordinal` it
@@ -45,6 +48,7 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
 pub(crate) fn open_card(
     library: Option<&OsStr>,
     ordinal: impl Into<Option<u16>>,
+    passed_over: &mut Vec<String>,
 ) -> Result<Device> {
     let (api, mut count, mut version) = (Api::load(library)?, 0, 0);
     // SAFETY: each writes one number.
@@ -54,16 +58,20 @@ pub(crate) fn open_card(
     let version = (version / 10_000_000, version / 100_000 % 100);
     let driver = format!("HIP {}.{}", version.0, version.1);
     if version <= TOO_OLD {
-        return Err(Error::unavailable(
-            "hip",
-            format!("{driver} cannot read code objects of version 5; {ADVICE}"),
-        ));
+        let reason = format!("{driver} cannot read code objects of version 5; {ADVICE}");
+        passed_over.extend((count > 0).then(|| reason.clone()));
+        return Err(Error::unavailable("hip", reason));
     }
-    let (ordinal, info) =
-        pick_card("hip", count, ordinal.into(), |it| describe(&api, it, &driver))?;
+    let (ordinal, (info, machine)) =
+        pick_card("hip", count, ordinal.into(), passed_over, |it| describe(&api, it, &driver))?;
     // Like a stream of `hipStreamCreate`, it keeps order with the default one.
     let queue = Arc::new(Queue::create(&Arc::new(Card::new(api, ordinal)?), api::STREAM_DEFAULT)?);
-    Ok(Device::from_backend(Hip { info, queue, is_known_to_work: version >= KNOWN_TO_WORK }))
+    Ok(Device::from_backend(Hip {
+        info,
+        machine,
+        queue,
+        is_known_to_work: version >= KNOWN_TO_WORK,
+    }))
 }
 
 /// Launches on the caller's `hipStream_t`, which may be capturing a graph; null is the default one.
@@ -82,34 +90,38 @@ pub(crate) fn raw_stream(stream: &Stream) -> Result<*mut c_void> {
     Ok(downcast::<Queue>(stream.queue())?.raw)
 }
 
-fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<DeviceInfo> {
+/// A card, and its `EF_AMDGPU_MACH`.
+fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<(DeviceInfo, u8)> {
     let (name, arch) = api.names(ordinal)?;
-    // A code object runs only on the very architecture that it was built for.
-    let built = Vec::from_iter(Arch::matching(Target::Amdgpu.name()).iter().map(|it| it.name));
-    if !built.contains(&arch.as_str()) {
-        let reason = format!("{name} is a {arch}, and code is built for {}", built.join(", "));
+    let Some((machine, archs)) = Arch::for_chip(&arch) else {
+        let chips = Arch::ALL.iter().flat_map(|it| it.amd).flat_map(|amd| amd.chips);
+        let built = list(chips.map(|(chip, _)| chip));
+        let reason = format!("{name} is a {arch}, and code is built for {built}");
         return Err(Error::unavailable("hip", reason));
-    }
+    };
     let get = |what| {
         let mut value = 0;
         // SAFETY: it writes one number.
         unsafe { api.hipDeviceGetAttribute(&mut value, what, ordinal) }.map(|()| value as u32)
     };
     let (threads, shared_bytes) = (get(MAX_THREADS_PER_BLOCK)?, get(MAX_SHARED_MEMORY_PER_BLOCK)?);
-    Ok(DeviceInfo {
+    let info = DeviceInfo {
         kind: "hip",
         name,
         driver: driver.into(),
-        archs: vec![arch],
+        archs: archs.iter().map(|arch| arch.name.into()).collect(),
         features: Some(Vec::new()),
         limits: Limits { threads, shared_bytes, cluster: 1, ..Limits::NONE },
         processors: get(MULTIPROCESSOR_COUNT)?,
-        bandwidth: None,
-    })
+        // A build for another chip of the family holds that chip's.
+        bandwidth: Some(archs[0].rates.memory_bytes),
+    };
+    Ok((info, machine))
 }
 
 struct Hip {
     info: DeviceInfo,
+    machine: u8,
     queue: Arc<Queue>,
     is_known_to_work: bool,
 }
@@ -151,11 +163,9 @@ impl Backend for Hip {
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
-        // HIP is given no length, so it must not be given something that has no header.
-        if !step.program.code.starts_with(b"\x7fELF") {
-            return Err(Error::driver("hipModuleLoadData", "the program is not a code object"));
-        }
-        let (card, image) = (&self.queue.card, step.program.code.clone());
+        let processor = Arch::named(&self.info.archs[0]).map_or("", Arch::processor);
+        let image = code_object::for_chip(&step.program.code, processor, self.machine)?;
+        let card = &self.queue.card;
         let name = CString::new(ENTRY_POINT).unwrap_or_default();
         let mut function = std::ptr::null_mut();
         // SAFETY: the image outlives the module, and the name ends in NUL.

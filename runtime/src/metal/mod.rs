@@ -1,5 +1,6 @@
 //! Apple GPUs, from the M1 on. A [`Region`]'s `object` is the address of an `MTLBuffer`.
 
+mod cores;
 mod pipeline;
 mod queue;
 
@@ -26,20 +27,26 @@ type Id<T> = Retained<ProtocolObject<T>>;
 
 const LANES: u32 = 32;
 
-/// Metal does not say how many cores a GPU has.
+/// For a GPU whose cores the system does not count, as in a virtual machine.
 const ESTIMATED_CORES: u32 = 16;
 
-pub(crate) fn open(options: &[&str]) -> Result<Device> {
+pub(crate) fn open(options: &[&str], passed_over: &mut Vec<String>) -> Result<Device> {
     if !options.is_empty() {
         return Err(Error::unavailable("metal", "it takes no options"));
     }
     let devices = MTLCopyAllDevices();
     let device = devices.iter().find(|device| is_supported(device)).or(devices.firstObject());
-    adopt(device.ok_or(Error::unavailable("metal", "there is no Metal device"))?)
+    let device = device.ok_or(Error::unavailable("metal", "there is no Metal device"))?;
+    adopt(device).inspect_err(|error| passed_over.push(error.reason()))
 }
 
 fn is_supported(device: &ProtocolObject<dyn MTLDevice>) -> bool {
     device.supportsFamily(MTLGPUFamily::Metal3) && device.supportsFamily(MTLGPUFamily::Apple7)
+}
+
+/// It came with macOS 14, and gives every Apple GPU `bfloat`.
+fn has_metal_3_1() -> bool {
+    NSProcessInfo::processInfo().operatingSystemVersion().majorVersion >= 14
 }
 
 /// A device on the caller's `MTLDevice`.
@@ -52,6 +59,7 @@ pub fn adopt(device: Retained<ProtocolObject<dyn MTLDevice>>) -> Result<Device> 
     let matrix = |input| Feature::CooperativeMatrix { shape: [8; 3], input };
     let subgroups = [Feature::SubgroupArithmetic, Feature::SubgroupSize(LANES)];
     let arithmetic = [Feature::HalfArithmetic, matrix(Elem::F16), matrix(Elem::F32)];
+    let bfloat = has_metal_3_1().then(|| matrix(Elem::BF16));
     let limits = Limits {
         threads: device.maxThreadsPerThreadgroup().width as u32,
         shared_bytes: device.maxThreadgroupMemoryLength() as u32,
@@ -64,9 +72,9 @@ pub fn adopt(device: Retained<ProtocolObject<dyn MTLDevice>>) -> Result<Device> 
         name,
         driver: NSProcessInfo::processInfo().operatingSystemVersionString().to_string(),
         archs: vec![gemmc_arch::METAL.name.into()],
-        features: Some(subgroups.into_iter().chain(arithmetic).collect()),
+        features: Some(subgroups.into_iter().chain(arithmetic).chain(bfloat).collect()),
         limits,
-        processors: ESTIMATED_CORES,
+        processors: cores::of(device.registryID()).unwrap_or(ESTIMATED_CORES),
         bandwidth: None,
     };
     let placeholder = new_buffer(&device, 256)?;

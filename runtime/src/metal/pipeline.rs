@@ -1,6 +1,6 @@
 //! Making a program into a compute pipeline.
 
-use super::{Id, LANES};
+use super::{Id, LANES, has_metal_3_1};
 use crate::{Error, Result, backend};
 use dispatch2::DispatchData;
 use gemmc_bundle::{ENTRY_POINT, Program, Step};
@@ -53,7 +53,10 @@ fn library(
     }
     let source = str::from_utf8(&program.code).map_err(|why| Error::driver(CALL, why))?;
     let options = MTLCompileOptions::new();
-    options.setLanguageVersion(MTLLanguageVersion::Version3_0);
+    options.setLanguageVersion(match has_metal_3_1() {
+        true => MTLLanguageVersion::Version3_1,
+        false => MTLLanguageVersion::Version3_0,
+    });
     #[allow(deprecated, reason = "its replacement, `setMathMode`, needs macOS 15")]
     options.setFastMathEnabled(false);
     let source = NSString::from_str(source);

@@ -130,6 +130,7 @@ fn choose(
     instance: &ash::Instance,
     version: u32,
     index: Option<usize>,
+    passed_over: &mut Vec<String>,
 ) -> Result<Support> {
     // SAFETY: the instance is live.
     let mut all = unsafe { instance.enumerate_physical_devices() }.unwrap_or_default();
@@ -150,13 +151,14 @@ fn choose(
             Err(unavailable(format!("there is no device {index}; there are {}", all.len())))
         }),
         (None, Some(first)) => {
-            all.iter().find_map(|it| query(it).ok()).map_or_else(|| query(first), Ok)
+            let serving = |it| query(it).map_err(|error| passed_over.push(error.reason())).ok();
+            all.iter().find_map(serving).map_or_else(|| query(first), Ok)
         }
     }
 }
 
 /// Opens `vulkan`, with the options that follow colons in its name.
-pub(crate) fn open(options: &[&str]) -> Result<Device> {
+pub(crate) fn open(options: &[&str], passed_over: &mut Vec<String>) -> Result<Device> {
     const WORDS: [&str; 5] = ["validate", "baseline", "no-f16", "no-matrix", "no-nv2"];
     let number = |option: &&str| option.parse::<usize>().ok();
     if let Some(odd) = options.iter().find(|it| !WORDS.contains(it) && number(it).is_none()) {
@@ -168,7 +170,8 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
     let entry = loader()?;
     let (mut owned, version) = create_instance(entry, options.contains(&"validate"))?;
     let instance = owned.instance.clone();
-    let mut support = choose(entry, &instance, version, options.iter().find_map(number))?;
+    let mut support =
+        choose(entry, &instance, version, options.iter().find_map(number), passed_over)?;
     let (no_matrix, no_nv2) = (options.contains(&"no-matrix"), options.contains(&"no-nv2"));
     support.retain(|feature| match feature {
         Feature::CooperativeMatrix { .. } => !no_matrix,

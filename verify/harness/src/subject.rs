@@ -30,12 +30,14 @@ impl NamedDevice {
         Ok(NamedDevice { name: name.into(), device: device? })
     }
 
-    /// Like [`NamedDevice::open`], but an emulator of several architectures gives one for each.
+    /// Like [`NamedDevice::open`], but an emulator of several architectures gives one for each
+    /// that has code of its own.
     pub fn open_each_arch(name: &str) -> Result<Vec<NamedDevice>> {
         let named = NamedDevice::open(name)?;
         match &named.device.info().archs[..] {
             archs @ [_, _, ..] if is_emulated(&named.device) => {
-                archs.iter().map(|arch| NamedDevice::open(&format!("{name}:{arch}"))).collect()
+                let own = archs.iter().filter(|it| !Arch::named(it).is_some_and(Arch::shares_code));
+                own.map(|arch| NamedDevice::open(&format!("{name}:{arch}"))).collect()
             }
             _ => Ok(vec![named]),
         }

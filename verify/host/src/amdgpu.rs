@@ -8,7 +8,7 @@ use gemmc_bundle::{AMDGPU_GRID_WIDTH, Step};
 use gemmc_codegen::Arch;
 use gemmc_codegen::emit::amdgpu;
 use gemmc_element::Elem;
-use gemmc_ir::Function;
+use gemmc_ir::{Alu, Function};
 
 /// Gives the name of what stands in for a driver.
 pub(crate) fn check_tools() -> Result<String, String> {
@@ -22,7 +22,7 @@ pub(crate) fn check_tools() -> Result<String, String> {
 
 pub(crate) fn load(arch: &Arch, step: &Step) -> Result<Program, String> {
     let object = CodeObject::parse(&step.program.code)?;
-    if (object.arch.as_str(), object.threads) != (arch.name, step.threads) {
+    if (object.arch.as_str(), object.threads) != (arch.processor(), step.threads) {
         return Err(format!(
             "the code object is for {} threads on {}",
             object.threads, object.arch
@@ -55,14 +55,16 @@ fn intrinsic(name: &str, arch: &Arch) -> Option<Intrinsic> {
         "workgroup.id.y" => local(Local::BlockPosition(1)),
         "perm" => local(Local::PermuteBytes),
         "sdot4" => local(Local::SignedDot),
+        "fdot2" if arch.has.dot2 => local(Local::Alu(Alu::Dot2)),
         "sudot4" => local(Local::MixedDot),
         "cvt.pk.f32.fp8" if arch.has.fp8_conversion => local(Local::WidenFp8),
         "cvt.pkrtz" => local(Local::TruncateToHalves),
-        "sched.barrier" | "s.waitcnt" => local(Local::Nothing),
+        "sched.barrier" | "s.waitcnt" | "s.wait.loadcnt" => local(Local::Nothing),
         "s.barrier" => collective(Collective::BlockBarrier),
         "wave.barrier" => collective(Collective::SubgroupBarrier),
         "readfirstlane.i32" => collective(Collective::FirstLane),
-        "readlane.i32" => collective(Collective::ReadLane),
+        "readlane.i32" | "readlane.f32" => collective(Collective::ReadLane),
+        "update.dpp.i32" | "update.dpp.f32" => collective(Collective::Dpp),
         "ds.bpermute" => collective(Collective::Gather),
         _ => collective(Collective::Multiply(product(name, arch)?)),
     }
@@ -80,5 +82,5 @@ fn product(name: &str, arch: &Arch) -> Option<Product> {
         name => Elem::from_name(name),
     });
     let a = elems.next()?;
-    Product::find(arch.name, shape, [a, elems.next().unwrap_or(a)])
+    Product::find(arch.processor(), shape, [a, elems.next().unwrap_or(a)])
 }

@@ -12,7 +12,7 @@ const NT_AMDGPU_METADATA: u64 = 32;
 /// What a code object says of its one kernel.
 #[derive(Clone, Debug)]
 pub struct CodeObject<'a> {
-    /// Such as `gfx942`.
+    /// Its processor, such as `gfx942` or `gfx11-generic`.
     pub arch: String,
     /// The kernel's parameters, in order.
     pub arguments: Vec<KernelArgument>,
@@ -69,7 +69,7 @@ impl<'a> CodeObject<'a> {
             (bytes.end <= segment_bytes).then_some(KernelArgument { bytes, is_buffer })
         };
         Some(CodeObject {
-            arch: metadata["amdhsa.target"].as_str()?.rsplit_once('-')?.1.to_owned(),
+            arch: metadata["amdhsa.target"].as_str()?.split_once("--")?.1.to_owned(),
             arguments: kernel[".args"].as_array()?.iter().map(argument).collect::<Option<_>>()?,
             threads: number(kernel, ".max_flat_workgroup_size")?,
             lanes: number(kernel, ".wavefront_size").filter(|lanes| matches!(lanes, 32 | 64))?,

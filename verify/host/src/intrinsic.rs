@@ -30,7 +30,7 @@ pub(crate) enum Local {
     SignedDot,
     /// `v_dot4_i32_iu8`, with a flag before each operand that says whether it is signed.
     MixedDot,
-    /// `v_cvt_pk_f32_fp8` on gfx12.
+    /// `v_cvt_pk_f32_fp8` on gfx12 and gfx950.
     WidenFp8,
     /// `v_cvt_pk_rtz_f16_f32`.
     TruncateToHalves,
@@ -47,6 +47,8 @@ pub(crate) enum Collective {
     ReadLane,
     /// `ds_bpermute_b32`: `(4 * source lane, value)`.
     Gather,
+    /// `v_mov_b32_dpp`: `(old, value, control, row mask, bank mask)`.
+    Dpp,
     /// Of one `f32` from each lane.
     Sum,
     Multiply(Product),
@@ -101,6 +103,17 @@ fn truncate_to_half(bits: u32) -> u32 {
     nearest - u32::from(Elem::F16.decode(nearest).abs() > value.abs())
 }
 
+/// The lane that `lane` reads, by the manuals' table of `DPP_CTRL`.
+fn dpp_source(words: &Words, lane: usize) -> Option<usize> {
+    let control = (words[3..5] == [0xf; 2]).then_some(words[2] as usize)?;
+    Some(match control {
+        0..0x100 => lane & !3 | control >> (2 * (lane % 4)) & 3,
+        0x121..0x130 => lane & !15 | ((lane + 16 - control % 16) % 16),
+        0x141 => lane & !7 | (7 - lane % 8),
+        _ => return None,
+    })
+}
+
 impl Collective {
     pub fn run(self, lanes: &mut [&mut Words]) -> Result<(), String> {
         let count = lanes.len();
@@ -113,6 +126,12 @@ impl Collective {
         match self {
             Collective::BlockBarrier | Collective::SubgroupBarrier => {}
             Collective::Multiply(product) => product.run(lanes)?,
+            Collective::Dpp => {
+                let moved = (0..count).map(|lane| Some(lanes[dpp_source(lanes[lane], lane)?][1]));
+                let moved =
+                    moved.collect::<Option<Vec<u32>>>().ok_or("that DPP is not emulated")?;
+                lanes.iter_mut().zip(moved).for_each(|(words, moved)| words[0] = moved);
+            }
             _ => {
                 let results: Vec<u32> = (0..count).map(result).collect();
                 lanes.iter_mut().zip(results).for_each(|(words, result)| words[0] = result);

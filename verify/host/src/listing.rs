@@ -8,38 +8,19 @@ use std::collections::BTreeMap;
 /// SIMDs that share one LDS: a workgroup processor of RDNA, or a compute unit of CDNA.
 const SIMDS: u32 = 4;
 const LDS_GRANULE: u32 = 512;
+const MOST_WAITS: u32 = 99;
 
-/// What one SIMD holds.
-struct Simd {
-    waves: u32,
-    vector_registers: u32,
-    /// A wave's vector registers are a multiple of this.
-    granule: u32,
-    /// On RDNA every wave has its own.
-    scalar_registers: Option<u32>,
-    lds_bytes: u32,
-}
+/// The waves that a SIMD holds, and its scalar registers. On RDNA every wave has its own.
+const RDNA: (u32, Option<u32>) = (16, None);
+const CDNA: (u32, Option<u32>) = (8, Some(800));
 
-const RDNA: Simd = Simd {
-    waves: 16,
-    vector_registers: 1536,
-    granule: 24,
-    scalar_registers: None,
-    lds_bytes: 128 * 1024,
-};
-
-const CDNA: Simd = Simd {
-    waves: 8,
-    vector_registers: 512,
-    granule: 8,
-    scalar_registers: Some(800),
-    lds_bytes: 64 * 1024,
-};
+/// A SIMD deals its vector registers out in so many equal parts.
+const REGISTER_GRANULES: u32 = 64;
 
 /// How mnemonics start: those of the matrix and dot units, and the other products.
 const UNITS: [&str; 3] = ["v_wmma", "v_mfma", "v_dot"];
 const FMAS: [&str; 3] = ["v_fma", "v_pk_fma", "v_dual_fma"];
-const WIDE_LOADS: [&str; 2] = ["global_load_b128", "global_load_dwordx4"];
+const WIDE_LOADS: [&str; 3] = ["global_load_b64", "global_load_b128", "global_load_dwordx"];
 /// These only say when others may issue.
 const HINTS: [&str; 4] = ["s_wait", "s_delay_alu", "s_nop", "s_clause"];
 
@@ -52,22 +33,26 @@ pub struct Listing {
 }
 
 impl CodeObject<'_> {
-    /// The waves that a SIMD holds, on average, once the card is full of this kernel's blocks.
-    pub fn occupancy(&self) -> f32 {
-        let simd = if self.lanes == 64 { CDNA } else { RDNA };
-        let by_vectors =
-            simd.vector_registers / self.vector_registers.max(1).next_multiple_of(simd.granule);
-        let by_scalars = simd.scalar_registers.map(|all| all / self.scalar_registers.max(1));
-        let waves = simd.waves.min(by_vectors).min(by_scalars.unwrap_or(u32::MAX));
+    /// The waves that a SIMD of `arch` holds, on average, once the card is full of this kernel's blocks.
+    pub fn occupancy(&self, arch: &Arch) -> f32 {
+        let (most, scalars) = if self.lanes == 64 { CDNA } else { RDNA };
+        let by_vectors = arch.amd.map(|amd| {
+            let granule = amd.vector_registers / REGISTER_GRANULES;
+            amd.vector_registers / self.vector_registers.max(1).next_multiple_of(granule)
+        });
+        let by_scalars = scalars.map(|all| all / self.scalar_registers.max(1));
+        let waves = [by_vectors, by_scalars].into_iter().flatten().fold(most, u32::min);
         let in_block = self.threads.div_ceil(self.lanes).max(1);
-        let by_lds = simd.lds_bytes.checked_div(self.shared_bytes.next_multiple_of(LDS_GRANULE));
+        let lds_bytes = self.shared_bytes.next_multiple_of(LDS_GRANULE);
+        let by_lds = arch.tuning.sm_shared_bytes.checked_div(lds_bytes);
         let blocks = (SIMDS * waves / in_block).min(by_lds.unwrap_or(u32::MAX));
         (blocks * in_block) as f32 / SIMDS as f32
     }
 
     /// Disassembles the kernel.
     pub fn listing(&self) -> Result<Listing, String> {
-        let arch = Arch::matching(&self.arch).pop().ok_or(format!("{} is unknown", self.arch))?;
+        let arch = Arch::ALL.into_iter().find(|arch| arch.processor() == self.arch);
+        let arch = arch.ok_or(format!("{} is unknown", self.arch))?;
         let instructions = disassemble(self.code, arch).map_err(|error| error.to_string())?;
         let merit = |members: &Vec<bool>| {
             let counts = count(&instructions, members);
@@ -88,11 +73,57 @@ impl Listing {
         count(&self.instructions, &self.in_main_loop)
     }
 
+    /// How often, on its worst path, a round of the main loop waits for all of its loads from memory
+    /// and then makes another. Each time costs a whole trip to memory with nothing in flight.
+    pub fn full_waits(&self) -> u32 {
+        let (next, inside) = (successors(&self.instructions), &self.in_main_loop);
+        let outside = (0..next.len()).filter(|&at| !inside[at]);
+        let Some(top) = outside.flat_map(|at| &next[at]).copied().find(|&to| inside[to]) else {
+            return 0;
+        };
+        // The most at each instruction: before any load, with some in flight, and with all arrived.
+        let (mut most, mut open) = (vec![[None; 3]; next.len()], vec![(top, 0, 0)]);
+        while let Some((at, state, waits)) = open.pop() {
+            // An inner loop could go on adding to the count.
+            if most[at][state] >= Some(waits) || waits > MOST_WAITS {
+                continue;
+            }
+            most[at][state] = Some(waits);
+            let (state, waits) = match &self.instructions[at].text {
+                text if text.starts_with("global_load") => (1, waits + u32::from(state == 2)),
+                text if state == 1 && waits_for_all_loads(text) => (2, waits),
+                _ => (state, waits),
+            };
+            let onward = next[at].iter().filter(|&&to| inside[to] && to != top);
+            open.extend(onward.map(|&to| (to, state, waits)));
+        }
+        most.into_iter().flatten().flatten().max().unwrap_or(0)
+    }
+
+    /// Whether the main loop has a non-temporal load, as any generation spells that.
+    pub fn streams(&self) -> bool {
+        let inside = self.instructions.iter().zip(&self.in_main_loop).filter(|(_, is)| **is);
+        let loads = inside.map(|(it, _)| &it.text).filter(|text| text.starts_with("global_load"));
+        loads
+            .flat_map(|text| text.split(' '))
+            .any(|it| ["slc", "nt", "th:TH_LOAD_NT"].contains(&it))
+    }
+
     /// The main loop's matrix or dot instruction if it has one, and else its commonest product.
     pub fn product(&self) -> Option<String> {
         let products = self.main_loop().into_iter();
         let products = products.filter(|(name, _)| is_among(name, &UNITS) || is_among(name, &FMAS));
         products.max_by_key(|(name, count)| (is_among(name, &UNITS), *count)).map(|(name, _)| name)
+    }
+}
+
+fn waits_for_all_loads(text: &str) -> bool {
+    let operand = || u32::from_str_radix(text.split_once(" 0x")?.1, 16).ok();
+    match text.split(' ').next() {
+        Some("s_waitcnt") => text.contains("vmcnt(0)"),
+        Some("s_wait_loadcnt") => operand() == Some(0),
+        Some("s_wait_loadcnt_dscnt") => operand().is_some_and(|counts| counts >> 8 == 0),
+        _ => false,
     }
 }
 
@@ -159,4 +190,20 @@ fn loops(instructions: &[Instruction]) -> Vec<Vec<bool>> {
         }
     }
     loops
+}
+
+#[test]
+fn only_a_wait_for_all_loads_that_lies_between_two_counts() {
+    let waits = |body: &str| {
+        let branch = format!("s_cbranch_scc1 {}", -(body.split(';').count() as i16 + 1) as u16);
+        let texts = ["s_nop 0"].into_iter().chain(body.split(';')).chain([&*branch, "s_endpgm"]);
+        let instruction =
+            |(at, text): (usize, &str)| Instruction { offset: 4 * at, text: text.into() };
+        let instructions = Vec::from_iter(texts.enumerate().map(instruction));
+        Listing { in_main_loop: loops(&instructions).remove(0), instructions }.full_waits()
+    };
+    assert_eq!(waits("global_load_b32;s_waitcnt vmcnt(0) lgkmcnt(1);global_load_b32"), 1);
+    assert_eq!(waits("global_load_b32;s_wait_loadcnt_dscnt 0x1;global_load_b32"), 1);
+    assert_eq!(waits("global_load_b32;s_wait_loadcnt 0x1;global_load_b32"), 0);
+    assert_eq!(waits("s_waitcnt vmcnt(0);global_load_b32;global_load_b32;s_waitcnt vmcnt(0)"), 0);
 }

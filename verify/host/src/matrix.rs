@@ -19,15 +19,23 @@ const fn amd(row: Bits, k: Bits, sum_row: Bits) -> Maps {
     [[row, k], [k, row], [sum_row, row]]
 }
 
-/// By architecture, shape and bits in an operand.
-const MAPS: [(&str, &str, u32, Maps); 9] = [
-    ("gfx1100", "16x16x16", 16, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
-    ("gfx1100", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
-    ("gfx1201", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 e2", "e0 e1 e2 l4")),
-    ("gfx1201", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 l4", "e0 e1 e2 l4")),
+/// By processor, shape and bits in an operand.
+const MAPS: [(&str, &str, u32, Maps); 16] = [
+    ("gfx11-generic", "16x16x16", 16, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
+    ("gfx11-generic", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 e3", "l4 e0 e1 e2")),
+    ("gfx12-generic", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 e2", "e0 e1 e2 l4")),
+    ("gfx12-generic", "16x16x16", 8, amd(LANE_16, "e0 e1 e2 l4", "e0 e1 e2 l4")),
+    ("gfx90a", "16x16x4", 32, amd(LANE_16, "l4 l5", "e0 e1 l4 l5")),
+    ("gfx90a", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 l5", "e0 e1 l4 l5")),
+    ("gfx90a", "16x16x16", 8, amd(LANE_16, "e0 e1 l4 l5", "e0 e1 l4 l5")),
     ("gfx942", "16x16x4", 32, amd(LANE_16, "l4 l5", "e0 e1 l4 l5")),
     ("gfx942", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 l5", "e0 e1 l4 l5")),
     ("gfx942", "16x16x32", 8, amd(LANE_16, "e0 e1 e2 l4 l5", "e0 e1 l4 l5")),
+    // The calculator lacks gfx950. Its manual gives each lane a run of K, as CDNA3's does.
+    ("gfx950", "16x16x4", 32, amd(LANE_16, "l4 l5", "e0 e1 l4 l5")),
+    ("gfx950", "16x16x16", 16, amd(LANE_16, "e0 e1 l4 l5", "e0 e1 l4 l5")),
+    ("gfx950", "16x16x32", 16, amd(LANE_16, "e0 e1 e2 l4 l5", "e0 e1 l4 l5")),
+    ("gfx950", "16x16x32", 8, amd(LANE_16, "e0 e1 e2 l4 l5", "e0 e1 l4 l5")),
     // Metal promises no layout. This is the one that the shim's loads and stores use.
     ("metal3", "8x8x8", 16, [["l2 l3 l4", "e0 l0 l1"]; 3]),
     ("metal3", "8x8x8", 32, [["l2 l3 l4", "e0 l0 l1"]; 3]),

@@ -5,14 +5,15 @@ use super::ir::unnamed;
 use super::kernel::Kernel;
 use super::llvm::{self, Opcode, Predicate, Val};
 use crate::{Arch, Error};
-use gemmc_ir::{Alu, Comparison, Half, MatrixUnit, Type};
+use gemmc_ir::{Alu, Comparison, Half, MatrixUnit, Op, Type};
+use std::collections::HashMap;
 
 pub(super) fn lacks(alu: Alu, arch: &Arch) -> bool {
     use Alu::*;
     match alu {
         E4m3ToHalves => !arch.has.fp8_conversion,
-        // LLVM puts `AndOr` and `BitSelect` together again.
-        AndOr | BitSelect | PackFp8(_) | Reciprocal => true,
+        // LLVM puts `BitSelect` together again.
+        BitSelect | PackFp8(_) | Reciprocal => true,
         UnpackHalf { half, .. } | PackHalves(half) => half == Half::BF16,
         PairAdd(half) | PairMul(half) | PairFma(half) => half == Half::BF16,
         _ => false,
@@ -74,6 +75,14 @@ impl<'c> Kernel<'_, 'c> {
             Alu::CompareSigned(how) => self.compare(how, true, a, args[1]),
             Alu::Select => llvm::BuildSelect(ir.builder, a, args[1], args[2], unnamed()),
             Alu::Neg => llvm::BuildFNeg(ir.builder, a, unnamed()),
+            Alu::AndOr => {
+                let pinned = args[2].as_integer().and_then(|bits| self.pinned.get(&bits));
+                ir.binary(
+                    Opcode::Or,
+                    ir.binary(Opcode::And, a, args[1]),
+                    *pinned.unwrap_or(&args[2]),
+                )
+            }
             Alu::Permute => self.permute(a, args[1], args[2]),
             Alu::Dot4 => self.dot4(a, args[1], args[2]),
             Alu::Widen => ir.cast(Opcode::ZExt, a, ir.int(64)),
@@ -85,6 +94,25 @@ impl<'c> Kernel<'_, 'c> {
             Alu::FloatToSigned => ir.call("llvm.fptosi.sat.i32.f32", ir.i32(), args),
             _ => self.halves(alu, args)?,
         })
+    }
+
+    /// An instruction of CDNA takes only one operand that all lanes share. Of the two constants of
+    /// a `v_and_or_b32`, the second must then be in a vector register, or LLVM makes two instructions.
+    pub fn pin_constants(&mut self) {
+        if self.arch.matrix_unit() != Some(MatrixUnit::Cdna3) {
+            return;
+        }
+        let (function, mut constants) = (self.function, HashMap::new());
+        function.for_each_inst(|inst| match inst.op {
+            Op::Const(bits) => _ = constants.insert(inst.results[0], bits),
+            Op::Alu(Alu::AndOr) if constants.contains_key(&inst.args[1]) => {
+                let bits = constants.get(&inst.args[2]).copied();
+                if let Some(bits) = bits.filter(|bits| !self.pinned.contains_key(bits)) {
+                    self.pinned.insert(bits, self.in_each_lane(self.ir.word(bits as u32)));
+                }
+            }
+            _ => {}
+        });
     }
 
     fn shift(&self, opcode: Opcode, value: Val<'c>, amount: Val<'c>) -> Val<'c> {
@@ -127,7 +155,7 @@ impl<'c> Kernel<'_, 'c> {
     fn dot4(&self, a: Val<'c>, b: Val<'c>, sum: Val<'c>) -> Val<'c> {
         let ir = &self.ir;
         let (yes, no_clamp) = (ir.flag(true), ir.flag(false));
-        if !self.arch.has_atom(crate::arch::AtomKind::Mma(MatrixUnit::Cdna3)) {
+        if matches!(self.arch.matrix_unit(), Some(MatrixUnit::Rdna3 | MatrixUnit::Rdna4)) {
             let args = [yes, a, yes, b, sum, no_clamp];
             return ir.call("llvm.amdgcn.sudot4", ir.i32(), &args);
         }
@@ -142,6 +170,10 @@ impl<'c> Kernel<'_, 'c> {
         let result = match alu {
             Alu::UnpackHalf { high, .. } => {
                 return Ok(ir.cast(Opcode::FPExt, ir.split(lanes(0))[usize::from(high)], ir.f32()));
+            }
+            Alu::Dot2 if self.arch.has.dot2 => {
+                let args = [lanes(0), lanes(1), args[2], ir.flag(false)];
+                return Ok(ir.call("llvm.amdgcn.fdot2", ir.f32(), &args));
             }
             Alu::PackHalves(_) => {
                 let narrow = |index: usize| ir.cast(Opcode::FPTrunc, args[index], half);

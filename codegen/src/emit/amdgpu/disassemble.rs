@@ -18,7 +18,7 @@ pub struct Instruction {
 /// The instructions in `code`, which is a code object's kernel function.
 pub fn disassemble(code: &[u8], arch: &Arch) -> Result<Vec<Instruction>, Error> {
     Toolchain::get()?;
-    let cpu = ir::c_string(arch.name);
+    let cpu = ir::c_string(arch.processor());
     // SAFETY: the callbacks are optional.
     let decoder = unsafe {
         llvm::CreateDisasmCPU(TRIPLE.into(), cpu.as_c_str().into(), null_mut(), 0, null(), null())

@@ -1,7 +1,7 @@
 //! Compiles the optimised module of a code object for this machine's SM instead.
 
 use super::ir::Ir;
-use super::llvm::Opcode::ZExt;
+use super::llvm::Opcode::{LShr, Trunc, ZExt};
 use super::llvm::{self, Linkage, Val};
 use super::memory::SHARED_SYMBOL;
 use super::toolchain::Toolchain;
@@ -53,6 +53,7 @@ pub fn host_library(function: &Function, arch: &Arch) -> Result<HostLibrary, Err
     let kernel = ir.find_function(ENTRY_POINT).ok_or_else(|| internal("the kernel is gone"))?;
     llvm::SetFunctionCallConv(kernel, 0);
     define_thread(&ir, kernel);
+    define_narrowing(&ir);
     Ok(HostLibrary { file: toolchain.link(&unit.into_object_file()?)?, intrinsics })
 }
 
@@ -71,6 +72,15 @@ fn forward<'c>(ir: &Ir<'c>, function: Val<'c>, index: u32, callback: Val<'c>) {
     let ty = llvm::GetReturnType(llvm::GlobalGetValueType(function));
     let result = (llvm::GetTypeKind(ty) != llvm::VOID_KIND).then(|| ir.load(ty, words));
     llvm::BuildRet(ir.builder, result.inspect(|&loaded| llvm::SetAlignment(loaded, 4)));
+}
+
+/// The host's back end moves a `bfloat` as an `f32`, and calls this to narrow it again, which is
+/// exact. A `half` is returned in the same register.
+fn define_narrowing(ir: &Ir) {
+    let function = ir.add_function("__truncsfbf2", ir.f16().function(&[ir.f32()]));
+    ir.enter(ir.add_block(function));
+    let upper = ir.binary(LShr, ir.bitcast(function.params()[0], ir.i32()), ir.word(16));
+    llvm::BuildRet(ir.builder, Some(ir.bitcast(ir.cast(Trunc, upper, ir.int(16)), ir.f16())));
 }
 
 /// Defines `gemmc_thread`, which reads the arguments where the GPU's calling convention has them:

@@ -207,14 +207,16 @@ impl<'c> Ir<'c> {
         llvm::AddAttributeAtIndex(function, llvm::FUNCTION_ATTRIBUTE, attribute);
     }
 
-    pub fn annotate(&self, instruction: Val<'c>, kind: &str, texts: &[&str]) {
-        // SAFETY: each length is that of its string or vector.
+    pub fn text(&self, text: &str) -> Metadata<'c> {
+        // SAFETY: the length is the string's.
+        unsafe { llvm::MDStringInContext2(self.context, text.as_ptr(), text.len()) }
+    }
+
+    pub fn annotate(&self, instruction: Val<'c>, kind: &str, operands: &[Metadata<'c>]) {
+        // SAFETY: each length is that of its string or slice.
         let (kind, node) = unsafe {
-            let text =
-                |text: &&str| llvm::MDStringInContext2(self.context, text.as_ptr(), text.len());
-            let texts: Vec<Metadata> = texts.iter().map(text).collect();
             let kind = llvm::GetMDKindIDInContext(self.context, kind.as_ptr(), kind.len() as u32);
-            (kind, llvm::MDNodeInContext2(self.context, texts.as_ptr(), texts.len()))
+            (kind, llvm::MDNodeInContext2(self.context, operands.as_ptr(), operands.len()))
         };
         llvm::SetMetadata(instruction, kind, llvm::MetadataAsValue(self.context, node));
     }

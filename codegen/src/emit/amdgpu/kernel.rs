@@ -1,15 +1,15 @@
-//! Builds the kernel function: its signature, attributes, control flow and lane operations.
+//! Builds the kernel function: its signature, attributes and control flow.
 
-use super::internal;
 use super::ir::{Ir, unnamed};
-use super::llvm::Opcode::{Add, And, FAdd, LShr, Mul, Shl, Xor};
+use super::llvm::Opcode::{Add, And, LShr, Mul};
 use super::llvm::{self, Block, Ordering, Predicate, Ty, Val};
+use super::{internal, loads};
 use crate::{Arch, Error};
 use gemmc_bundle::{AMDGPU_GRID_WIDTH, ENTRY_POINT};
-use gemmc_ir::{Function, Inst, Op, Param, Shuffle, Space, Special, Stmt, Type, Value};
+use gemmc_ir::{Function, Inst, Op, Param, Space, Special, Stmt, Type, Value};
+use std::collections::HashMap;
 
 const KERNEL_CALLING_CONVENTION: u32 = 91;
-const CODE_OBJECT_VERSION: u32 = 500;
 const GLOBAL_SPACE: u32 = 1;
 const SIMDS_PER_PROCESSOR: u32 = 4;
 
@@ -41,19 +41,24 @@ pub(super) struct Kernel<'a, 'c> {
     pub function: &'a Function,
     pub arch: &'a Arch,
     pub params: Vec<Val<'c>>,
+    /// Constants that are kept in vector registers, by their bits.
+    pub pinned: HashMap<u64, Val<'c>>,
     entry: Val<'c>,
     values: Vec<Val<'c>>,
     vars: Vec<Val<'c>>,
 }
 
 pub(super) fn build(ir: Ir, function: &Function, arch: &Arch) -> Result<(), Error> {
-    ir.add_flag("amdhsa_code_object_version", CODE_OBJECT_VERSION);
+    // Version 6 adds nothing to 5 but generic processors.
+    let version = if arch.processor().ends_with("-generic") { 600 } else { 500 };
+    ir.add_flag("amdhsa_code_object_version", version);
     let entry = declare(&ir, function)?;
     for (name, value) in attributes(function, arch) {
         ir.add_attribute(entry, &name, &value);
     }
     let (params, values) = (entry.params(), vec![ir.word(0); function.values.len()]);
-    Kernel { ir, function, arch, params, entry, values, vars: Vec::new() }.body()
+    let (pinned, vars) = Default::default();
+    Kernel { ir, function, arch, params, pinned, entry, values, vars }.body()
 }
 
 fn llvm_type<'c>(ir: &Ir<'c>, ty: Type) -> Ty<'c> {
@@ -78,7 +83,7 @@ fn declare<'c>(ir: &Ir<'c>, function: &Function) -> Result<Val<'c>, Error> {
     Ok(entry)
 }
 
-fn lanes(arch: &Arch) -> u32 {
+pub(super) fn lanes(arch: &Arch) -> u32 {
     arch.subgroup_size.unwrap_or(32)
 }
 
@@ -106,6 +111,7 @@ impl<'c> Kernel<'_, 'c> {
         let ir = self.ir;
         ir.enter(start);
         self.vars = self.function.vars.iter().map(|&ty| ir.local(llvm_type(&ir, ty))).collect();
+        self.pin_constants();
         let (block, blocks) = (self.special(Special::BlockIndex), self.params[0]);
         let wanted = llvm::BuildICmp(ir.builder, Predicate::UnsignedLt, block, blocks, unnamed());
         llvm::BuildCondBr(ir.builder, wanted, work, end);
@@ -135,6 +141,50 @@ impl<'c> Kernel<'_, 'c> {
         llvm::BuildCondBr(self.ir.builder, self.values[condition.0 as usize], yes, no);
     }
 
+    /// LLVM's scheduler moves nothing across this.
+    fn end_region(&self) {
+        self.ir.call("llvm.amdgcn.sched.barrier", self.ir.void(), &[self.ir.word(0)]);
+    }
+
+    fn define(&mut self, inst: &Inst, values: Vec<Val<'c>>) {
+        for (result, value) in inst.results.iter().zip(values) {
+            self.values[result.0 as usize] = value;
+        }
+    }
+
+    /// Issues all the loads among `stmts` before anything touches what one of them gives.
+    fn start_loads(&mut self, stmts: &[Stmt]) -> Result<(), Error> {
+        let mut pending = Vec::new();
+        for stmt in stmts {
+            let Stmt::Inst(inst) = stmt else { continue };
+            match &inst.op {
+                Op::Load(access) => {
+                    let offset = self.values[inst.args[0].0 as usize];
+                    pending.push((inst, access, self.load(access, offset)));
+                }
+                _ => self.define(inst, self.inst(inst)?),
+            }
+        }
+        if !pending.is_empty() {
+            self.end_region();
+        }
+        for (inst, access, pieces) in pending {
+            self.define(inst, self.loaded_words(access, &pieces));
+        }
+        Ok(())
+    }
+
+    /// The body of a loop. Its first loads go out together, and it waits once for those that its
+    /// last round prefetched.
+    fn round(&mut self, body: &[Stmt]) -> Result<(), Error> {
+        let (leading, body) = body.split_at(loads::leading(body));
+        self.start_loads(leading)?;
+        let Some(first) = body.iter().position(loads::is_prefetch) else { return self.block(body) };
+        self.block(&body[..first])?;
+        self.wait_for_memory();
+        self.block(&body[first..])
+    }
+
     fn block(&mut self, block: &[Stmt]) -> Result<(), Error> {
         let mut region = 0;
         for stmt in block {
@@ -143,16 +193,10 @@ impl<'c> Kernel<'_, 'c> {
                     region += 1;
                     let reads_lds = matches!(inst.op, Op::Load(it) if it.space == Space::Shared);
                     if reads_lds && region > LONGEST_REGION {
-                        self.ir.call(
-                            "llvm.amdgcn.sched.barrier",
-                            self.ir.void(),
-                            &[self.ir.word(0)],
-                        );
+                        self.end_region();
                         region = 0;
                     }
-                    for (result, value) in inst.results.iter().zip(self.inst(inst)?) {
-                        self.values[result.0 as usize] = value;
-                    }
+                    self.define(inst, self.inst(inst)?);
                 }
                 Stmt::If { condition, then, otherwise } => {
                     let [yes, no, end] = self.new_blocks();
@@ -188,7 +232,9 @@ impl<'c> Kernel<'_, 'c> {
         self.block(header)?;
         self.fork(condition, inside, end);
         self.ir.enter(inside);
-        [header, body, header].into_iter().try_for_each(|block| self.block(block))?;
+        self.block(header)?;
+        self.round(body)?;
+        self.block(header)?;
         self.fork(condition, inside, end);
         self.ir.enter(end);
         self.block(header)
@@ -208,10 +254,8 @@ impl<'c> Kernel<'_, 'c> {
             Op::Get(var) => self.ir.load(result_type(), self.vars[var.0 as usize]),
             Op::AtomicAdd(space) => self.atomic_add(*space, args[0], args[1]),
             Op::Shuffle(how) => self.shuffle(*how, args[0], args[1]),
-            Op::SubgroupSum => (0..lanes(self.arch).ilog2()).fold(args[0], |sum, bit| {
-                self.ir.binary(FAdd, sum, self.shuffle(Shuffle::Xor, sum, self.ir.word(1 << bit)))
-            }),
-            Op::Load(access) => return Ok(self.load(access, args[0])),
+            Op::SubgroupSum => self.subgroup_sum(args[0]),
+            Op::Load(access) => return Ok(self.loaded_words(access, &self.load(access, args[0]))),
             Op::Mma(mma) => return self.multiply(mma, &args),
             op => return self.effect(op, &args).map(|()| Vec::new()),
         };
@@ -231,7 +275,7 @@ impl<'c> Kernel<'_, 'c> {
         Ok(())
     }
 
-    fn special(&self, which: Special) -> Val<'c> {
+    pub fn special(&self, which: Special) -> Val<'c> {
         let (ir, lanes) = (&self.ir, lanes(self.arch));
         let id = |name: &str| ir.call(&format!("llvm.amdgcn.{name}"), ir.i32(), &[]);
         match which {
@@ -247,16 +291,5 @@ impl<'c> Kernel<'_, 'c> {
             }
             Special::SubgroupSize => ir.word(lanes),
         }
-    }
-
-    fn shuffle(&self, how: Shuffle, value: Val<'c>, selector: Val<'c>) -> Val<'c> {
-        let ir = &self.ir;
-        let source = match how {
-            Shuffle::Xor => ir.binary(Xor, self.special(Special::LaneIndex), selector),
-            Shuffle::Index => selector,
-        };
-        let args = [ir.binary(Shl, source, ir.word(2)), ir.bitcast(value, ir.i32())];
-        let moved = ir.call("llvm.amdgcn.ds.bpermute", ir.i32(), &args);
-        ir.bitcast(moved, value.ty())
     }
 }

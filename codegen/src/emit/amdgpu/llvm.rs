@@ -182,6 +182,7 @@ functions! {
         AddGlobalInAddressSpace(module: Module<'c>, ty: Ty<'c>, name: Text, space: c_uint) -> Val<'c>;
         AppendBasicBlockInContext(context: Context<'c>, function: Val<'c>, name: Text) -> Block<'c>;
         ArrayType2(element: Ty<'c>, count: u64) -> Ty<'c>;
+        BFloatTypeInContext(context: Context<'c>) -> Ty<'c>;
         BuildAlloca(b: Builder<'c>, ty: Ty<'c>, name: Text) -> Val<'c>;
         BuildAtomicRMW(
             b: Builder<'c>, op: c_int, address: Val<'c>, value: Val<'c>, ordering: Ordering,

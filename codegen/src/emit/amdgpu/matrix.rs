@@ -2,7 +2,7 @@
 
 use super::internal;
 use super::kernel::Kernel;
-use super::llvm::Val;
+use super::llvm::{self, Val};
 use crate::Error;
 use gemmc_element::Elem;
 use gemmc_ir::{MatrixUnit, Mma};
@@ -20,10 +20,14 @@ fn intrinsic(mma: &Mma) -> String {
     };
     let (a, sum) = (name(mma.a), if mma.a.is_float() { "f32" } else { "i32" });
     if mma.unit == MatrixUnit::Cdna3 {
-        let types = match mma.a {
-            Elem::BF16 => "bf16.1k",
-            Elem::Int(_) => ".i8",
-            _ => a,
+        // The later instructions have a dot before their types.
+        let types = match (mma.a, k) {
+            (Elem::E4M3 | Elem::E5M2, _) => format!(".{a}.{}", name(mma.b)),
+            (Elem::Int(_), 32) => ".i8".into(),
+            (Elem::Int(_), _) => "i8".into(),
+            (_, 32) => format!(".{a}"),
+            (Elem::BF16, _) => "bf16.1k".into(),
+            _ => a.into(),
         };
         return format!("mfma.{sum}.{m}x{n}x{k}{types}");
     }
@@ -50,9 +54,10 @@ impl<'c> Kernel<'_, 'c> {
         let words = args.len().checked_sub(sums).ok_or_else(missing)? / 2;
         let operand_type = match mma.a {
             Elem::F16 => ir.f16().vector(2 * words),
+            Elem::BF16 if mma.shape[2] == 32 => llvm::BFloatTypeInContext(ir.context).vector(8),
             Elem::BF16 => ir.int(16).vector(2 * words),
             Elem::F32 => ir.f32().vector(words),
-            _ if is_mfma => ir.int(64),
+            _ if is_mfma => ir.int(32 * words as u32),
             _ => ir.i32().vector(words),
         };
         let a = ir.join(&args[..words], operand_type);

@@ -15,9 +15,6 @@ const CONSTANT_SPACE: u32 = 4;
 /// Coherent accesses are atomic, and these are the widest that there are.
 const ATOMIC_BYTES: u8 = 8;
 
-/// gfx9's operand of `s_waitcnt vmcnt(0)`, which counts stores as well as loads.
-const WAIT_FOR_MEMORY: u32 = 0x0f70;
-
 impl<'c> Kernel<'_, 'c> {
     fn shared(&self) -> Val<'c> {
         llvm::GetNamedGlobal(self.ir.module, SHARED_SYMBOL.into()).unwrap_or_else(|| {
@@ -70,6 +67,7 @@ impl<'c> Kernel<'_, 'c> {
         }
     }
 
+    /// What each instruction gives, for [`Kernel::loaded_words`].
     pub fn load(&self, access: &Access, offset: Val<'c>) -> Vec<Val<'c>> {
         let (ir, (ty, bytes, addresses)) = (&self.ir, self.pieces(access, offset));
         let load = |address| {
@@ -77,13 +75,33 @@ impl<'c> Kernel<'_, 'c> {
             self.qualify(value, bytes, access.caching);
             if access.caching == Caching::Streamed {
                 ir.annotate(value, "invariant.load", &[]);
+                ir.annotate(value, "nontemporal", &[llvm::ValueAsMetadata(ir.word(1))]);
             }
-            match usize::from(bytes / 4) {
-                0 => vec![ir.cast(ZExt, value, ir.i32())],
-                count => ir.split(ir.bitcast(value, ir.i32().vector(count))),
-            }
+            value
         };
-        addresses.into_iter().flat_map(load).collect()
+        addresses.into_iter().map(load).collect()
+    }
+
+    pub fn loaded_words(&self, access: &Access, pieces: &[Val<'c>]) -> Vec<Val<'c>> {
+        let (ir, count) = (&self.ir, usize::from(access.bytes) / pieces.len() / 4);
+        let words = |&piece: &Val<'c>| match count {
+            0 => vec![ir.cast(ZExt, piece, ir.i32())],
+            _ => ir.split(ir.bitcast(piece, ir.i32().vector(count))),
+        };
+        pieces.iter().flat_map(words).collect()
+    }
+
+    /// Waits for every load from memory, and on CDNA for every store too. Each generation lays
+    /// out the operand of `s_waitcnt vmcnt(0)` in its own way.
+    pub fn wait_for_memory(&self) {
+        let ir = &self.ir;
+        let (name, operand) = match self.arch.matrix_unit() {
+            Some(MatrixUnit::Cdna3) => ("llvm.amdgcn.s.waitcnt", ir.word(0x0f70)),
+            Some(MatrixUnit::Rdna3) => ("llvm.amdgcn.s.waitcnt", ir.word(0x03f7)),
+            Some(MatrixUnit::Rdna4) => ("llvm.amdgcn.s.wait.loadcnt", ir.int(16).constant(0)),
+            _ => ("llvm.amdgcn.s.waitcnt", ir.word(0x3f70)),
+        };
+        ir.call(name, ir.void(), &[operand]);
     }
 
     pub fn store(&self, access: &Access, offset: Val<'c>, words: &[Val<'c>]) {
@@ -114,14 +132,18 @@ impl<'c> Kernel<'_, 'c> {
         let fence = |ordering| {
             let fence = self.fence(ordering, scope);
             if !global {
-                ir.annotate(fence, "mmra", &["amdgpu-synchronize-as", "local"]);
+                ir.annotate(
+                    fence,
+                    "mmra",
+                    &["amdgpu-synchronize-as", "local"].map(|it| ir.text(it)),
+                );
             }
         };
         fence(Ordering::Release);
-        // On gfx942 a block's waves share a cache, so LLVM lets none wait here for its stores. A
+        // On CDNA a block's waves share a cache, so LLVM lets none wait here for its stores. A
         // device fence after the barrier waits only for those of its own wave.
         if global && self.arch.matrix_unit() == Some(MatrixUnit::Cdna3) && self.publishes() {
-            ir.call("llvm.amdgcn.s.waitcnt", ir.void(), &[ir.word(WAIT_FOR_MEMORY)]);
+            self.wait_for_memory();
         }
         ir.call(intrinsic, ir.void(), &[]);
         fence(Ordering::Acquire);

@@ -8,7 +8,9 @@ mod disassemble;
 mod host;
 mod ir;
 mod kernel;
+mod lanes;
 mod llvm;
+mod loads;
 mod matrix;
 mod memory;
 mod toolchain;
@@ -39,7 +41,7 @@ pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
 
 fn optimized_module(function: &Function, arch: &Arch) -> Result<Unit, Error> {
     super::check_block(function, arch)?;
-    let mut unit = Unit::new([TRIPLE, &ir::c_string(arch.name), c""], Effort::Default)?;
+    let mut unit = Unit::new([TRIPLE, &ir::c_string(arch.processor()), c""], Effort::Default)?;
     let function = gemmc_ir::expand(function, |alu| arithmetic::lacks(alu, arch));
     kernel::build(unit.ir(), &function, arch)?;
     unit.run_passes(PASSES)?;

@@ -73,6 +73,11 @@ impl Expr {
         if self.operator.is_some() { format!("({self})") } else { self.text.clone() }
     }
 
+    /// Its text after a pointer and a plus. The terms of a sum are then added to that in turn.
+    pub fn terms(&self) -> String {
+        if self.operator == Some("+") { self.text.clone() } else { self.operand() }
+    }
+
     pub fn binary(left: &Expr, operator: &'static str, right: &Expr) -> Expr {
         let side = |expr: &Expr, is_left: bool| {
             let binds_tighter = match (expr.operator, operator) {

@@ -1,4 +1,4 @@
-//! Prints Metal Shading Language 3.0.
+//! Prints Metal Shading Language 3.0, or 3.1 where matrices hold `bfloat`.
 //!
 //! Buffer 0 is a struct of the scalar parameters, in order and naturally aligned. The buffer
 //! parameters follow from index 1, and the shared array is threadgroup memory 0. The grid may be
@@ -9,7 +9,8 @@ mod naming;
 mod statement;
 
 use crate::{Arch, Error};
-use gemmc_bundle::ENTRY_POINT;
+use gemmc_bundle::{ENTRY_POINT, Feature};
+use gemmc_element::Elem;
 use gemmc_ir::{Alu, Function, Half, Op, Param, Special, Type};
 use statement::Printer;
 
@@ -37,6 +38,13 @@ pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
     sections.extend(printer.helpers.iter().map(|&helper| helper.to_owned()));
     sections.push(format!("{} {{\n{}}}\n", signature(function), printer.text));
     Ok(sections.join("\n").into_bytes())
+}
+
+pub(super) fn features(function: &Function) -> Vec<Feature> {
+    let has_bfloat = function.fragments.iter().any(|fragment| fragment.elem == Elem::BF16);
+    Vec::from_iter(
+        has_bfloat.then_some(Feature::CooperativeMatrix { shape: [8; 3], input: Elem::BF16 }),
+    )
 }
 
 fn lacks(alu: Alu) -> bool {

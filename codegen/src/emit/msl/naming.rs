@@ -1,6 +1,6 @@
 //! Decides which values need a name, and where each variable is declared.
 
-use gemmc_ir::{Function, Inst, Op, Stmt, Value, Var};
+use gemmc_ir::{Alu, Function, Inst, Op, Stmt, Value, Var};
 use std::ops::Range;
 
 /// The most operations printed as one expression.
@@ -41,6 +41,7 @@ struct ValueUses {
     count: u32,
     /// The last position at which it is needed.
     last: u32,
+    is_in_loop: bool,
     used_in_deeper_loop: bool,
 }
 
@@ -96,7 +97,8 @@ impl<'f> Survey<'f> {
     fn inst(&mut self, inst: &'f Inst, block_end: u32) {
         self.insts.push(inst);
         for result in &inst.results {
-            self.values[result.0 as usize].defined = self.position;
+            let uses = &mut self.values[result.0 as usize];
+            (uses.defined, uses.is_in_loop) = (self.position, !self.open_loops.is_empty());
         }
         if let Op::Get(var) | Op::Set(var) = inst.op {
             let var = &mut self.vars[var.0 as usize];
@@ -125,11 +127,16 @@ impl<'f> Survey<'f> {
     fn inlined(mut self) -> Vec<bool> {
         let mut inlined = vec![false; self.values.len()];
         let mut operations = vec![0; self.values.len()];
+        let mut is_widened = vec![false; self.values.len()];
         for inst in self.insts.iter().filter(|inst| inst.op.is_pure()) {
             let result = inst.results[0].0 as usize;
             let uses = &self.values[result];
             let size = 1 + inst.args.iter().map(|arg| operations[arg.0 as usize]).sum::<u32>();
-            if inst.args.is_empty() {
+            is_widened[result] = inst.op == Op::Alu(Alu::Widen);
+            // An access takes a pointer and a 32-bit offset, so their sum is left for each to make.
+            let is_offset = is_widened[result]
+                || inst.op == Op::Alu(Alu::Add) && is_widened[inst.args[1].0 as usize];
+            if inst.args.is_empty() || is_offset && uses.is_in_loop && !uses.used_in_deeper_loop {
                 inlined[result] = true;
             } else if uses.count == 1 && !uses.used_in_deeper_loop && size < MAX_INLINED {
                 (inlined[result], operations[result]) = (true, size);

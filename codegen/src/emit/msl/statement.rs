@@ -264,7 +264,10 @@ impl<'f> Printer<'f> {
             Space::Shared => ("threadgroup", "shared".to_owned()),
             Space::Constant => ("constant", "(constant uchar*)tables".to_owned()),
         };
-        format!("({qualifiers} {pointee}*)({base} + {})", offset.operand())
+        // The other spaces' offsets may wrap.
+        let offset =
+            if matches!(space, Space::Buffer(_)) { offset.terms() } else { offset.operand() };
+        format!("({qualifiers} {pointee}*)({base} + {offset})")
     }
 
     fn fragment(&self, fragment: Fragment) -> String {
@@ -279,6 +282,7 @@ impl<'f> Printer<'f> {
     fn fragment_elem(&self, fragment: Fragment) -> Result<&'static str, Error> {
         match self.function.fragments[fragment.0 as usize] {
             FragmentType { elem: Elem::F16, rows: 8, columns: 8, .. } => Ok("half"),
+            FragmentType { elem: Elem::BF16, rows: 8, columns: 8, .. } => Ok("bfloat"),
             FragmentType { elem: Elem::F32, rows: 8, columns: 8, .. } => Ok("float"),
             other => Err(unsupported(other)),
         }

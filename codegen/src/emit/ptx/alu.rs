@@ -68,6 +68,7 @@ impl Printer<'_> {
             (Alu::PairAdd(half), _) => return self.pair("add", half, args, result),
             (Alu::PairMul(half), _) => return self.pair("mul", half, args, result),
             (Alu::PairFma(half), _) => return self.pair("fma", half, args, result),
+            (Alu::Dot2, _) => unreachable!("no NVIDIA architecture has `dot2`"),
             (Alu::E4m3ToHalves, _) => {
                 put!(self, "cvt.u16.u32 %low, {a}");
                 return put!(self, "cvt.rn.f16x2.e4m3x2 {result}, %low");

@@ -50,6 +50,7 @@ fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
     let threads = match (shape.tier, shape.rows) {
         (Tier::Matrix, 1) => 384,
         (Tier::Matrix, _) => 256,
+        _ if shape.direct => 1024,
         _ => 512,
     };
     (shared / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
@@ -58,7 +59,8 @@ fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
 fn step_instructions(plan: &SimtPlan) -> u32 {
     let (dots, shape) = (&plan.problem.dots, plan.shape);
     // For four weights: those that unpack a format, and those for each token.
-    let (unpack, multiply) = [(28, 9), (16, 5), (8, 3), (80, 0), (20, 0)][shape.tier as usize];
+    let (unpack, multiply) =
+        [(28, 9), (16, 5), (8, 3), (8, 3), (80, 0), (20, 0)][shape.tier as usize];
     let unpacked = dots.iter().filter(|[_, w]| w.dense_elem().is_none_or(|elem| elem.bits() < 16));
     // A table in shared memory was measured only beside the families that copy asynchronously.
     let looks_up = |w: &Source| plan.problem.arch.has.async_copy && Matrix::codebook_bytes(w) > 0;
@@ -66,8 +68,11 @@ fn step_instructions(plan: &SimtPlan) -> u32 {
         + dots.len() as u32 * multiply * shape.tokens;
     let weights = shape.block_rows() * of_four / 4;
     let per_token = match !shape.prepared && dots.iter().any(|[x, _]| x.is_quantized()) {
+        // Each group of a direct variant loads the token for itself.
+        true if shape.direct => 12 * shape.groups,
         true if quantizes_in_teams(plan.problem, shape.tier) => 18,
         true => 40,
+        false if shape.direct => shape.groups,
         false => 4,
     };
     shape.step_depth() * (weights + shape.tokens * per_token)

@@ -10,7 +10,7 @@ use crate::lower::problem::distinct;
 use crate::tile::epilogue::reduce::Reduction;
 use crate::tile::mma::simt::cooperative::Matrices;
 use crate::tile::mma::simt::place::ThreadPlace;
-use crate::tile::mma::simt::shape::{SimtPlan, Tier};
+use crate::tile::mma::simt::shape::{DIRECT_DEPTH, SimtPlan, Tier};
 use crate::tile::mma::simt::threads::{Lanes, SimtAccumulators, SimtMma};
 use crate::tile::mma::simt::weights::{Stream, Weights};
 use crate::tile::prefetch::Prefetched;
@@ -35,6 +35,13 @@ impl<'p> Block<'p> {
             problem.depth_is_multiple_of(plan.depth_unit()),
             problem.is_not_zero(problem.kernel.summed),
         ];
+        all.extend(plan.shape.direct.then(|| Check {
+            holds: problem.k().at_most(DIRECT_DEPTH),
+            text: format!(
+                "{} is at most {DIRECT_DEPTH}",
+                problem.kernel.dims[problem.kernel.summed]
+            ),
+        }));
         let routed = problem.dots.iter().flatten().filter(|source| source.ids.is_some());
         all.extend(routed.map(|source| problem.is_not_zero(source.dims[0])));
         let (mut weights, mut used) = (Vec::new(), 0);
@@ -47,8 +54,8 @@ impl<'p> Block<'p> {
 
             _ => Box::new(Lanes::new(plan)),
         };
-        let arena_bytes =
-            multiplier.lay_out(used, limit, &mut all)?.max(multiplier.partials().bytes());
+        let partials = if plan.ends_in_registers() { 0 } else { multiplier.partials().bytes() };
+        let arena_bytes = multiplier.lay_out(used, limit, &mut all)?.max(partials);
         let grid = TileGrid::new(problem, [plan.shape.tokens, plan.shape.block_rows()]);
         (arena_bytes <= limit).then(|| Block {
             plan,
@@ -82,19 +89,46 @@ impl<'p> Block<'p> {
         let mut sums = self.multiplier.start(&place);
         // Not a constant, so that this pass makes the same loads as those in the loop.
         let first = b.get(b.var(b.word(0)));
-        fetch(&mut streams, &*sums, first);
+        b.when(b.bool(!shape.direct), || fetch(&mut streams, &*sums, first));
         if starts_early {
             launch.wait_for_previous();
         }
-        sums.fetch_first(first);
+        b.when(b.bool(!shape.direct), || sums.fetch_first(first));
         let reduction = Reduction::new(&work, self.multiplier.partials(), shape.threads());
         if dots.iter().any(|[_, w]| Matrix::codebook_bytes(w) > 0) {
             sync_block(b);
         }
-        b.for_range(0, self.steps(launch), 1, |step| {
-            self.step(launch, &place, &mut streams, &mut *sums, step)
+        if shape.direct {
+            self.direct_steps(launch, &place, &streams, &mut *sums);
+        } else {
+            b.for_range(0, self.steps(launch), 1, |step| {
+                self.step(launch, &place, &mut streams, &mut *sums, step)
+            });
+        }
+        match sums.totals() {
+            Some(totals) => place.finish(&totals),
+            None => reduction.finish(|| sums.publish(), |output| sums.position(output)),
+        }
+    }
+
+    /// Each lane goes on for as long as it has a chunk. All of a step's loads go out together.
+    fn direct_steps(
+        &self,
+        launch: &Launch,
+        place: &ThreadPlace,
+        streams: &[Stream],
+        sums: &mut dyn SimtAccumulators,
+    ) {
+        let (b, shape) = (&launch.b, self.plan.shape);
+        let chunks = launch.word(launch.problem.k() / shape.depth + (shape.lanes - 1));
+        b.for_range(0, b.div(b.sub(chunks, place.lane), shape.lanes), 1, |step| {
+            let top = b.mark();
+            sums.multiply(
+                step,
+                &mut Vec::from_iter(streams.iter().map(|it| it.unfetched_chunk(step))),
+            );
+            b.hoist_loads(top, top, &[]);
         });
-        reduction.finish(|| sums.publish(), |output| sums.position(output));
     }
 
     fn steps(&self, launch: &Launch) -> Value {

@@ -1,11 +1,14 @@
 //! Which shapes get a variant.
 
 use gemmc_dsl::model::{Knobs, Unit};
+use gemmc_element::Elem;
+use gemmc_ir::Half;
 
 use super::kernel::Block;
 use crate::decode::{Code, Lines};
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
+use crate::tile::mma::block::method::BlockFeed;
 use crate::tile::mma::simt::cooperative::Matrices;
 use crate::tile::mma::simt::shape::{
     LINES, LONGEST_PIECE, SimtPlan, SimtTiling, Tier, WeightRoute, byte_shift, code_buffers,
@@ -14,7 +17,7 @@ use crate::tile::mma::simt::shape::{
 use crate::tile::thread::{QUAD, WARP_SIZE};
 
 /// What every Vulkan device allows a block.
-const BASELINE_THREADS: u32 = 128;
+pub const BASELINE_THREADS: u32 = 128;
 
 /// What most devices allow a block.
 const COMMON_SHARED_BYTES: u32 = 32 * 1024;
@@ -32,6 +35,8 @@ pub const MOST_TOKENS: u32 = 8;
 pub struct Traits {
     pub layout: WeightRoute,
     pub has_byte_codes: bool,
+    /// The first operand's values and the second's codes are `f16`s, and the architecture has `dot2`.
+    pub has_half_codes: bool,
     /// The choices that there are for [`SimtTiling::prepared`].
     pub prepared: &'static [bool],
 }
@@ -63,6 +68,14 @@ impl Traits {
             };
             x_is_bytes && fits_bytes(w) && problem.cast(dot).is_none()
         };
+        let multiplies_pairs = |(dot, [x, w]): (usize, &[Source; 2])| match problem.cast(dot) {
+            _ if x.is_quantized() || problem.cast(dot) != problem.cast(0) => false,
+            Some(cast) => cast == Elem::F16 && w.dense_elem() == Some(cast),
+            None => {
+                matches!(x.dense_elem(), Some(Elem::F16 | Elem::E4M3 | Elem::E5M2))
+                    && w.analysis.has_exact_codes(Half::F16)
+            }
+        };
         let runs = || {
             problem
                 .dots
@@ -78,6 +91,8 @@ impl Traits {
                 (_, false) => &[true],
             },
             layout: problem.dots.iter().map(layout).fold(WeightRoute::Lines, WeightRoute::max),
+            has_half_codes: problem.arch.has.dot2
+                && problem.dots.iter().enumerate().all(multiplies_pairs),
             has_byte_codes: problem.arch.has.dot4
                 && problem.dots.iter().enumerate().all(multiplies_bytes),
         })
@@ -96,7 +111,18 @@ impl Oriented<'_> {
     }
 
     fn best_tier(&self) -> Tier {
-        if self.traits.has_byte_codes { Tier::Dot4 } else { Tier::Subgroups }
+        match self.traits {
+            Traits { has_byte_codes: true, .. } => Tier::Dot4,
+            Traits { has_half_codes: true, .. } => Tier::Dot2,
+            _ => Tier::Subgroups,
+        }
+    }
+
+    /// Whether tiles serve more than four rows. An atom of `f32` is too slow for that.
+    fn leaves_rows_to_tiles(&self) -> bool {
+        let is_fast = |it: &BlockFeed| it.atom.unit() == Unit::Matrix && it.atom.elem != Elem::F32;
+        self.problem.arch.tuning.few_rows_in_tiles
+            && BlockFeed::all(&self.problem).iter().any(is_fast)
     }
 
     /// The tiers and numbers of tokens that get a variant.
@@ -115,6 +141,15 @@ impl Oriented<'_> {
 
     pub fn default_shapes(&self) -> Vec<SimtTiling> {
         let shapes = |(tier, tokens)| {
+            let direct = (tokens == 1 && self.goes_direct()).then(|| self.direct_shapes(tier));
+            if let Some(shapes) = direct.filter(|shapes| !shapes.is_empty()) {
+                return shapes;
+            }
+            if tokens > 1 && self.leaves_rows_to_tiles() {
+                return Vec::from_iter(
+                    self.preferred(tier, tokens).filter(|_| tokens < MOST_TOKENS),
+                );
+            }
             if tier == Tier::Matrix {
                 return self
                     .on_matrices(tokens)
@@ -144,6 +179,10 @@ impl Oriented<'_> {
     pub fn wide_shapes(&self) -> Vec<SimtTiling> {
         let offers = self.offers().into_iter().filter(|&(tier, _)| tier != Tier::Baseline);
         let shapes = offers.flat_map(|(tier, tokens)| self.worth_measuring(tier, tokens));
+        let shapes = shapes.flat_map(|shape| {
+            let may_go_direct = shape.tokens == 1 && !shape.staged && self.goes_direct();
+            [shape].into_iter().chain(may_go_direct.then_some(SimtTiling { direct: true, ..shape }))
+        });
         shapes.filter(|shape| self.fits(shape, PAIRED_SHARED_BYTES)).collect()
     }
 
@@ -152,7 +191,7 @@ impl Oriented<'_> {
         self.problem.arch.guaranteed_shared_bytes
     }
 
-    fn fits(&self, shape: &SimtTiling, shared_limit: u32) -> bool {
+    pub fn fits(&self, shape: &SimtTiling, shared_limit: u32) -> bool {
         let arch = self.problem.arch;
         shape.threads() <= arch.max_threads
             && (shape.tier >= Tier::Matrix
@@ -163,7 +202,7 @@ impl Oriented<'_> {
                 .is_some()
     }
 
-    fn lines(&self) -> Option<Lines> {
+    pub fn lines(&self) -> Option<Lines> {
         let weights = &self.problem.dots[0][1];
         weights.lines(code_buffers(weights).next()?, self.problem.kernel.summed)
     }
@@ -171,7 +210,7 @@ impl Oriented<'_> {
     /// A shape with the depth that suits the weights' storage, for its threads to be filled in.
     /// Plain arrays of codes give a thread 16 bytes. Records are staged, since a thread cannot
     /// load them as widely by itself.
-    fn natural(&self, tier: Tier, tokens: u32) -> SimtTiling {
+    pub fn natural(&self, tier: Tier, tokens: u32) -> SimtTiling {
         let (weights, lines) = (&self.problem.dots[0][1], self.lines());
         let (depth, has_records) = match (self.traits.layout, lines) {
             (WeightRoute::Interleaved, _) => (64, false),
@@ -196,11 +235,21 @@ impl Oriented<'_> {
         let prepared =
             self.traits.prepared[if is_many { self.traits.prepared.len() - 1 } else { 0 }];
         let depth = depth.min(words / per_element).max(4);
-        SimtTiling { tier, tokens, rows: 1, depth, lanes: 1, groups: 1, staged, prepared }
+        SimtTiling {
+            tier,
+            tokens,
+            rows: 1,
+            depth,
+            lanes: 1,
+            groups: 1,
+            staged,
+            prepared,
+            direct: false,
+        }
     }
 
     /// The first that fits, going from long steps to short ones.
-    fn preferred(&self, tier: Tier, tokens: u32) -> Option<SimtTiling> {
+    pub fn preferred(&self, tier: Tier, tokens: u32) -> Option<SimtTiling> {
         let fits = |shape: &SimtTiling| self.fits(shape, self.shared_limit());
         let natural = self.natural(tier, tokens);
         let splits: &[(u32, u32)] = match self.traits.layout {
@@ -211,7 +260,11 @@ impl Oriented<'_> {
                 &[(2, 4), (2, 8), (1, 32)]
             }
             // Small blocks share the rows out evenly, and one token costs them little.
-            WeightRoute::Lines if natural.staged && (tier, tokens) == (Tier::Subgroups, 1) => {
+            WeightRoute::Lines
+                if natural.staged
+                    && tokens == 1
+                    && matches!(tier, Tier::Subgroups | Tier::Dot2) =>
+            {
                 let holds_bytes =
                     self.lines().is_some_and(|lines| lines.unit_bits >= 8 * lines.unit_depth);
                 if holds_bytes { &[(1, 8), (1, 32)] } else { &[(2, 4), (2, 8), (1, 32)] }
@@ -234,7 +287,7 @@ impl Oriented<'_> {
 
     /// A larger block for a grid that is too small to hide its latency: it takes fewer steps, and
     /// no launch before.
-    fn with_long_steps(&self, short: SimtTiling) -> Option<SimtTiling> {
+    pub fn with_long_steps(&self, short: SimtTiling) -> Option<SimtTiling> {
         let short = SimtTiling { prepared: self.traits.prepared[0], ..short };
         let deepest = if short.tokens == 1 && short.staged { 2 * short.depth } else { short.depth };
         let [deep, plain] = [deepest, short.depth].map(|depth| SimtTiling {

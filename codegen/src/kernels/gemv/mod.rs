@@ -2,9 +2,11 @@
 //!
 //! A block owns some rows of the second operand, the weights, and walks them along all of K while
 //! the next step's bytes are in flight. The few rows of the first operand, the tokens, are
-//! converted or quantized into shared memory on the way, so one launch does everything.
+//! converted or quantized into shared memory on the way, so one launch does everything. A
+//! direct variant, for one token, loads both operands in the step that uses them and shares nothing.
 
 mod cost;
+mod direct;
 mod kernel;
 mod menu;
 
@@ -86,15 +88,20 @@ impl<'p> Oriented<'p> {
         let tile = [shape.tokens, shape.block_rows(), shape.step_depth()];
         // One token is always faster without the tensor core.
         let fewest_tokens: u32 = if shape.tier == Tier::Matrix { 2 } else { 0 };
+        let mut when = problem.m().at_most(2 * MOST_TOKENS) & problem.m().at_least(fewest_tokens);
+        if self.is_stopgap(shape) {
+            when = when & problem.k().is_multiple_of(2 * shape.depth).equals(0);
+        }
         let geometry = Geometry {
             stages: shape.staged.into(),
-            unit: ["fma", "fma", "dot4", "matrix", "matrix"][shape.tier as usize].into(),
+            unit: ["fma", "fma", "dot2", "dot4", "matrix", "matrix"][shape.tier as usize].into(),
             ..problem.geometry("gemv", tile, shape.threads() / self.lanes_in_a_warp())
         };
         Some(Variant {
-            when: problem.m().at_most(2 * MOST_TOKENS) & problem.m().at_least(fewest_tokens),
+            when,
             numerics: match shape.tier {
                 Tier::Matrix | Tier::Registers => Matrices::numerics(problem),
+                Tier::Dot2 => Numerics { truncated_sum_bits: Some(23), ..Numerics::default() },
                 _ => Numerics::default(),
             },
             needs: block.needs.clone(),

@@ -1,6 +1,7 @@
 //! What the family offers unasked, and what it makes of a schedule's knobs.
 
 use gemmc_dsl::model::{Knobs, Unit};
+use gemmc_element::Elem;
 use gemmc_ir::MatrixUnit;
 
 use super::plan::Request;
@@ -14,6 +15,10 @@ use crate::{Arch, Error};
 const LARGE: [u32; 2] = [128, 128];
 const MEDIUM: [u32; 2] = [64, 64];
 const SMALL: [u32; 2] = [16, 64];
+
+/// Where tiles are small: the rows of the largest, and one stage's bytes along K.
+const SMALL_TILE_ROWS: u32 = 32;
+const SMALL_TILE_LINE: u32 = 64;
 
 /// The shared memory that leaves room for a second block on an SM.
 fn room(arch: &Arch) -> u32 {
@@ -37,11 +42,18 @@ fn invariant_knobs(problem: &Problem) -> Option<(Option<Unit>, u32)> {
     schedule.batch_invariant.then(|| (knobs.clone().find_map(unit_of), split_k))
 }
 
+/// Whether it multiplies by an atom of `bf16` that only some devices have.
+fn is_bfloat(problem: &Problem, method: &BlockFeed) -> bool {
+    problem.arch.has.optional_bf16 && method.atom.elem == Elem::BF16
+}
+
 /// The fastest method on `unit`; without one, the fastest that every device of the architecture has.
 fn method_for(problem: &Problem, unit: Option<Unit>) -> Option<BlockFeed> {
+    // A rule for every target may ask for a tensor core, and must still build where there is none.
+    let unit = unit.filter(|&unit| unit != Unit::Matrix || !problem.arch.atoms.is_empty());
     let unit = unit.or(problem.arch.has.optional_features.then_some(Unit::Fma));
     let is_emulated = |found: Unit| !problem.arch.has.dot4 && found == Unit::Dot4;
-    BlockFeed::all(problem).into_iter().find(|method| {
+    BlockFeed::all(problem).into_iter().filter(|it| !is_bfloat(problem, it)).find(|method| {
         let found = method.atom.unit();
         unit.map_or(!is_emulated(found), |unit| unit == found)
     })
@@ -64,6 +76,20 @@ fn request(problem: &Problem, method: &BlockFeed, mut tile: [u32; 2]) -> Request
         room: if is_baseline { problem.arch.guaranteed_shared_bytes } else { room(problem.arch) },
         is_general: false,
         is_grouped: false,
+        tokens: None,
+    }
+}
+
+/// A request for about `tile`, cut down where the architecture wants small tiles.
+fn usual(problem: &Problem, method: &BlockFeed, [m, n]: [u32; 2]) -> Request {
+    if !problem.arch.tuning.small_tiles {
+        return request(problem, method, [m, n]);
+    }
+    Request {
+        depth: Some(SMALL_TILE_LINE / method.atom.elem.bytes()),
+        stages: Some(1),
+        room: 8 * 1024,
+        ..request(problem, method, [m.min(SMALL_TILE_ROWS), n])
     }
 }
 
@@ -121,8 +147,20 @@ fn large(problem: &Problem, method: &BlockFeed) -> Vec<(&'static str, Request)> 
         (AtomKind::Mma(MatrixUnit::Nvidia), _) if !atom.elem.is_float() => {
             Vec::from_iter(has_room.then(|| ("large", sized([128, 64], 32, 4))))
         }
+        // A group's sums are a second set of accumulators.
+        (AtomKind::Simt, _) if arch.atoms.is_empty() && method.group.is_some() => Vec::new(),
         _ => vec![("large", request(problem, method, LARGE))],
     }
+}
+
+/// On Vulkan's cooperative matrices, for the rows between a GEMV's and those that half fill `medium`.
+fn short(problem: &Problem, method: &BlockFeed) -> Option<(&'static str, Request)> {
+    let suits = problem.arch.has.optional_features
+        && method.atom.kind == AtomKind::Cooperative
+        && problem.dots.len() == 1
+        && problem.dots[0].iter().all(|source| source.ids.is_none());
+    let tile = narrow_on_format(problem, [32, 64]).filter(|_| suits)?;
+    Some(("short", Request { tokens: Some([17, 32]), ..request(problem, method, tile) }))
 }
 
 pub fn own(problem: &Problem, space: Space) -> Vec<(String, Request)> {
@@ -130,11 +168,17 @@ pub fn own(problem: &Problem, space: Space) -> Vec<(String, Request)> {
     let Some(base) = method_for(problem, invariant.and_then(|(unit, _)| unit)) else {
         return Vec::new();
     };
-    let sized = |method: &BlockFeed, tile| request(problem, method, tile);
+    let sized = |method: &BlockFeed, tile| usual(problem, method, tile);
     let mut variants = vec![
         ("tiled.general".into(), Request { is_general: true, ..sized(&base, MEDIUM) }),
         ("tiled.small".into(), sized(&base, SMALL)),
     ];
+    let mut methods = BlockFeed::all(problem).into_iter();
+    if let Some(method) = methods.find(|it| is_bfloat(problem, it) && invariant.is_none()) {
+        for (size, tile) in [("medium", MEDIUM), ("small", SMALL)] {
+            variants.push((format!("tiled.bfloat.{size}"), sized(&method, tile)));
+        }
+    }
     let optional = BlockFeed::all(problem).into_iter().filter(|method| {
         problem.arch.has.optional_features && invariant.is_none() && method.atom.unit() != Unit::Fma
     });
@@ -146,8 +190,8 @@ pub fn own(problem: &Problem, space: Space) -> Vec<(String, Request)> {
     }
     let (prefix, best) =
         optional.first().map_or(("tiled".into(), &base), |best| (prefix(best), best));
-    let large = large(problem, best).into_iter();
-    variants.extend(large.map(|(size, request)| (format!("{prefix}.{size}"), request)));
+    let others = large(problem, best).into_iter().chain(short(problem, best));
+    variants.extend(others.map(|(size, request)| (format!("{prefix}.{size}"), request)));
     if space == Space::Wide {
         variants.extend(wide(problem, best));
     }

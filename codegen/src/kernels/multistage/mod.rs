@@ -7,7 +7,7 @@ mod menu;
 mod plan;
 
 use crate::lower::Variant;
-use gemmc_bundle::{Check, Geometry};
+use gemmc_bundle::{Check, Formula, Geometry};
 use gemmc_dsl::model::{Knobs, Unit};
 
 use crate::Error;
@@ -80,6 +80,7 @@ fn lower(declared: &Problem, mut request: Request) -> Result<Variant, Error> {
     }
     let unit = match plan.tiling.method.atom.unit() {
         Unit::Fma => "fma",
+        Unit::Dot4 if plan.tiling.method.atom.elem.is_float() => "dot2",
         Unit::Dot4 => "dot4",
         Unit::Matrix => "matrix",
     };
@@ -93,5 +94,9 @@ fn lower(declared: &Problem, mut request: Request) -> Result<Variant, Error> {
         cost::estimate(&plan, scratch.before.len() as u32 + 1),
         plan.tiling.method.numerics(&problem),
     );
-    Ok(Variant { needs, numerics, ..scratch.variant(main, geometry, cost) })
+    let when = request.tokens.map_or(Formula::TRUE, |[fewest, most]| {
+        let tokens = declared.with_weights_second().m();
+        tokens.at_least(fewest) & tokens.at_most(most)
+    });
+    Ok(Variant { when, needs, numerics, ..scratch.variant(main, geometry, cost) })
 }

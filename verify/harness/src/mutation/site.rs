@@ -116,7 +116,7 @@ fn arithmetic(alu: Alu, ty: Type, constant: impl Fn(usize) -> Option<u32>) -> Ve
             vec![(Kind::Lane, Edit::Become(Op::Alu(UnpackHalf { half, high: !high })))]
         }
         (Add, Type::F32) => vec![(Kind::Lost, Edit::Forward(0)), (Kind::Lost, Edit::Forward(1))],
-        (Fma | Dot4 | PairFma(_), _) => vec![(Kind::Lost, Edit::Forward(2))],
+        (Fma | Dot2 | Dot4 | PairFma(_), _) => vec![(Kind::Lost, Edit::Forward(2))],
         _ => Vec::new(),
     }
 }

@@ -62,6 +62,9 @@ struct half {
     explicit operator float() const { return as_type<float>(host::call(WIDEN_HALF, bits)); }
 };
 
+// Kernels use it only in matrices.
+struct bfloat { ushort bits; };
+
 struct half2 {
     half x, y;
     half2(half x, half y) : x(x), y(y) {}
@@ -128,6 +131,7 @@ static float simd_sum(float value) { return as_type<float>(host::call(SUM, as_ty
 
 template <typename T> struct simdgroup_matrix { T elements[2]; };
 typedef simdgroup_matrix<half> simdgroup_half8x8;
+typedef simdgroup_matrix<bfloat> simdgroup_bfloat8x8;
 typedef simdgroup_matrix<float> simdgroup_float8x8;
 
 template <typename T, int Columns, int Rows>
@@ -163,7 +167,8 @@ static void simdgroup_multiply_accumulate(simdgroup_float8x8& result, simdgroup_
         uint words[32];
     } exchanged;
     exchanged.operands = {a, b, c};
-    gemmc_intrinsic(sizeof(T) == 2 ? HALF_PRODUCT : FLOAT_PRODUCT, exchanged.words);
+    const Intrinsic narrow = __is_same(T, bfloat) ? BFLOAT_PRODUCT : HALF_PRODUCT;
+    gemmc_intrinsic(sizeof(T) == 2 ? narrow : FLOAT_PRODUCT, exchanged.words);
     result = exchanged.sums;
 }
 

@@ -56,7 +56,9 @@ fn intrinsics() -> Vec<(&'static str, Intrinsic)> {
         ("GATHER", Intrinsic::Collective(Collective::Gather)),
         ("SUM", Intrinsic::Collective(Collective::Sum)),
     ];
-    for (name, elem) in [("HALF_PRODUCT", Elem::F16), ("FLOAT_PRODUCT", Elem::F32)] {
+    for (name, elem) in
+        [("HALF_PRODUCT", Elem::F16), ("BFLOAT_PRODUCT", Elem::BF16), ("FLOAT_PRODUCT", Elem::F32)]
+    {
         let product = Product::find("metal3", "8x8x8", [elem; 2]).map(Collective::Multiply);
         all.extend(product.map(|product| (name, Intrinsic::Collective(product))));
     }

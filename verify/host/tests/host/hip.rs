@@ -29,7 +29,7 @@ impl Mock {
     }
 
     fn open(&self, ordinal: u16) -> gemmc_runtime::Result<Device> {
-        hip::open_card(Some(self.0.as_os_str()), ordinal)
+        hip::open_card(Some(self.0.as_os_str()), ordinal, &mut Vec::new())
     }
 
     /// The calls since the last time, and the number of live handles.
@@ -59,7 +59,7 @@ fn kernel(arch: &gemmc_codegen::Arch, blocks: u32) -> gemmc_bundle::Kernel {
 
 #[test]
 fn a_library_that_does_not_load_is_named() {
-    let missing = hip::open_card(Some("libabsent.so".as_ref()), 0).unwrap_err();
+    let missing = hip::open_card(Some("libabsent.so".as_ref()), 0, &mut Vec::new()).unwrap_err();
     assert!(
         missing.to_string().contains("could not be loaded (")
             && missing.to_string().contains("libabsent.so")
@@ -70,9 +70,11 @@ fn a_library_that_does_not_load_is_named() {
 #[ignore = "needs HIP's header"]
 fn cards_are_described_or_refused_with_the_reason() {
     let mock = Mock::compile();
-    assert!(mock.open(0).unwrap_err().to_string().contains("Mock Radeon is a gfx1030"));
+    assert!(mock.open(0).unwrap_err().to_string().contains("Mock Radeon is a gfx906"));
     assert!(mock.open(2).unwrap_err().to_string().contains("no card 2: the driver sees 2"));
-    let device = hip::open_card(Some(mock.0.as_os_str()), None).unwrap();
+    let mut passed_over = Vec::new();
+    let device = hip::open_card(Some(mock.0.as_os_str()), None, &mut passed_over).unwrap();
+    assert!(matches!(&passed_over[..], [only] if only.starts_with("Mock Radeon is a gfx906")));
     let info = device.info();
     assert_eq!((&*info.name, device.arch(), &*info.driver), ("Mock Instinct", "gfx942", "HIP 6.2"));
     assert_eq!((info.limits.threads, info.limits.shared_bytes, info.processors), (512, 65536, 304));
@@ -87,6 +89,24 @@ fn cards_are_described_or_refused_with_the_reason() {
         **library.get::<*mut i32>("mock_version").unwrap() = 50_221_153;
     }
     assert!(mock.open(1).unwrap_err().to_string().contains("HIP 5.2 cannot read code objects"));
+}
+
+#[test]
+#[ignore = "needs HIP's header"]
+fn a_chip_loads_its_familys_code_as_its_own() {
+    let mock = Mock::compile();
+    // SAFETY: the mock defines them so, and no other thread has this copy.
+    unsafe {
+        let library = libloading::Library::new(mock.0.as_os_str()).unwrap();
+        **library.get::<*mut *const std::ffi::c_char>("mock_chip").unwrap() = c"gfx1103".as_ptr();
+        **library.get::<*mut u32>("mock_flags").unwrap() = 0x44;
+        let device = mock.open(1).unwrap();
+        assert_eq!((device.arch(), device.info().bandwidth), ("gfx1150", Some(115)));
+        Kernel::load(&device, kernel(&GFX1100, 1)).unwrap();
+        let mut mislabelled = kernel(&gemmc_codegen::arch::GFX1201, 1);
+        mislabelled.builds[0].arch = "gfx1100".into();
+        assert!(Kernel::load(&device, mislabelled).is_err());
+    }
 }
 
 #[test]

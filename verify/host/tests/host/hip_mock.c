@@ -1,6 +1,7 @@
 // A HIP runtime with two cards that runs nothing. It is compiled against AMD's header, so each
 // signature and constant here is the real one. It aborts on misuse, and logs every call.
 #include <assert.h>
+#include <elf.h>
 #include <hip/hip_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,6 +48,10 @@ const char* hipGetErrorString(hipError_t error) {
     return error == hipErrorOutOfMemory ? "out of memory" : "no kernel image for the device";
 }
 
+// The second card, and its `EF_AMDGPU_MACH`.
+const char* mock_chip = "gfx942:sramecc+:xnack-";
+unsigned mock_flags = 0x4c;
+
 hipError_t hipRuntimeGetVersion(int* version) { *version = mock_version; return hipSuccess; }
 hipError_t hipGetDeviceCount(int* count) { *count = 2; return hipSuccess; }
 hipError_t hipGetDevice(int* ordinal) { *ordinal = current; return hipSuccess; }
@@ -62,7 +67,7 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int ordinal) {
     memset(properties, 0x55, sizeof *properties);
     strcpy(properties->name, ordinal ? "Mock Instinct" : "Mock Radeon");
-    strcpy(properties->gcnArchName, ordinal ? "gfx942:sramecc+:xnack-" : "gfx1030");
+    strcpy(properties->gcnArchName, ordinal ? mock_chip : "gfx906");
     return hipSuccess;
 }
 
@@ -104,8 +109,9 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
 
 hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
     LOG("");
-    // The low byte of the ELF header's flags names the architecture.
-    if (((const unsigned char*)image)[48] != 0x4c) return hipErrorNoBinaryForGpu;
+    // Like HIP before 6.4, it takes only version 5, whose ABI is 3, for the very chip.
+    const Elf64_Ehdr* header = image;
+    if (header->e_ident[EI_ABIVERSION] != 3 || (header->e_flags & 0xff0000ff) != mock_flags) return hipErrorNoBinaryForGpu;
     *module = create('m');
     return hipSuccess;
 }

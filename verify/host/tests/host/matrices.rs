@@ -47,7 +47,7 @@ fn multiply(b: &Builder, mma: Mma, lanes: u32, distinct: u32, input: &mut Vec<u3
 #[cfg_attr(not(target_os = "linux"), ignore = "needs LLVM, which Rust ships for Linux")]
 fn amd_instructions_place_every_element() {
     for (arch, device) in hosts(gemmc_codegen::Target::Amdgpu) {
-        let (unit, lanes) = (arch.matrix_unit().unwrap(), arch.subgroup_size.unwrap());
+        let (Some(unit), Some(lanes)) = (arch.matrix_unit(), arch.subgroup_size) else { continue };
         let (b, mut input) = (builder(arch, lanes), Vec::new());
         let distinct = if unit == MatrixUnit::Rdna3 { 16 } else { lanes };
         let products = instructions(arch).into_iter();
@@ -73,7 +73,7 @@ fn gfx11_operands_that_are_not_repeated_are_reported() {
 fn simdgroup_matrices_load_multiply_and_store_either_way_round() {
     const PITCH: u32 = 48;
     let device = host_device(&METAL);
-    for (elem, column_major) in [(F16, false), (F32, true)] {
+    for (elem, column_major) in [(F16, false), (BF16, false), (F32, true)] {
         let b = builder(&METAL, 32);
         let [operands, product] = [16, 8].map(|rows| b.allocate_shared(rows * PITCH, 16));
         let lane = b.special(Special::LaneIndex);

@@ -17,9 +17,10 @@ pub fn host_device(arch: &Arch) -> Device {
     gemmc_host::open(&format!("{}-host:{}", arch.target.name(), arch.name)).unwrap().unwrap()
 }
 
-/// Each architecture of `target`, with its host device.
+/// Each architecture of `target` that has code of its own, with its host device.
 pub fn hosts(target: Target) -> impl Iterator<Item = (&'static Arch, Device)> {
-    Arch::matching(target.name()).into_iter().map(|arch| (arch, host_device(arch)))
+    let own = Arch::matching(target.name()).into_iter().filter(|arch| !arch.shares_code());
+    own.map(|arch| (arch, host_device(arch)))
 }
 
 /// Makes a test for each target of each of these functions.

@@ -72,6 +72,7 @@ pub fn of(alu: Alu, ty: Type) -> PoisonLoop {
             let counts = bytes(a.poison) & bytes(b.most()) | bytes(b.poison) & bytes(a.most());
             all_if(counts | c.poison != 0)
         }),
+        (Dot2, _) => lanewise!(|a, b, c| all_if(pair_product(Half::F16, a, b, c) != 0)),
         (Widen | Narrow | Bitcast | Neg, _) => of_limb(Limb::Copy),
         (FloatToSigned, _) => lanewise!(|a, _, _| {
             all_if(

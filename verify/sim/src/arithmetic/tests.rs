@@ -13,7 +13,7 @@ fn operations() -> Vec<(Alu, Type, usize)> {
     add(Word, 2, &[Add, Sub, Mul, Div, Rem, Min, Max, MaxSigned, And, Or, Xor]);
     add(Word, 2, &[Shl, Shr, ShrSigned]);
     add(Word, 3, &[Select, BitSelect, AndOr, Permute, FunnelShr]);
-    add(Word, 3, &[Dot4]);
+    add(Word, 3, &[Dot4, Dot2]);
     add(F32, 1, &[FloatToSigned, Abs, Neg, Sqrt, Exp2, Log2]);
     add(
         F32,
@@ -76,7 +76,7 @@ fn every_loop_computes_what_the_ir_defines() {
 #[test]
 fn no_defined_bit_of_an_integer_depends_on_an_undefined_one() {
     let mut random = fastrand::Rng::with_seed(2);
-    let is_float = |alu| matches!(alu, Alu::PairMul(_) | Alu::PairFma(_));
+    let is_float = |alu| matches!(alu, Alu::PairMul(_) | Alu::PairFma(_) | Alu::Dot2);
     for (alu, ty, count) in operations().into_iter().filter(|it| it.1 == Word && !is_float(it.0)) {
         for _ in 0..100 {
             let mut lane = |arg: usize| {

@@ -106,6 +106,11 @@ pub fn of(alu: Alu, ty: Type) -> ValueLoop {
         (FunnelShr, _) => lanewise!(|a, b, c| funnel_right(a, b, c)),
         (Popcount, _) => evaluated!(Popcount, Word),
         (Dot4, _) => lanewise!(|a, b, c| dot4(a, b).wrapping_add(c)),
+        (Dot2, _) => lanewise!(|a, b, c| {
+            let product =
+                |by: u32| f64::from(widen(Half::F16, a >> by) * widen(Half::F16, b >> by));
+            ((product(0) + product(16) + f64::from(f32::from_bits(c))) as f32).to_bits()
+        }),
         (Widen | Narrow | Bitcast, _) => of_limb(Limb::Copy),
         (UnsignedToFloat, _) => evaluated!(UnsignedToFloat, Word),
         (SignedToFloat, _) => evaluated!(SignedToFloat, Word),

@@ -60,6 +60,9 @@ fn layouts() -> Vec<(Mma, [Map; 3])> {
         (mma(Rdna4, [16, 16, 16], Elem::E4M3), [eights, eights, rdna4]),
         (mma(Cdna3, [16, 16, 16], Elem::BF16), [fours, fours, cdna]),
         (mma(Cdna3, [16, 16, 32], Elem::Int(8)), [eights, eights, cdna]),
+        (mma(Cdna3, [16, 16, 16], Elem::Int(8)), [fours, fours, cdna]),
+        (mma(Cdna3, [16, 16, 32], Elem::F16), [eights, eights, cdna]),
+        (mma(Cdna3, [16, 16, 32], Elem::E4M3), [eights, eights, cdna]),
     ]
 }
 

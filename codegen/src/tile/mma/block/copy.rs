@@ -192,7 +192,8 @@ impl<'l> Stager<'l> {
         let (unit, mn_major) = (shared_tile.operand.unit(), shared_tile.layout.mn_major);
         let extent = unit_extent(shared_tile);
         let (lines, length) = if mn_major { (1, 0) } else { (0, 1) };
-        let units_in_piece = 16 / (unit * shared_tile.layout.bytes) as usize;
+        let units_in_piece =
+            (16 * lines_of_unit(shared_tile) / (unit * shared_tile.layout.bytes)) as usize;
         let mut pieces = Vec::new();
         for line in (0..[rows, depth][lines]).step_by(extent[lines] as usize) {
             let starts = (0..[rows, depth][length]).step_by(extent[length] as usize);
@@ -203,7 +204,9 @@ impl<'l> Stager<'l> {
                     let points = (0..unit).map(|i| point([row + i % extent[0], k + i % extent[1]]));
                     reader.words(&points.collect::<Vec<_>>())
                 });
-                pieces.push((piece[0], words.collect()));
+                let [row, k] = piece[0];
+                let parts = by_line(shared_tile, words.collect());
+                pieces.extend(parts.map(|(along, words)| ([row, k + along], words)));
             }
         }
         pieces
@@ -217,6 +220,22 @@ fn unit_extent(shared_tile: &SharedTile) -> [u32; 2] {
         None if shared_tile.packs_rows() => [shared_tile.operand.unit(), 1],
         None => [1, shared_tile.operand.unit()],
     }
+}
+
+/// The lines of shared memory over which a unit lies: two, where a line holds a pair of each row.
+fn lines_of_unit(shared_tile: &SharedTile) -> u32 {
+    match shared_tile.layout.pack {
+        1 => 1,
+        pack => shared_tile.operand.unit() / pack,
+    }
+}
+
+/// Deals the words of neighbouring units out to their lines, each with its depth within a unit.
+fn by_line(shared_tile: &SharedTile, words: Vec<Value>) -> impl Iterator<Item = (u32, Vec<Value>)> {
+    let (lines, pack) = (lines_of_unit(shared_tile), shared_tile.layout.pack);
+    (0..lines).map(move |line| {
+        (line * pack, words.iter().copied().skip(line as usize).step_by(lines as usize).collect())
+    })
 }
 
 /// Stages `step` element by element, which needs nothing. `operand` is the shared tile's, without
@@ -257,7 +276,12 @@ pub fn stage_loosely(
             };
             b.and(word, depths.iter().zip(0..).map(lane).fold(b.word(0), |x, y| b.or(x, y)))
         });
-        (shared_tile.place(b, base, &row, &k), masked.collect::<Vec<_>>())
+        let first = shared_tile.place(b, base, &row, &k);
+        let parts = by_line(shared_tile, masked.collect()).map(|(along, words)| match along {
+            0 => (first, words),
+            _ => (shared_tile.place(b, base, &row, &(k.clone() + along)), words),
+        });
+        parts.collect::<Vec<_>>()
     };
     let is_light = operand.source.dense_elem().is_some() && shared_tile.group.is_none();
     let wanted = if is_light { LOOSE_ELEMENTS / operand.unit() } else { 1 };
@@ -267,7 +291,8 @@ pub fn stage_loosely(
         1
     };
     b.for_range(b.special(Special::ThreadIndex), items, together * threads, |first| {
-        let converted: Vec<_> = (0..together).map(|i| convert(b.add(first, i * threads))).collect();
+        let converted: Vec<_> =
+            (0..together).flat_map(|i| convert(b.add(first, i * threads))).collect();
         for (place, words) in converted {
             place.store(b, &words);
         }

@@ -8,7 +8,7 @@ use gemmc_element::Elem;
 use gemmc_ir::{Alu, Builder, Half, Value};
 
 use super::shape::{ORDERED_RUN, SimtFeed, SimtPlan, Tier, order, pair_order, quantizes_in_teams};
-use crate::decode::{Decoder, Packing};
+use crate::decode::{Decoder, Matrix, Packing};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
@@ -47,9 +47,10 @@ pub struct ActivationTile<'p> {
 }
 
 /// What is stored for one piece.
+#[derive(Default)]
 pub struct Converted {
-    words: Vec<Value>,
-    factors: Vec<Value>,
+    pub words: Vec<Value>,
+    pub factors: Vec<Value>,
 }
 
 impl<'p> ActivationTile<'p> {
@@ -65,6 +66,7 @@ impl<'p> ActivationTile<'p> {
             if known.is_none() {
                 let fours = match method {
                     SimtFeed::Bytes => Some(order(problem, w, 0..plan.segment, Packing::Bytes)),
+                    SimtFeed::Pairs => Some(pair_order(problem, w, 0..plan.segment)),
                     SimtFeed::Halves => Some(pair_order(problem, w, 0..ORDERED_RUN)),
                     SimtFeed::Factored | SimtFeed::Values => None,
                 };
@@ -83,7 +85,8 @@ impl<'p> ActivationTile<'p> {
                 });
             }
             x_tiles[index].has_sums |=
-                matches!(method, SimtFeed::Bytes | SimtFeed::Factored) && w.analysis.has_offset();
+                matches!(method, SimtFeed::Bytes | SimtFeed::Pairs | SimtFeed::Factored)
+                    && w.analysis.has_offset();
             indices.push(index);
         }
         for x_tile in &mut x_tiles {
@@ -92,6 +95,7 @@ impl<'p> ActivationTile<'p> {
                 Some(_) if plan.shape.prepared => plan.segment,
                 Some((_, run)) => run.unwrap_or(0).max(least),
                 None if x_tile.holds_halves() => ORDERED_RUN,
+                None if plan.shape.tier == Tier::Dot2 => plan.segment,
                 None => least,
             };
             x_tile.form_teams();
@@ -142,7 +146,7 @@ impl<'p> ActivationTile<'p> {
     }
 
     /// Lets pieces be loaded widely, and gives what that and their length take.
-    fn needs(&mut self) -> Vec<Check> {
+    pub fn needs(&mut self) -> Vec<Check> {
         let (problem, mut needs) = (self.plan.problem, Vec::new());
         let lines = self.source.lines(0, problem.kernel.summed);
         if let (Some(elem), Some(_), None) = (self.source.dense_elem(), lines, &self.prepared) {
@@ -164,14 +168,14 @@ impl<'p> ActivationTile<'p> {
         steps.min(LONG_PANEL_BYTES / self.bytes()).max(1)
     }
 
-    fn factors(&self) -> u32 {
+    pub fn factors(&self) -> u32 {
         u32::from(self.holds_bytes()) + u32::from(self.has_sums)
     }
 
-    fn element_bytes(&self) -> u32 {
+    pub fn element_bytes(&self) -> u32 {
         match self.plan.shape.tier {
             Tier::Dot4 => 1,
-            Tier::Registers => 2,
+            Tier::Dot2 | Tier::Registers => 2,
             _ => 4,
         }
     }
@@ -218,7 +222,11 @@ impl<'p> ActivationTile<'p> {
     /// The scale and the sum of the segment at `k`, where they are kept.
     pub fn segment_factors(&self, b: &Builder, token: u32, k: &Index) -> [Option<Value>; 2] {
         let words = load_words(b, &self.locate(b, Index::constant(token), k)[1], self.factors());
-        let mut factors = words.into_iter().map(|word| b.bitcast(word));
+        self.scale_and_sum(words.into_iter().map(|word| b.bitcast(word)))
+    }
+
+    /// Tells apart the `factors` of a segment.
+    pub fn scale_and_sum(&self, mut factors: impl Iterator<Item = Value>) -> [Option<Value>; 2] {
         [self.holds_bytes(), self.has_sums].map(|is_kept| is_kept.then(|| factors.next()).flatten())
     }
 
@@ -237,6 +245,19 @@ impl<'p> ActivationTile<'p> {
         }
     }
 
+    /// What a block reads: the operand itself, or its prepared codes and their scales.
+    pub fn bind<'l>(&'l self, launch: &'l Launch, at: &Point) -> (Matrix<'l>, Option<Matrix<'l>>) {
+        let (prepared, bind) = (self.prepared.as_ref(), |source| Matrix::bind(launch, source, at));
+        (bind(prepared.map_or(&self.source, |it| &it.codes)), prepared.map(|it| bind(&it.scales)))
+    }
+
+    /// Where the prepared scales have that of the element at `point`.
+    pub fn scale_point(&self, b: &Builder, point: &Point) -> Point {
+        let (summed, run) =
+            (self.plan.problem.kernel.summed, self.prepared.as_ref().and_then(|it| it.group));
+        point.with(summed, run.map_or(Index::default(), |run| point.at(summed).div_rem(b, run).0))
+    }
+
     /// `scale` is that of prepared codes.
     pub fn convert(
         &self,
@@ -246,7 +267,7 @@ impl<'p> ActivationTile<'p> {
         scale: Option<Value>,
     ) -> Converted {
         let b = &launch.b;
-        if let Some(fours) = self.fours.as_ref().filter(|_| self.holds_halves()) {
+        if let Some(fours) = self.fours.as_ref().filter(|_| self.element_bytes() == 2) {
             let words = |four: &[usize; 4]| {
                 Feed::halves(launch.problem, Half::F16).words(
                     b,
@@ -254,10 +275,10 @@ impl<'p> ActivationTile<'p> {
                     &four.map(|i| points[i].clone()),
                 )
             };
-            return Converted {
-                words: fours.iter().flat_map(words).collect(),
-                factors: Vec::new(),
-            };
+            let words: Vec<Value> = fours.iter().flat_map(words).collect();
+            let ones = || vec![b.word(0x3c00_3c00); words.len()];
+            let sum = self.has_sums.then(|| dot_pairs(b, &words, &ones(), b.float(0.0)));
+            return Converted { words, factors: Vec::from_iter(sum) };
         }
         let mut values: Vec<Value> = points.iter().map(|point| decoder.value(point)).collect();
         let quantized = self
@@ -322,6 +343,11 @@ impl<'p> ActivationTile<'p> {
 pub fn dot_bytes(b: &Builder, x: &[Value], y: &[Value]) -> Value {
     let dot = |sum, (&x, &y)| b.alu(Alu::Dot4, &[x, y, sum]);
     x.iter().zip(y).fold(b.word(0), dot)
+}
+
+/// `sum` plus the products of pairs of `f16`.
+pub fn dot_pairs(b: &Builder, x: &[Value], y: &[Value], sum: Value) -> Value {
+    x.iter().zip(y).fold(sum, |sum, (&x, &y)| b.alu(Alu::Dot2, &[x, y, sum]))
 }
 
 /// The four `i8` or `e4m3` of a word, as `F32`s.

@@ -70,16 +70,15 @@ struct Task {
 
 impl<'l> Filler<'l> {
     fn new(x_tile: &'l ActivationTile, launch: &'l Launch, place: &'l ThreadPlace) -> Filler<'l> {
-        let bind = |source| Matrix::bind(launch, source, &place.work.batch);
-        let matrix = bind(x_tile.prepared.as_ref().map_or(&x_tile.source, |it| &it.codes));
-        let scales = x_tile.prepared.as_ref().map(|it| bind(&it.scales));
+        let (matrix, scales) = x_tile.bind(launch, &place.work.batch);
         Filler { x_tile, launch, place, matrix, scales, ahead: Prefetch::default() }
     }
 
     /// An activation tile that lasts longer is refilled too seldom to be worth the registers. Teams
     /// quantize one token faster if they need not wait for the second operand's loads too.
     fn runs_ahead(&self) -> bool {
-        self.x_tile.steps <= 2 && (self.x_tile.team == 1 || self.x_tile.plan.shape.tokens > 1)
+        let is_brief = self.x_tile.steps <= 2 || self.launch.problem.arch.tuning.direct_gemv;
+        is_brief && (self.x_tile.team == 1 || self.x_tile.plan.shape.tokens > 1)
     }
 
     fn tasks(&self, step: Value) -> Vec<Task> {
@@ -110,10 +109,10 @@ impl<'l> Filler<'l> {
         let k = Index::of(b.min(task.along_k, b.sub(self.pieces(), 1))) * piece;
         let row = self.place.work.point(0, &task.token, 1);
         let point = |i| row.with(launch.problem.kernel.summed, k.clone() + i);
-        let scale = self.scales.as_ref().zip(self.x_tile.prepared.as_ref()).map(|(scales, it)| {
-            let group = it.group.map_or(Index::default(), |group| k.div_rem(b, group).0);
-            scales.decoder().on(tape).value(&row.with(launch.problem.kernel.summed, group))
-        });
+        let scale = self
+            .scales
+            .as_ref()
+            .map(|scales| scales.decoder().on(tape).value(&self.x_tile.scale_point(b, &point(0))));
         self.x_tile.convert(launch, decoder, &(0..piece).map(point).collect::<Vec<_>>(), scale)
     }
 

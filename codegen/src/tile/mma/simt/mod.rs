@@ -8,4 +8,5 @@ pub mod place;
 pub mod product;
 pub mod shape;
 pub mod threads;
+pub mod tokens;
 pub mod weights;

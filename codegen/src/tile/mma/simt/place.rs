@@ -4,6 +4,7 @@ use gemmc_ir::{Special, Value};
 
 use super::shape::{SimtPlan, SimtTiling, Tier, WeightRoute};
 use crate::index::{Index, Point};
+use crate::tile::epilogue::driver::{Epilogue, Run, StandIn};
 use crate::tile::scheduler::work::WorkTile;
 
 pub struct ThreadPlace<'l> {
@@ -30,6 +31,27 @@ impl<'l> ThreadPlace<'l> {
 
         let (lane, group) = (b.add(near, b.mul(far, adjacent)), b.rem(rest, shape.groups));
         ThreadPlace { work, shape, layout: plan.layout, lane, group }
+    }
+
+    /// Takes one token's `totals`, which go by `dot` and row, through the epilogue: a row in each of
+    /// the group's first lanes.
+    pub fn finish(&self, totals: &[Vec<Value>]) {
+        let (work, b, rows) = (self.work, &self.work.launch.b, self.shape.rows);
+        b.when(b.lt(self.lane, rows), || {
+            let own = b.no_hoist(self.lane);
+            let pick = |sums: &Vec<Value>| {
+                (1..rows)
+                    .fold(sums[0], |sum, row| b.select(b.eq(own, row), sums[row as usize], sum))
+            };
+            let column =
+                Index::below(self.group, self.shape.groups) * rows + Index::below(own, rows);
+            let at = [&Index::default(), &column];
+            b.when(work.contains(at), || {
+                let run =
+                    Run::one(work.element(at, 1), b.bool(true), totals.iter().map(pick).collect());
+                Epilogue::new(work.launch, 1).finish(&[run], StandIn::Thread);
+            });
+        });
     }
 
     /// The thread's `own`-th column with the batch, and its number in the block. Where columns

@@ -2,20 +2,21 @@
 
 use gemmc_ir::{Alu, Builder, Half, Value};
 
-use super::activations::{ActivationTile, dot_bytes};
+use super::activations::{dot_bytes, dot_pairs};
 use super::shape::{SimtFeed, SimtPlan, Tier, byte_shift, pair_order};
+use super::tokens::Tokens;
 use super::weights::Chunk;
 use crate::decode::Code;
-use crate::index::{Index, Point};
+use crate::index::Point;
 use crate::lower::source::Source;
 use crate::math;
-use crate::tile::feed::promote;
+use crate::tile::feed::{Feed, promote};
 
 pub struct ChunkProduct<'a, 'l> {
     pub b: &'a Builder,
     pub plan: &'a SimtPlan<'a>,
     pub dot: usize,
-    pub x_tile: &'a ActivationTile<'a>,
+    pub x: &'a Tokens<'a>,
     pub chunk: &'a mut Chunk<'l>,
 }
 
@@ -24,28 +25,49 @@ impl ChunkProduct<'_, '_> {
         &self.plan.problem.dots[self.dot][1]
     }
 
-    /// Adds to `sums`, which go by row and then by token, the chunk, which is at `in_x_tile`.
-    pub fn accumulate(&mut self, sums: &mut [Value], in_x_tile: &Index) {
-        for start in (0..self.plan.shape.depth).step_by(self.plan.segment as usize) {
-            let in_x_tile = in_x_tile.clone() + start;
-            let fours = self.x_tile.fours.clone().unwrap_or_else(|| self.float_order(start));
+    /// Adds the chunk to `sums`, which go by row and then by token.
+    pub fn accumulate(&mut self, sums: &mut [Value]) {
+        for k in (0..self.plan.shape.depth).step_by(self.plan.segment as usize) {
+            let fours = self.x.tile.fours.clone().unwrap_or_else(|| self.float_order(k));
             match self.plan.methods[self.dot] {
-                SimtFeed::Bytes => self.byte_segment(sums, &fours, start, &in_x_tile),
-                SimtFeed::Factored => self.factored_segment(sums, &fours, start, &in_x_tile),
-                SimtFeed::Values | SimtFeed::Halves => {
-                    self.multiply_floats(sums, &fours, start, &in_x_tile)
-                }
+                SimtFeed::Bytes => self.byte_segment(sums, &fours, k),
+                SimtFeed::Pairs => self.pair_segment(sums, &fours, k),
+                SimtFeed::Factored => self.factored_segment(sums, &fours, k),
+                SimtFeed::Values | SimtFeed::Halves => self.multiply_floats(sums, &fours, k),
             }
         }
     }
 
-    fn byte_segment(
-        &mut self,
-        sums: &mut [Value],
-        fours: &[[usize; 4]],
-        k: u32,
-        in_x_tile: &Index,
-    ) {
+    fn pair_segment(&mut self, sums: &mut [Value], fours: &[[usize; 4]], k: u32) {
+        let (b, tokens, analysis) = (self.b, self.plan.shape.tokens, &self.source().analysis);
+        let is_plain = !analysis.has_scale() && !analysis.has_offset();
+        let unpack = |row: usize| {
+            let words = |&four| {
+                let points = self.chunk.four(row, k, four);
+                Feed::HalfCodes.words(b, &mut self.chunk.decoder, &points)
+            };
+            let (words, first) =
+                (fours.iter().flat_map(words).collect(), self.chunk.turn_to(row, k));
+            (words, Feed::HalfCodes.factors(b, &mut self.chunk.decoder, &first))
+        };
+        let rows: Vec<(Vec<Value>, _)> = (0..sums.len() / tokens as usize).map(unpack).collect();
+        for token in 0..tokens {
+            let x = self.x.words(b, token, k, 2 * fours.len() as u32);
+            let x_sum = self.x.factors(b, token, k)[1];
+            for ((w, factors), sums) in rows.iter().zip(sums.chunks_mut(tokens as usize)) {
+                let sum = &mut sums[token as usize];
+                *sum = match is_plain {
+                    true => dot_pairs(b, w, &x, *sum),
+                    false => {
+                        let product = dot_pairs(b, w, &x, b.float(0.0));
+                        promote(b, *sum, product, *factors, [x_sum, None])
+                    }
+                };
+            }
+        }
+    }
+
+    fn byte_segment(&mut self, sums: &mut [Value], fours: &[[usize; 4]], k: u32) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
         let unpack = |row: usize| {
             let word = |&four| {
@@ -57,8 +79,8 @@ impl ChunkProduct<'_, '_> {
         };
         let rows: Vec<(Vec<Value>, _)> = (0..sums.len() / tokens as usize).map(unpack).collect();
         for token in 0..tokens {
-            let x = self.x_tile.words(b, Index::constant(token), in_x_tile, fours.len() as u32);
-            let [x_scale, x_sum] = self.x_tile.segment_factors(b, token, in_x_tile);
+            let x = self.x.words(b, token, k, fours.len() as u32);
+            let [x_scale, x_sum] = self.x.factors(b, token, k);
             // Still in integers, the shift cancels exactly.
             let total = dot_bytes(b, &x, &vec![b.word(0x0101_0101); x.len()]);
             let shifted = b.mul(total, byte_shift(self.source()));
@@ -71,17 +93,11 @@ impl ChunkProduct<'_, '_> {
         }
     }
 
-    fn factored_segment(
-        &mut self,
-        sums: &mut [Value],
-        fours: &[[usize; 4]],
-        k: u32,
-        in_x_tile: &Index,
-    ) {
+    fn factored_segment(&mut self, sums: &mut [Value], fours: &[[usize; 4]], k: u32) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
         let mut products = vec![b.float(0.0); sums.len()];
-        self.multiply_floats(&mut products, fours, k, in_x_tile);
-        let x_sum = |token| self.x_tile.segment_factors(b, token, in_x_tile)[1];
+        self.multiply_floats(&mut products, fours, k);
+        let x_sum = |token| self.x.factors(b, token, k)[1];
         let x_sums: Vec<Option<Value>> = (0..tokens).map(x_sum).collect();
         let rows = sums.chunks_mut(tokens as usize).zip(products.chunks(tokens as usize));
         for (row, (sums, products)) in rows.enumerate() {
@@ -93,24 +109,14 @@ impl ChunkProduct<'_, '_> {
         }
     }
 
-    fn multiply_floats(
-        &mut self,
-        sums: &mut [Value],
-        fours: &[[usize; 4]],
-        k: u32,
-        in_x_tile: &Index,
-    ) {
+    fn multiply_floats(&mut self, sums: &mut [Value], fours: &[[usize; 4]], k: u32) {
         let (b, tokens) = (self.b, self.plan.shape.tokens);
         // Each aligned run of the activation tile is loaded when it is first wanted.
         let mut runs: Vec<Option<Vec<Vec<Value>>>> = vec![None; fours.len()];
         for &four in fours {
             let x = four.map(|i| {
-                let at = in_x_tile.clone() + (i as u32 & !3);
-                let load = || {
-                    (0..tokens)
-                        .map(|token| self.x_tile.words(b, Index::constant(token), &at, 4))
-                        .collect()
-                };
+                let at = k + (i as u32 & !3);
+                let load = || (0..tokens).map(|token| self.x.words(b, token, at, 4)).collect();
                 let words = runs[i / 4].get_or_insert_with(load).iter();
                 words.map(|words| b.bitcast(words[i % 4])).collect::<Vec<_>>()
             });

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use gemmc_ir::Half;
+use gemmc_ir::{Half, Value};
 
-use crate::decode::{Code, Matrix, Packing};
-use crate::index::{Index, Point, gcd};
+use crate::decode::{Code, Matrix, Packing, Tape};
+use crate::index::{Index, MAX_EXTENT, Point, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::scratch::Scratch;
@@ -20,6 +20,8 @@ pub const LINES: u32 = 16;
 pub const THREADS_IN_LINE: u32 = WARP_SIZE / LINES;
 /// Elements within which both operands of a cooperative matrix are reordered.
 pub const ORDERED_RUN: u32 = 16;
+/// The greatest K of a direct variant, within which a row's offsets have 32 bits.
+pub const DIRECT_DEPTH: u32 = 1 << 24;
 
 /// What a variant may ask of the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +30,8 @@ pub enum Tier {
     Baseline,
     /// Also pairs of `f16`, and exchanges within a warp.
     Subgroups,
+    /// Also dot products of two `f16`, which all of its products use.
+    Dot2,
     /// Also dot products of four bytes, which all of its products use.
     Dot4,
     /// Cooperative matrices of `f16`, in warps of 32.
@@ -50,6 +54,9 @@ pub struct SimtTiling {
     pub staged: bool,
     /// The first operand is quantized by a launch before, instead of by every block.
     pub prepared: bool,
+    /// Each thread loads both operands into its registers in the step that uses them, so the loop
+    /// has no barrier.
+    pub direct: bool,
 }
 
 impl SimtTiling {
@@ -70,13 +77,19 @@ impl SimtTiling {
     }
 
     pub fn name(&self) -> String {
-        let tier = ["base", "sub", "dot4", "khr", "mma"][self.tier as usize];
+        let tier = ["base", "sub", "dot2", "dot4", "khr", "mma"][self.tier as usize];
         let SimtTiling { tokens, rows, depth, .. } = *self;
         let (block_rows, step_depth) = (self.block_rows(), self.step_depth());
-        let staged = if self.staged { "-staged" } else { "" };
+        let route = if self.staged {
+            "-staged"
+        } else if self.direct {
+            "-direct"
+        } else {
+            ""
+        };
         let prepared = if self.prepared { "-pre" } else { "" };
 
-        format!("gemv-{tier}-{tokens}x{block_rows}x{step_depth}-by{rows}x{depth}{staged}{prepared}")
+        format!("gemv-{tier}-{tokens}x{block_rows}x{step_depth}-by{rows}x{depth}{route}{prepared}")
     }
 }
 
@@ -85,6 +98,8 @@ impl SimtTiling {
 pub enum SimtFeed {
     /// Codes by codes in `i32`, scaled once a segment.
     Bytes,
+    /// Codes by values, two `f16` at a time, scaled once a segment.
+    Pairs,
     /// Codes by values in `f32`, scaled once a segment.
     Factored,
     /// Values by values.
@@ -142,6 +157,19 @@ pub fn pair_order(problem: &Problem, source: &Source, run: Range<u32>) -> Vec<[u
     fours.into_iter().map(|[a, b, c, d]| if masks { [a, c, b, d] } else { [a, b, c, d] }).collect()
 }
 
+/// The registers that `depth` elements of a row take as they are loaded.
+pub fn loaded_words(problem: &Problem, source: &Source, depth: u32) -> u32 {
+    let (scratch, origin, k) = (Launch::new(problem, 1), Point::default(), problem.kernel.summed);
+    let mut matrix = Matrix::bind(&scratch, source, &origin);
+    matrix.regions.iter_mut().for_each(|region| region.align = 16);
+    let start = Index::of(scratch.blocks()) * depth;
+    let words = Tape::record(|tape| {
+        let mut decoder = matrix.decoder().on(tape);
+        (0..depth).for_each(|i| _ = decoder.value(&origin.with(k, start.clone() + i)));
+    });
+    words.len() as u32
+}
+
 /// Whether neighbouring lanes share the runs that a block quantizes. That shortens a launch, and
 /// pays where none overlaps the one before.
 pub fn quantizes_in_teams(problem: &Problem, tier: Tier) -> bool {
@@ -179,6 +207,7 @@ impl<'p> SimtPlan<'p> {
             let pays = w.analysis.has_scale() && 4 * shape.tokens < segment;
             match in_bytes {
                 true => SimtFeed::Bytes,
+                false if shape.tier == Tier::Dot2 => SimtFeed::Pairs,
                 false if shape.tier >= Tier::Matrix => SimtFeed::Halves,
                 false if pays && problem.cast(dot).is_none() => SimtFeed::Factored,
                 false => SimtFeed::Values,
@@ -189,6 +218,9 @@ impl<'p> SimtPlan<'p> {
             let pays = sums <= 8 || !problem.arch.tuning.stages_records;
             pays && layout == WeightRoute::Lines && shape.lanes.is_multiple_of(size)
         });
+        let is_one_team = shape.direct
+            && layout == WeightRoute::Lines
+            && Some(shape.lanes) <= problem.arch.subgroup_size;
         SimtPlan {
             problem,
             shape,
@@ -200,6 +232,7 @@ impl<'p> SimtPlan<'p> {
                 Tier::Baseline => 1,
                 Tier::Matrix => THREADS_IN_LINE,
                 Tier::Registers => QUAD,
+                _ if is_one_team => shape.lanes,
                 _ => whole_subgroups.unwrap_or(4),
             },
         }
@@ -214,6 +247,19 @@ impl<'p> SimtPlan<'p> {
                 None => quantize_operand(self.problem, scratch, x, None),
             };
         }
+    }
+
+    /// Whether sums are whole once lanes have folded them, and so never meet in shared memory.
+    pub fn ends_in_registers(&self) -> bool {
+        self.shape.direct && self.fold == self.shape.lanes && self.shape.rows <= self.fold
+    }
+
+    /// The first element of a lane's chunk of a step.
+    pub fn chunk_start(&self, step: Value, lane: Value) -> Index {
+        let shape = self.shape;
+        let steps = if shape.direct { DIRECT_DEPTH / shape.step_depth() } else { MAX_EXTENT };
+        Index::below(step, steps) * shape.step_depth()
+            + Index::below(lane, shape.lanes) * shape.depth
     }
 
     /// What K must be a multiple of. A warp uses the tensor core as a whole.

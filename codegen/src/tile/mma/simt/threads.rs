@@ -1,5 +1,5 @@
-//! Products against activations that the block has converted into shared memory: by each thread's own
-//! `fma`s or `dot4`s, or on cooperative matrices that are filled in NVIDIA's lane layout.
+//! Products against converted activations: by each thread's own `fma`s, `dot2`s or `dot4`s, or
+//! on cooperative matrices that are filled in NVIDIA's lane layout.
 //!
 //! In those, a quad shares a pair of rows and a token. A product may take K in any order, so each
 //! lane feeds the tensor core its own chunk of both, and nothing passes between lanes.
@@ -12,6 +12,7 @@ use super::fill::Fillers;
 use super::place::ThreadPlace;
 use super::product::ChunkProduct;
 use super::shape::{ORDERED_RUN, SimtPlan, Tier};
+use super::tokens::Tokens;
 use super::weights::Chunk;
 use crate::arch::AtomKind;
 use crate::index::Index;
@@ -51,6 +52,11 @@ pub trait SimtAccumulators {
     /// Leaves the partial sums at the start of shared memory.
     fn publish(&self);
 
+    /// By `dot`, the sums of a thread's rows over all of K, if the plan ends in registers.
+    fn totals(&self) -> Option<Vec<Vec<Value>>> {
+        None
+    }
+
     /// As which output [`SimtAccumulators::publish`] stores one of the block's.
     fn position(&self, output: Index) -> Index {
         output
@@ -80,6 +86,11 @@ impl<'p> Lanes<'p> {
 
 impl SimtMma for Lanes<'_> {
     fn lay_out(&mut self, start: u32, limit: u32, needs: &mut Vec<Check>) -> Option<u32> {
+        if self.plan.shape.direct {
+            needs.extend(self.x_tiles.iter_mut().flat_map(ActivationTile::needs));
+            let is_whole = |it: &ActivationTile| self.plan.shape.depth.is_multiple_of(it.piece);
+            return self.x_tiles.iter().all(is_whole).then_some(start);
+        }
         ActivationTile::lay_out_all(&mut self.x_tiles, start, limit, needs)
     }
 
@@ -115,14 +126,32 @@ struct LaneAccumulators<'l> {
 }
 
 impl LaneAccumulators<'_> {
+    /// Each activation tile's chunk of a step, if threads load their own.
+    fn own_tokens(&self, step: Value) -> Vec<Tokens<'_>> {
+        let (plan, work) = (self.lanes.plan, self.place.work);
+        let load = |x_tile| {
+            let row = work.point(0, &Index::default(), 1);
+            Tokens::load(x_tile, work.launch, &row, &plan.chunk_start(step, self.place.lane))
+        };
+        self.lanes.x_tiles.iter().filter(|_| plan.shape.direct).map(load).collect()
+    }
+
     /// What a `dot`'s accumulators hold after one more chunk.
-    fn accumulated(&self, dot: usize, step: Value, chunk: &mut Chunk) -> Vec<Value> {
+    fn accumulated(
+        &self,
+        dot: usize,
+        step: Value,
+        chunk: &mut Chunk,
+        own: &[Tokens],
+    ) -> Vec<Value> {
         let (b, plan, shape) = (self.b, self.lanes.plan, self.lanes.plan.shape);
         let x_tile = &self.lanes.x_tiles[self.lanes.x_tile_of_dot[dot]];
         let start = x_tile.chunk_start(b, step, self.place.lane);
         let mut sums: Vec<Value> = self.sums[dot].iter().map(|&var| b.get(var)).collect();
         let Some(atom) = &self.lanes.atom else {
-            ChunkProduct { b, plan, dot, x_tile, chunk }.accumulate(&mut sums, &start);
+            let shared = Tokens::shared(x_tile, start);
+            let x = own.get(self.lanes.x_tile_of_dot[dot]).unwrap_or(&shared);
+            ChunkProduct { b, plan, dot, x, chunk }.accumulate(&mut sums);
             return sums;
         };
         // Quads past the last token repeat the first ones, to no effect.
@@ -142,6 +171,10 @@ impl LaneAccumulators<'_> {
         sums
     }
 
+    fn all_folded(&self) -> Vec<Vec<Value>> {
+        self.sums.iter().map(|sums| sums.iter().map(|&sum| self.folded(sum)).collect()).collect()
+    }
+
     /// The sum over the lanes that fold together.
     fn folded(&self, sum: Var) -> Value {
         let (b, plan) = (self.b, self.lanes.plan);
@@ -154,7 +187,7 @@ impl LaneAccumulators<'_> {
 
 impl SimtAccumulators for LaneAccumulators<'_> {
     fn lower_on_trial(&self, dot: usize, chunk: &mut Chunk) {
-        self.accumulated(dot, self.b.word(0), chunk);
+        self.accumulated(dot, self.b.word(0), chunk, &[]);
     }
 
     fn fetch_first(&mut self, step: Value) {
@@ -170,10 +203,15 @@ impl SimtAccumulators for LaneAccumulators<'_> {
     }
 
     fn multiply(&mut self, step: Value, chunks: &mut [Chunk]) {
+        let own = self.own_tokens(step);
         for (dot, chunk) in chunks.iter_mut().enumerate() {
-            let sums = self.accumulated(dot, step, chunk);
+            let sums = self.accumulated(dot, step, chunk, &own);
             self.sums[dot].iter().zip(sums).for_each(|(&var, sum)| self.b.set(var, sum));
         }
+    }
+
+    fn totals(&self) -> Option<Vec<Vec<Value>>> {
+        self.lanes.plan.ends_in_registers().then(|| self.all_folded())
     }
 
     fn publish(&self) {
@@ -189,11 +227,7 @@ impl SimtAccumulators for LaneAccumulators<'_> {
             store_words(b, &at, &[b.bitcast(sum)]);
         };
         let Some(atom) = &self.lanes.atom else {
-            let sums: Vec<Vec<Value>> = self
-                .sums
-                .iter()
-                .map(|sums| sums.iter().map(|&sum| self.folded(sum)).collect())
-                .collect();
+            let sums = self.all_folded();
             return b.when(b.eq(member.value(b), 0), || {
                 for (dot, sums) in sums.iter().enumerate() {
                     for (&sum, index) in sums.iter().zip(0..) {

@@ -94,9 +94,10 @@ impl<'l> Stream<'l> {
         weights: &'l Weights,
     ) -> Self {
         let mut matrix = Matrix::bind(launch, &weights.source, &place.work.batch);
-        if plan.shape.staged || weights.source.dense_elem().is_some() {
+        if plan.shape.staged || plan.shape.direct || weights.source.dense_elem().is_some() {
             matrix = matrix.streamed();
         }
+        matrix.regions.iter_mut().for_each(|region| region.has_narrow_terms = plan.shape.direct);
         matrix.stage_codebooks();
         let held = weights
             .stages
@@ -134,6 +135,11 @@ impl<'l> Stream<'l> {
         self.chunk_of(step, self.place.lane, &taken.tape_here(&self.launch.b))
     }
 
+    /// The same of a step that was not fetched, which loads what it reads.
+    pub fn unfetched_chunk(&self, step: Value) -> Chunk<'l> {
+        self.chunk_of(step, self.place.lane, &Tape::default())
+    }
+
     fn chunk_of(&self, step: Value, lane: Value, tape: &Tape) -> Chunk<'l> {
         let (launch, b, shape) = (self.launch, &self.launch.b, self.plan.shape);
         let row = |row: u32| {
@@ -157,8 +163,7 @@ impl<'l> Stream<'l> {
             decoder: self.matrix.decoder().on(tape),
             rows: (0..shape.rows).map(row).collect(),
             summed: launch.problem.kernel.summed,
-            start: Index::of(step) * shape.step_depth()
-                + Index::below(lane, shape.lanes) * shape.depth,
+            start: self.plan.chunk_start(step, lane),
         }
     }
 }
