@@ -9,8 +9,8 @@ mod weights;
 
 use clap::{Parser, Subcommand};
 use commands::{
-    bench, build, check, dequantize, devices, explain, inspect, mutate, quantize, report, run,
-    stress, test, tune,
+    bench, build, check, checkup, dequantize, devices, explain, inspect, mutate, quantize, report,
+    run, stress, test, tune,
 };
 use console::Console;
 use gemmc_harness::Error;
@@ -54,6 +54,8 @@ enum Command {
     Inspect(inspect::Args),
     /// List what can run here, and why the others cannot
     Devices(devices::Args),
+    /// Test and time this GPU, and write one report to attach to an issue
+    Checkup(checkup::Args),
 }
 
 /// Runs a command line, and says whether it succeeded. Help, or a wrong option, ends the process.
@@ -73,6 +75,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> bool {
         Command::Tune(args) => tune::execute(&args, &console),
         Command::Explain(args) => explain::execute(&args, &console),
         Command::Inspect(args) => inspect::execute(&args, &console),
+        Command::Checkup(args) => checkup::execute(&args, &console),
         Command::Devices(args) => devices::execute(&args, &console),
     };
     match &outcome {

@@ -7,6 +7,7 @@
 mod accuracy;
 mod build;
 mod checkpoints;
+mod checkup;
 mod decoding;
 mod faults;
 mod formats;

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod build;
 pub mod check;
+pub mod checkup;
 pub mod dequantize;
 pub mod devices;
 pub mod explain;

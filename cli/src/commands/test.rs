@@ -87,7 +87,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 }
 
 /// The first finding about each variant.
-fn first_of_each(findings: &[Finding]) -> impl Iterator<Item = &Finding> {
+pub fn first_of_each(findings: &[Finding]) -> impl Iterator<Item = &Finding> {
     let same = |a: &Finding, b: &Finding| {
         (&a.kernel, &a.device, &a.variant) == (&b.kernel, &b.device, &b.variant)
     };
