@@ -13,7 +13,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-FAMILIES = {"gfx1100": "rdna3", "gfx1201": "rdna4", "gfx942": "cdna"}
+FAMILIES = {
+    "gfx1100": "rdna3",
+    "gfx1201": "rdna4",
+    "gfx942": "cdna",
+    "gfx950": "cdna",
+}
 MEMORY_ADDRESS = 0x2000_0000_0000
 MEMORY_BYTES = 1 << 34
 MAP_NORESERVE = 0x4000
@@ -24,6 +29,16 @@ REQUEST = struct.Struct("5Q")
 DESCRIPTOR = struct.Struct("<II8xq28xI")
 LDS_GRANULE = 512
 LDS_SHIFT = 15
+
+S_NOP = struct.pack("<I", 0xBF80_0000)
+# The length in words of each instruction, by the upper 18 bits of its first.
+CACHE_CONTROL = {
+    ("rdna3", 0xE0AC_0000 >> 14): 2,  # buffer_gl0_inv
+    ("rdna3", 0xE0B0_0000 >> 14): 2,  # buffer_gl1_inv
+    ("rdna4", 0xEE0A_C000 >> 14): 3,  # global_inv
+    ("cdna", 0xE0A0_8000 >> 14): 2,  # buffer_wbl2 sc1
+    ("cdna", 0xE0A4_8000 >> 14): 2,  # buffer_inv sc1
+}
 
 
 def map_memory() -> int:
@@ -45,7 +60,27 @@ def load_emulator(checkout: Path) -> Any:
     # It flushes subnormals whatever the descriptor says, and these kernels keep them.
     emulator._get_ftz_lib = lambda: (None, 0)
     emulator.Buffer = with_boundless_lds(emulator)
+    emulator._decode_at = without_cache_control(emulator._decode_at)
+    # An atomic returns the old value by a bit that it knows only by RDNA 3's name.
+    field = emulator._iattr
+    emulator._iattr = lambda inst, name, *default: (
+        any(field(inst, it) & 1 for it in ("glc", "sc0", "th"))
+        if name == "glc"
+        else field(inst, name, *default)
+    )
     return emulator
+
+
+def without_cache_control(decode: Any) -> Any:
+    """It has no caches, and cannot decode what split-K uses to write them back or empty them."""
+
+    def decode_at(address: int, family: str) -> Any:
+        opcode = int.from_bytes(ctypes.string_at(address, 4), "little") >> 14
+        words = CACHE_CONTROL.get((family, opcode), 0)
+        ctypes.memmove(address, S_NOP * words, 4 * words)
+        return decode(address, family)
+
+    return decode_at
 
 
 def with_boundless_lds(emulator: Any) -> Any:
