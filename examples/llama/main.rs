@@ -24,8 +24,17 @@ const USAGE: &str = "usage: llama MODEL.gguf [--device NAME] [--count N] PROMPT.
 
 /// A GPU, else a Vulkan driver that runs on the processor, else the simulator.
 fn default_device() -> gemmc::Result<Device> {
-    let best = Device::best()?;
-    Ok(if best.info().kind == "sim" { Device::open("vulkan").unwrap_or(best) } else { best })
+    let (best, warning) = Device::best_with_warning()?;
+    if let Some(Ok(vulkan)) = (best.info().kind == "sim").then(|| Device::open("vulkan")) {
+        return Ok(vulkan);
+    }
+    warning.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    Ok(best)
+}
+
+/// An engine needs only `Device::open`. The rest runs AMD's and Metal's code on the processor.
+fn open_device(name: &str) -> gemmc::Result<Device> {
+    gemmc_host::open(name).unwrap_or_else(|| Device::open(name))
 }
 
 fn generate() -> Result<()> {
@@ -34,7 +43,7 @@ fn generate() -> Result<()> {
     let (mut device, mut count, mut words) = (None, 32, Vec::new());
     while let Some(arg) = args.next() {
         match arg.as_str() {
-            "--device" => device = Some(Device::open(&args.next().ok_or(USAGE)?)?),
+            "--device" => device = Some(open_device(&args.next().ok_or(USAGE)?)?),
             "--count" => count = args.next().and_then(|it| it.parse::<u32>().ok()).ok_or(USAGE)?,
             _ => words.push(arg),
         }
