@@ -44,7 +44,7 @@ fn patterns(kind: &str) -> Result<Vec<Regex>> {
             );
         }
     };
-    Ok(patterns.iter().map(|it| Regex::new(it)).collect::<std::result::Result<_, _>>()?)
+    patterns.iter().map(|it| Ok(Regex::new(it)?)).collect()
 }
 
 /// The character that stands for a byte. Those that do not print come after the 256 that might.
