@@ -32,6 +32,8 @@ pub const PARAMETERS: usize = 64;
 pub const DIGITS: usize = 32;
 /// Products and reductions in one kernel.
 pub const SUMS: usize = 64;
+/// Parts that one kernel is cut into.
+pub const PARTS: usize = 1024;
 /// Default instances of one program.
 pub const INSTANCES: usize = 4096;
 /// Variants in one schedule.

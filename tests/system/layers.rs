@@ -146,3 +146,17 @@ fn a_stack_that_is_summed_over_its_rows_is_decoded_once() {
     let explained = Folder::with(text).gemmc("explain k.gemm --kernel k --device sm_80").succeeds();
     assert!(explained.stdout.contains("p1 writes w: f16[E, N, K]"), "{}", explained.stdout);
 }
+
+#[test]
+fn a_kernel_of_scalars_is_tested_and_one_of_too_many_parts_is_refused() {
+    let folder = Folder::with("kernel k(a: f32) -> f32 { a * 2 }");
+    folder.gemmc("test k.gemm --device sim:sm_80").succeeds();
+    let shifted = "[N = index(N) + 1]".repeat(30);
+    let terms = Vec::from_iter((2..50).map(|factor| format!("(v * {factor}){shifted}")));
+    let lets = String::from_iter(
+        terms.iter().enumerate().map(|(at, term)| format!("let a{at} = {term};")),
+    );
+    let total = Vec::from_iter((0..terms.len()).map(|at| format!("a{at}"))).join(" + ");
+    folder.write("k.gemm", format!("kernel k(v: f32[N]) -> f32[N] {{ {lets} {total} }}"));
+    folder.gemmc("check k.gemm").refuses("parts in one kernel");
+}

@@ -139,6 +139,9 @@ fn instantiate(
         temporaries,
     };
     cut::into_parts(&mut checked, &names);
+    if checked.parts.len() > limits::PARTS {
+        return Err(over_limit(item.name.span, "parts in one kernel", limits::PARTS));
+    }
     match too_deep.filter(|_| checked.product().is_none()) {
         Some(span) => Err(over_limit(span, "operations in one chain", limits::EXPRESSION_DEPTH)),
         None => Ok(checked),

@@ -220,7 +220,8 @@ impl Placement {
 fn overwritable(kernel: &Kernel) -> impl Iterator<Item = ParamId> {
     (0..kernel.params.len()).filter(move |&index| {
         let (param, [result]) = (&kernel.params[index], &kernel.results[..]) else { return false };
-        param.dims == result.dims
+        !param.dims.is_empty()
+            && param.dims == result.dims
             && param.storage == Storage::Dense(result.elem)
             && kernel.parts.iter().any(|part| part.reads().contains(&index))
             && kernel.may_alias_result(index)
