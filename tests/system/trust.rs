@@ -42,6 +42,9 @@ fn shrunk_failures_stay_fixed() {
         let args = format!("-k {kernel} --device sim:sm_90a --variant {variants} --dims {dims}");
         folder.gemmc(&format!("test k.gemm {args}")).succeeds();
     }
+    let in_lane_runs =
+        "-k straddled_groups --device sim:sm_80 --variant mma-32* --dims M=8,N=16,K=384";
+    folder.gemmc(&format!("test k.gemm {in_lane_runs}")).succeeds();
     let in_place = "-k routed_in_place --device sim:sm_90a --variant wgmma-144* --case tiny";
     folder.gemmc(&format!("test k.gemm {in_place}")).succeeds();
 }

@@ -54,7 +54,9 @@ fn dealt_group(layout: &StageLayout, source: &Source) -> Option<u32> {
     let fits =
         analysis.group.is_multiple_of(16) && layout.depth.is_multiple_of(QUAD * analysis.group);
     // A lane whose run is a whole group has nothing to share.
-    let is_shared = !layout.shape.lane_runs || analysis.group > LANE_RUN;
+    // And a lane finds its group only if a quad's run starts with one, or lies within one.
+    let nests = QUAD_RUN.is_multiple_of(analysis.group) || analysis.group.is_multiple_of(QUAD_RUN);
+    let is_shared = !layout.shape.lane_runs || analysis.group > LANE_RUN && nests;
     (suits && fits && is_shared && analysis.has_scale() && !is_plain).then_some(analysis.group)
 }
 
