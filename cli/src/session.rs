@@ -68,6 +68,15 @@ impl CompileArgs {
     pub fn filter(&self) -> VariantFilter {
         VariantFilter(self.variants.clone())
     }
+
+    /// Selects those that `--variant` names. A layer's build also has others, for its other parts.
+    pub fn named_variants(&self) -> Box<Select<'static>> {
+        let filter = self.filter();
+        Box::new(move |_, chooser| {
+            let variants = &chooser.build.variants;
+            Ok((0..variants.len()).filter(|&index| filter.takes(&variants[index].name)).collect())
+        })
+    }
 }
 
 /// A checked file with its chosen instances, and a compiler for them.

@@ -161,7 +161,7 @@ struct Job<'p> {
     part: usize,
     rule: Option<Ruled<'p>>,
     candidate: Candidate<'p>,
-    /// It has no needs.
+    /// It is its part's fallback, which takes any shape.
     takes_any: bool,
     /// It reads some inputs from copies in the workspace.
     copies: bool,

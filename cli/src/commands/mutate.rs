@@ -2,7 +2,6 @@ use crate::console::Console;
 use crate::session::{CompileArgs, Session, SourceArgs};
 use gemmc_harness::mutation::{self, Fate, Kind, Mutant, Options};
 use gemmc_harness::{NamedDevice, Result};
-use gemmc_runtime::Chooser;
 use std::collections::BTreeMap;
 
 #[derive(clap::Args)]
@@ -40,11 +39,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     session.require_kernels()?;
     let devices = args.devices.iter().map(|name| NamedDevice::open_each_arch(name));
     let devices = devices.collect::<Result<Vec<_>>>()?.concat();
-    let filter = args.how.filter();
-    let named = |_: &_, chooser: &Chooser| {
-        let variants = &chooser.build.variants;
-        Ok((0..variants.len()).filter(|&index| filter.takes(&variants[index].name)).collect())
-    };
+    let named = args.how.named_variants();
     let Args { seed, mutants, sample, .. } = *args;
     let options = Options { seed, mutants, sample, kinds: args.kinds.clone() };
     let judged = |mutant: &Mutant| {

@@ -2,7 +2,6 @@ use crate::console::Console;
 use crate::session::{CompileArgs, DeviceArgs, Session, SourceArgs, no_such_variant, quoted};
 use gemmc_harness::tester::{self, Coverage, Finding, Report};
 use gemmc_harness::{DimList, Error, Result, is_emulated};
-use gemmc_runtime::Chooser;
 use serde_json::json;
 
 /// Variants that fail, or are skipped, beyond this many are only counted.
@@ -52,11 +51,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
         _ => Coverage::Quick,
     };
     session.kernels.iter().try_for_each(|kernel| coverage.require_fit(kernel))?;
-    let filter = args.how.filter();
-    let named = |_: &_, chooser: &Chooser| {
-        let variants = &chooser.build.variants;
-        Ok((0..variants.len()).filter(|&index| filter.takes(&variants[index].name)).collect())
-    };
+    let named = args.how.named_variants();
     let devices = args.devices.open()?;
     if args.huge && devices.iter().any(|named| is_emulated(&named.device)) {
         return Err(Error::Input("--huge needs a GPU; `gemmc devices` lists those here".into()));

@@ -1,6 +1,8 @@
 //! The pieces that a kernel is cut into. Each writes one tensor, and has variants of its own.
 
-use super::{DimId, DimSet, Expr, Graph, NodeId, Param, ParamId, Schedule, Target};
+use super::{
+    DimId, DimSet, Expr, Graph, Kernel, NodeId, Param, ParamId, Schedule, Target, TensorOp,
+};
 use gemmc_element::Elem;
 use std::collections::BTreeMap;
 
@@ -120,6 +122,16 @@ impl Part {
                 product.inputs().flat_map(|(id, ids)| [id].into_iter().chain(ids)).collect()
             }
         }
+    }
+}
+
+impl General {
+    /// The dimension that each of its reductions takes out.
+    pub fn reduced(&self, kernel: &Kernel) -> impl Iterator<Item = DimId> {
+        self.reductions.iter().filter_map(|&id| match kernel.nodes[id].expr.tensor_op()? {
+            (TensorOp::Reduce(_, dim), _) => Some(dim),
+            _ => None,
+        })
     }
 }
 

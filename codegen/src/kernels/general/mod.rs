@@ -10,7 +10,7 @@ use crate::lower::source::Source;
 use crate::plan::Candidate;
 use crate::tile::graph::reduce::Team;
 use gemmc_bundle::{Check, Formula};
-use gemmc_dsl::model::{DimId, General, Kernel, Output, Target, TensorOp};
+use gemmc_dsl::model::{DimId, General, Kernel, Output, Target};
 
 /// Neighbours that a thread takes at once, where sizes and alignment allow.
 const RUN: u32 = 8;
@@ -67,15 +67,6 @@ impl<'k> Domain<'k> {
         lists.into_iter().filter(|own| own.len() > 1).map(check).collect()
     }
 
-    fn reduced(&self) -> impl Iterator<Item = DimId> {
-        self.general.reductions.iter().filter_map(|&id| {
-            match self.kernel.nodes[id].expr.tensor_op()? {
-                (TensorOp::Reduce(_, dim), _) => Some(dim),
-                _ => None,
-            }
-        })
-    }
-
     /// The longest run up to `run` that could divide `dim`.
     fn run_along(&self, dim: DimId, run: u32) -> u32 {
         size(&self.kernel.all_dims, dim)
@@ -93,8 +84,11 @@ impl<'k> Domain<'k> {
 
     /// Each dimension that threads take runs along, with their length.
     fn runs(&self, run: u32) -> Vec<(DimId, u32)> {
-        let runs =
-            self.reduced().chain(self.written_along()).map(|dim| (dim, self.run_along(dim, run)));
+        let runs = self
+            .general
+            .reduced(self.kernel)
+            .chain(self.written_along())
+            .map(|dim| (dim, self.run_along(dim, run)));
         runs.filter(|&(_, run)| run > 1).collect()
     }
 
@@ -154,8 +148,11 @@ impl<'k> Domain<'k> {
 
     fn cost(&self, problem: &Problem, Design { team, run, .. }: Design) -> Formula {
         let dims = &self.kernel.all_dims;
-        let lengths =
-            self.reduced().map(|dim| size(dims, dim)).chain([elements(dims, &self.inner)]);
+        let lengths = self
+            .general
+            .reduced(self.kernel)
+            .map(|dim| size(dims, dim))
+            .chain([elements(dims, &self.inner)]);
         let scan = self.general.index.map(|_| elements(dims, &self.rows).ceil_div(team));
         let turns = lengths.map(|length| length.ceil_div(team * run)).chain(scan);
         let meetings =

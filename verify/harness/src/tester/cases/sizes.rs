@@ -2,7 +2,7 @@
 
 use super::{Aim, Planner};
 use crate::data::seeded;
-use gemmc_dsl::model::{DimId, DimSize, Dims, TensorOp, Work};
+use gemmc_dsl::model::{DimId, DimSize, Dims, Work};
 
 impl Planner<'_> {
     pub(super) fn dims(&self, aim: &Aim) -> Vec<u64> {
@@ -33,13 +33,9 @@ impl Planner<'_> {
 
     /// The dimensions that the part sums over or reduces.
     pub(super) fn summed(&self) -> Vec<DimId> {
-        let reduced = |&id: &usize| match self.kernel.nodes[id].expr.tensor_op()? {
-            (TensorOp::Reduce(_, dim), _) => Some(dim),
-            _ => None,
-        };
         match &self.part.work {
             Work::Product(product) => vec![product.summed],
-            Work::General(general) => general.reductions.iter().filter_map(reduced).collect(),
+            Work::General(general) => general.reduced(self.kernel).collect(),
         }
     }
 }
