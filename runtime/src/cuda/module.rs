@@ -4,8 +4,8 @@ use super::context::{Context, Owned};
 use super::sys::{self, Handle};
 use crate::{Error, Result, backend};
 use gemmc_bundle::{Arg, ENTRY_POINT, Step};
-use std::ffi::{CStr, c_void};
-use std::ptr;
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{self, null, null_mut};
 use std::sync::Arc;
 
 /// A program with less shared memory than this reads through L1, which shrinks as that grows.
@@ -13,7 +13,7 @@ const STAGED_BYTES: u32 = 16 * 1024;
 
 pub(super) struct Module {
     pub function: Handle,
-    _module: Owned<Handle>,
+    _library: Library,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -28,12 +28,10 @@ impl Module {
     /// The context is current.
     pub fn load(context: &Arc<Context>, step: &Step) -> Result<Module> {
         let program = &step.program;
-        let module =
+        let (library, function) =
             load_image(context, &program.native).or_else(|_| load_image(context, &program.code))?;
-        let name = [ENTRY_POINT.as_bytes(), b"\0"].concat();
-        // SAFETY: the module is loaded, and the name ends in a zero.
+        // SAFETY: the function is loaded.
         unsafe {
-            let function = fetch!(cuModuleGetFunction(module.raw, name.as_ptr()))?;
             let set = |attribute, value| sys::cuFuncSetAttribute(function, attribute, value);
             set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes as i32)?;
             let is_handed_on = |arg: &Arg| matches!(arg, Arg::Workspace | Arg::Temporary(_));
@@ -42,33 +40,53 @@ impl Module {
                 // Blocks of two launches can share a processor only under one carve-out.
                 set(sys::PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }
-            Ok(Module { function, _module: module.used_by_launches() })
+            Ok(Module { function, _library: library })
         }
     }
 }
 
-fn load_image(context: &Arc<Context>, image: &[u8]) -> Result<Owned<Handle>> {
-    const CALL: &str = "cuModuleLoadDataEx";
+/// Unlike `cuModuleLoadDataEx`, which takes turns, `cuLibraryLoadData` compiles on many threads at once.
+struct Library {
+    _handle: Owned<Handle>,
+    /// The driver compiles a library again for each context that loads it, so these outlive it.
+    _options: Box<Options>,
+}
+
+struct Options {
+    names: [c_int; 2],
+    values: [*mut c_void; 2],
+    log: [u8; 4096],
+}
+
+/// A library, and its entry point, which is loaded into the current context.
+fn load_image(context: &Arc<Context>, image: &[u8]) -> Result<(Library, Handle)> {
+    const CALL: &str = "cuLibraryLoadData";
     if image.is_empty() {
         return Err(Error::driver(CALL, "the program has no code"));
     }
-    let terminated = [image, b"\0"].concat();
-    let mut log = vec![0u8; 8192];
-    let mut options = [sys::ERROR_LOG_BUFFER, sys::ERROR_LOG_BUFFER_SIZE_BYTES];
-    let mut values: [*mut c_void; 2] =
-        [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
-    // SAFETY: the image ends in a zero, and the log has the length that is stated.
-    let loaded = unsafe {
-        let (image, options, values) =
-            (terminated.as_ptr(), options.as_mut_ptr(), values.as_mut_ptr());
-        let module = fetch!(cuModuleLoadDataEx(image, 2, options, values));
-        module.map(|module| Owned::new(context, module, sys::cuModuleUnload))
+    let [code, name] = [image, ENTRY_POINT.as_bytes()].map(|text| [text, b"\0"].concat());
+    let names = [sys::ERROR_LOG_BUFFER, sys::ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut options = Box::new(Options { names, values: [null_mut(); 2], log: [0; _] });
+    let Options { names, values, log } = &mut *options;
+    *values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+    let (names, values) = (names.as_mut_ptr(), values.as_mut_ptr());
+    // SAFETY: both texts end in a zero, the log has the length that is stated, and the library has one owner.
+    let load = || unsafe {
+        let raw = fetch!(cuLibraryLoadData(code.as_ptr(), names, values, 2, null(), null(), 0))?;
+        let handle = Owned::new(context, raw, sys::cuLibraryUnload);
+        let module = fetch!(cuLibraryGetModule(raw))?;
+        Ok((handle, fetch!(cuModuleGetFunction(module, name.as_ptr()))?))
     };
-    loaded.map_err(|error| {
-        let Error::Driver { message, .. } = error else { return error };
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        let text = String::from_utf8_lossy(image);
-        let version = text.lines().find_map(|line| line.strip_prefix(".version ")).unwrap_or("?");
-        Error::driver(CALL, format!("{message}, for PTX {version}\n{log}").trim_end())
-    })
+    match load() {
+        Ok((handle, function)) => {
+            Ok((Library { _handle: handle.used_by_launches(), _options: options }, function))
+        }
+        Err(Error::Driver { message, .. }) => {
+            let log = CStr::from_bytes_until_nul(&options.log).unwrap_or_default();
+            let (log, text) = (log.to_string_lossy(), String::from_utf8_lossy(image));
+            let version = text.lines().find_map(|it| it.strip_prefix(".version ")).unwrap_or("?");
+            Err(Error::driver(CALL, format!("{message}, for PTX {version}\n{log}").trim_end()))
+        }
+        Err(error) => Err(error),
+    }
 }

@@ -8,7 +8,7 @@ use libloading::Library;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-/// A context, stream, event, graph, module or function.
+/// A context, stream, event, graph, library, module or function.
 pub type Handle = *mut c_void;
 pub type Address = u64;
 
@@ -128,11 +128,13 @@ functions! {
     cuMemcpyHtoDAsync_v2(to: Address, from: *const u8, bytes: usize, stream: Handle);
     cuMemcpyDtoHAsync_v2(to: *mut u8, from: Address, bytes: usize, stream: Handle);
     cuMemcpyDtoDAsync_v2(to: Address, from: Address, bytes: usize, stream: Handle);
-    cuModuleLoadDataEx(
-        module: *mut Handle, image: *const u8, count: c_uint, options: *mut c_int, values: *mut *mut c_void
+    cuLibraryLoadData(
+        library: *mut Handle, image: *const u8, options: *mut c_int, values: *mut *mut c_void, count: c_uint,
+        library_options: *const c_int, library_values: *const *mut c_void, library_count: c_uint
     );
+    cuLibraryGetModule(module: *mut Handle, library: Handle);
+    cuLibraryUnload(library: Handle);
     cuModuleGetFunction(function: *mut Handle, module: Handle, name: *const u8);
-    cuModuleUnload(module: Handle);
     cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int);
     cuTensorMapEncodeTiled(
         map: *mut TensorMap, elem: c_int, rank: c_uint, address: *mut c_void, extents: *const u64,

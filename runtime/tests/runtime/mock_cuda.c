@@ -148,21 +148,27 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   return blocks(recorded) ? note("after own\n") : CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count, CUjit_option *options,
-                            void **values) {
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options, void **values,
+                           unsigned count, CUlibraryOption *others, void **other_values, unsigned other_count) {
   OUTSIDE_CAPTURE;
-  REQUIRE(count == 2 && options[0] == CU_JIT_ERROR_LOG_BUFFER);
+  REQUIRE(!other_count && count == 2 && options[0] == CU_JIT_ERROR_LOG_BUFFER);
   REQUIRE(options[1] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES);
   if (strstr(image, "foreign cubin")) return CUDA_ERROR_NO_BINARY_FOR_GPU;
   if (stack[depth] == (CUcontext)2 && strstr(image, ".version 8")) {
     snprintf(values[0], (size_t)values[1], "current version is '7.8'");
     return CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
   }
-  *module = calloc(1, sizeof **module);
-  strncpy((*module)->text, image, 63);
+  CUmodule module = calloc(1, sizeof *module);
+  strncpy(module->text, image, 63);
+  *library = (CUlibrary)module;
   return CUDA_SUCCESS;
 }
-CUresult cuModuleUnload(CUmodule module) { IN_CONTEXT; free(module); return note("unload\n"); }
+CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
+  OUTSIDE_CAPTURE;
+  *module = (CUmodule)library;
+  return CUDA_SUCCESS;
+}
+CUresult cuLibraryUnload(CUlibrary library) { free(library); return note("unload\n"); }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
   IN_CONTEXT;
   REQUIRE(!strcmp(name, "gemmc_main"));
