@@ -17,10 +17,17 @@ pub struct Term {
 }
 
 /// A constant plus terms, greatest coefficient first.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub struct Index {
     pub terms: SmallVec<[Term; 4]>,
     pub constant: i64,
+}
+
+impl Clone for Index {
+    /// A `SmallVec` clones itself term by term, which is slow where `gemm!` runs it unoptimised.
+    fn clone(&self) -> Index {
+        Index { terms: SmallVec::from_slice(&self.terms), constant: self.constant }
+    }
 }
 
 /// The greatest size of a dimension.
@@ -69,6 +76,9 @@ impl Index {
     /// Quotient and remainder of an index that is not negative. Arithmetic is emitted only for
     /// the terms that straddle `divisor`.
     pub fn div_rem(&self, b: &Builder, divisor: u32) -> (Index, Index) {
+        if divisor == 1 {
+            return (self.clone(), Index::default());
+        }
         let (mut quotient, rest) = self.split(divisor);
         if rest.max() < divisor.into() {
             return (quotient, rest);

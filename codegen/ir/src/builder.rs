@@ -1,11 +1,10 @@
 //! Builds a function, folding constants and reusing equal values as it goes.
 
+use crate::numbering::{Key, Numbering, Pure};
 use crate::{
     Access, Alu, Block, Comparison, Fragment, FragmentType, Function, Inst, Op, Param, Shuffle,
     Special, Stmt, Type, Value, Values, Var, evaluate,
 };
-use rustc_hash::FxHashMap;
-use smallvec::smallvec;
 use std::cell::RefCell;
 
 /// A value, or a literal that takes its type from the other operand.
@@ -45,12 +44,11 @@ struct Facts {
     definition: Option<(Alu, [Value; 3])>,
 }
 
-type Key = (Op, Type, Values);
-
 #[derive(Clone, Default)]
 struct Scope {
     block: Block,
-    numbered: Vec<Key>,
+    /// The entries of the numbering whose values it defines.
+    numbered: Vec<u32>,
 }
 
 #[derive(Clone)]
@@ -58,11 +56,10 @@ struct State {
     function: Function,
     facts: Vec<Facts>,
     scopes: Vec<Scope>,
-    numbering: FxHashMap<Key, Value>,
+    numbering: Numbering,
 }
 
-/// Methods take `&self`, so that calls nest. A clone is a scratch copy, in which to try
-/// something and count what it takes.
+/// Methods take `&self`, so that calls nest.
 #[derive(Clone)]
 pub struct Builder {
     state: RefCell<State>,
@@ -87,14 +84,14 @@ impl Builder {
             ..Function::default()
         };
         let scopes = vec![Scope::default()];
-        let state = State { function, facts: Vec::new(), scopes, numbering: FxHashMap::default() };
+        let state = State { function, facts: Vec::new(), scopes, numbering: Numbering::new() };
         Builder { state: RefCell::new(state) }
     }
 
-    /// The function, without dead code and with neighbouring loads joined.
-    pub fn finish(self) -> Function {
-        let State { mut function, mut scopes, .. } = self.state.into_inner();
-        function.body = scopes.swap_remove(0).block;
+    /// Takes the function out, without dead code and with neighbouring loads joined.
+    pub fn finish(&self) -> Function {
+        let mut function = self.configure(std::mem::take);
+        function.body = std::mem::take(&mut self.state.borrow_mut().scopes[0].block);
         crate::optimize::optimize(&mut function);
         function
     }
@@ -138,7 +135,7 @@ impl Builder {
     }
 
     pub fn type_of(&self, value: Value) -> Type {
-        self.state.borrow().function.type_of(value)
+        self.state.borrow().function.values.as_slice()[value.0 as usize]
     }
 
     /// The bits of `value`, if it is a constant.
@@ -152,12 +149,15 @@ impl Builder {
     }
 
     fn facts(&self, value: Value) -> Facts {
-        self.state.borrow().facts[value.0 as usize]
+        self.state.borrow().facts.as_slice()[value.0 as usize]
     }
 
     pub fn constant(&self, ty: Type, bits: u64) -> Value {
-        let facts = Facts { constant: Some(bits), possible_bits: bits as u32, ..Facts::UNKNOWN };
-        self.pure(Op::Const(bits), ty, &[], facts)
+        self.numbered(Key(Pure::Const(ty), bits as u32, (bits >> 32) as u32, 0), || {
+            let facts =
+                Facts { constant: Some(bits), possible_bits: bits as u32, ..Facts::UNKNOWN };
+            self.pure(Op::Const(bits), ty, &[], facts)
+        })
     }
 
     pub fn word(&self, value: u32) -> Value {
@@ -178,7 +178,8 @@ impl Builder {
 
     /// The value of a scalar parameter.
     pub fn param(&self, index: u32, ty: Type) -> Value {
-        self.pure(Op::Param(index), ty, &[], Facts::UNKNOWN)
+        let key = Key(Pure::Param(ty), index, 0, 0);
+        self.numbered(key, || self.pure(Op::Param(index), ty, &[], Facts::UNKNOWN))
     }
 
     pub fn special(&self, which: Special) -> Value {
@@ -191,7 +192,8 @@ impl Builder {
             _ => u32::MAX,
         };
         let facts = Facts { possible_bits: up_to(limit.into()), ..Facts::UNKNOWN };
-        self.pure(Op::Special(which), Type::Word, &[], facts)
+        let key = Key(Pure::Special(which), 0, 0, 0);
+        self.numbered(key, || self.pure(Op::Special(which), Type::Word, &[], facts))
     }
 
     /// `operand` as a value; an integer literal gets the type of `other`.
@@ -209,18 +211,23 @@ impl Builder {
     }
 
     pub fn alu(&self, alu: Alu, args: &[Value]) -> Value {
-        let mut args = Values::from_slice(args);
+        let padded = [args[0], args[(args.len() > 1) as usize], args[args.len() - 1]];
+        let key = Key(Pure::Alu(alu), padded[0].0, padded[1].0, padded[2].0);
+        self.numbered(key, || self.new_alu(alu, args, padded))
+    }
+
+    fn new_alu(&self, alu: Alu, args: &[Value], padded @ [a, b, c]: [Value; 3]) -> Value {
+        let facts = [self.facts(a), self.facts(b), self.facts(c)];
+        let constants = [facts[0].constant, facts[1].constant, facts[2].constant];
         let commutes = matches!(alu, Alu::Add | Alu::Mul | Alu::And | Alu::Or | Alu::Xor);
-        if commutes && self.constant_of(args[0]).is_some() {
-            args.swap(0, 1);
+        if let (true, [Some(_), None, _]) = (commutes, constants) {
+            return self.alu(alu, &[b, a]);
         }
-        let ty = self.type_of(args[0]);
-        let result = alu.result_type(ty, self.type_of(args[args.len() - 1]));
-        let padded = [0, 1, 2].map(|i| args[i.min(args.len() - 1)]);
-        let facts = padded.map(|arg| self.facts(arg));
+        let ty = self.type_of(a);
+        let result = alu.result_type(ty, self.type_of(c));
         // The host's transcendentals differ between machines, and builds must not.
         let reproducible = !matches!(alu, Alu::Exp2 | Alu::Log2);
-        if let (true, [Some(a), Some(b), Some(c)]) = (reproducible, facts.map(|f| f.constant)) {
+        if let (true, [Some(a), Some(b), Some(c)]) = (reproducible, constants) {
             return self.constant(result, evaluate(alu, ty, [a, b, c]));
         }
         if let Some(simpler) = self.simplify(alu, ty, padded) {
@@ -231,7 +238,7 @@ impl Builder {
             return self.word(0);
         }
         let facts = Facts { possible_bits, definition: Some((alu, padded)), ..Facts::UNKNOWN };
-        self.pure(Op::Alu(alu), result, &args, facts)
+        self.pure(Op::Alu(alu), result, args, facts)
     }
 
     fn simplify(&self, alu: Alu, ty: Type, [a, b, c]: [Value; 3]) -> Option<Value> {
@@ -272,24 +279,33 @@ impl Builder {
         })
     }
 
+    /// The value that `key` has while its block is open, which `make` gives at first.
+    #[inline(always)]
+    fn numbered(&self, key: Key, make: impl FnOnce() -> Value) -> Value {
+        if let Some(value) = self.state.borrow().numbering.get(&key) {
+            return value;
+        }
+        let (value, state) = (make(), &mut *self.state.borrow_mut());
+        // A value that outlives its block is the verifier's to report.
+        if let Some(scope) = state.scopes.get_mut(state.facts[value.0 as usize].depth) {
+            scope.numbered.push(state.numbering.insert(key, value));
+        }
+        value
+    }
+
     /// Defines a pure value in the outermost block that has its arguments, which takes invariant
     /// work out of loops.
     fn pure(&self, op: Op, ty: Type, args: &[Value], facts: Facts) -> Value {
         let state = &mut *self.state.borrow_mut();
-        let key = (op, ty, Values::from_slice(args));
-        if let Some(&value) = state.numbering.get(&key) {
-            return value;
-        }
         // A branch may be what keeps a divisor from being zero.
-        let may_fault = matches!(key.0, Op::Alu(Alu::Div | Alu::Rem))
+        let may_fault = matches!(op, Op::Alu(Alu::Div | Alu::Rem))
             && state.facts[args[1].0 as usize].constant.is_none();
         let deepest_arg = args.iter().map(|arg| state.facts[arg.0 as usize].depth).max();
         let depth = if may_fault { state.scopes.len() - 1 } else { deepest_arg.unwrap_or(0) };
         let value = state.define(ty, Facts { depth, ..facts });
-        let inst = Inst { op: key.0.clone(), args: key.2.clone(), results: smallvec![value] };
+        let inst =
+            Inst { op, args: Values::from_slice(args), results: Values::from_slice(&[value]) };
         state.scopes[depth].block.push(Stmt::Inst(inst));
-        state.scopes[depth].numbered.push(key.clone());
-        state.numbering.insert(key, value);
         value
     }
 
@@ -302,8 +318,10 @@ impl Builder {
             _ => !0,
         };
         let facts = Facts { depth, possible_bits, ..Facts::UNKNOWN };
-        let results: Values = result_types.iter().map(|&ty| state.define(ty, facts)).collect();
-        let inst = Inst { op, args: Values::from_slice(args), results: results.clone() };
+        let mut results = Values::new();
+        result_types.iter().for_each(|&ty| results.push(state.define(ty, facts)));
+        let inst =
+            Inst { op, args: Values::from_slice(args), results: Values::from_slice(&results) };
         state.scopes[depth].block.push(Stmt::Inst(inst));
         results
     }
@@ -374,8 +392,8 @@ impl Builder {
     fn close(&self) -> Block {
         let state = &mut *self.state.borrow_mut();
         let scope = state.scopes.pop().unwrap_or_default();
-        for key in &scope.numbered {
-            state.numbering.remove(key);
+        for &entry in &scope.numbered {
+            state.numbering.forget(entry);
         }
         scope.block
     }
@@ -480,9 +498,12 @@ impl Builder {
     /// `first` plus the integers `rest`, added from the outermost block inward so that partial
     /// sums leave the loops that they do not depend on.
     pub fn sum(&self, first: Value, rest: impl IntoIterator<Item = Value>) -> Value {
-        let mut terms: Vec<Value> = rest.into_iter().chain([first]).collect();
-        terms.sort_by_key(|&term| (self.facts(term).depth, term));
-        terms.into_iter().reduce(|sum, term| self.add(sum, term)).unwrap_or(first)
+        let mut terms = vec![(self.facts(first).depth, first)];
+        for term in rest {
+            terms.push((self.facts(term).depth, term));
+        }
+        terms.sort();
+        terms[1..].iter().fold(terms[0].1, |sum, term| self.add(sum, term.1))
     }
 
     /// Logical negation of a `Bool`.
@@ -555,7 +576,7 @@ fn up_to(limit: u64) -> u32 {
 }
 
 fn possible_bits(alu: Alu, ty: Type, facts: [Facts; 3]) -> u32 {
-    let [a, b, c] = facts.map(|facts| facts.possible_bits);
+    let [a, b, c] = [facts[0].possible_bits, facts[1].possible_bits, facts[2].possible_bits];
     let from_bit = |bit: u32| u32::MAX.checked_shl(bit).unwrap_or(0);
     match (alu, ty, facts[1].constant) {
         (Alu::Select, ..) => b | c,

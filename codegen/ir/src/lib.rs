@@ -16,6 +16,7 @@ mod function;
 mod hopper;
 mod merge;
 mod nest;
+mod numbering;
 mod op;
 mod optimize;
 mod print;

@@ -1,6 +1,6 @@
 //! The passes that finish a function: drop dead code, join neighbouring loads, renumber.
 
-use crate::{Access, Block, Function, Inst, Op, Stmt, Value, Values};
+use crate::{Access, Block, Function, Inst, Op, Stmt, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) fn optimize(function: &mut Function) {
@@ -166,8 +166,8 @@ fn rename(block: &mut Block, new_name: &mut impl FnMut(Value) -> Value) {
     for stmt in block {
         match stmt {
             Stmt::Inst(inst) => {
-                inst.args = inst.args.iter().map(|&arg| new_name(arg)).collect::<Values>();
-                inst.results = inst.results.iter().map(|&result| new_name(result)).collect();
+                inst.args.iter_mut().for_each(|arg| *arg = new_name(*arg));
+                inst.results.iter_mut().for_each(|result| *result = new_name(*result));
             }
             Stmt::If { condition, then: first, otherwise: second }
             | Stmt::Loop { condition, header: first, body: second } => {

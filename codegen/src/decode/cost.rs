@@ -74,7 +74,7 @@ fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> Vec<Op> {
         }
     });
     let mut ops = Vec::new();
-    if let Some(Stmt::Loop { body, .. }) = launch.b.clone().finish().body.last() {
+    if let Some(Stmt::Loop { body, .. }) = launch.b.finish().body.last() {
         gemmc_ir::for_each_inst(body, &mut |inst| {
             if matches!(inst.op, Op::Alu(_) | Op::Load(_)) {
                 ops.push(inst.op.clone());

@@ -151,9 +151,11 @@ impl<'l> Decoder<'l> {
             (id, self.axis(element, 0), group)
         });
         let known = key.as_ref().and_then(|key| self.shared.get(key).cloned());
-        let sym = known.or_else(|| self.either(element, id));
-        let sym = sym.unwrap_or_else(|| self.compute(element, id));
-        self.shared.extend(key.map(|key| (key, sym.clone())));
+        let sym = known.unwrap_or_else(|| {
+            let sym = self.either(element, id).unwrap_or_else(|| self.compute(element, id));
+            key.map(|key| self.shared.insert(key, sym.clone()));
+            sym
+        });
         element.nodes[id].insert(sym).clone()
     }
 

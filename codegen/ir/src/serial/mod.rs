@@ -104,8 +104,12 @@ struct Writer<'f> {
 }
 
 impl<'f> Writer<'f> {
-    fn number(&mut self, number: u64) {
-        postcard::to_io(&number, &mut self.stored.body).expect("a vector takes any bytes");
+    fn number(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.stored.body.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.stored.body.push(number as u8);
     }
 
     /// A token's first use is stored as 0, and a later one as its index plus 1.
@@ -179,7 +183,10 @@ struct Reader<'s> {
 impl<'s> Reader<'s> {
     fn number(&mut self) -> Result<u32, ReadError> {
         let number;
-        (number, self.rest) = postcard::take_from_bytes(self.rest).map_err(damaged)?;
+        (number, self.rest) = match self.rest {
+            [byte @ ..0x80, rest @ ..] => (*byte as u32, rest),
+            longer => postcard::take_from_bytes(longer).map_err(damaged)?,
+        };
         Ok(number)
     }
 
@@ -208,9 +215,13 @@ impl<'s> Reader<'s> {
         loop {
             block.push(match self.token()? {
                 Token::Inst(op, count, types) => {
-                    let args = (0..*count).map(|_| self.value()).collect::<Result<Values, _>>()?;
-                    let results =
-                        types.iter().map(|&ty| self.result(ty)).collect::<Result<_, _>>()?;
+                    let (mut args, mut results) = (Values::new(), Values::new());
+                    for _ in 0..*count {
+                        args.push(self.value()?);
+                    }
+                    for &ty in types {
+                        results.push(self.result(ty)?);
+                    }
                     Stmt::Inst(Inst { op: Op::clone(op), args, results })
                 }
                 Token::If => {

@@ -93,7 +93,7 @@ fn lower_on_trial(
             b.store(Access::aligned(Space::Shared, 4), b.word(0), &[b.bitcast(sum)]);
         }
     });
-    let function = launch.b.clone().finish();
+    let function = launch.b.finish();
     let (pitch_residue, cycles) = estimate(&function, it, shape);
     Some(Ranked { k_order, pitch_residue, cycles })
 }
@@ -168,9 +168,13 @@ fn values_in_lane(function: &Function, lane: u64) -> Vec<u64> {
             Op::Alu(alu)
                 if !matches!(alu, Alu::Div | Alu::Rem) || values[inst.args[1].0 as usize] != 0 =>
             {
-                let args =
-                    [0, 1, 2].map(|i| values[inst.args[i.min(inst.args.len() - 1)].0 as usize]);
-                gemmc_ir::evaluate(alu, function.type_of(inst.args[0]), args)
+                let (args, last) = (&inst.args[..], inst.args.len() - 1);
+                let at = |index: usize| values[args[index].0 as usize];
+                gemmc_ir::evaluate(
+                    alu,
+                    function.type_of(args[0]),
+                    [at(0), at(last.min(1)), at(last)],
+                )
             }
             _ => return,
         };

@@ -52,7 +52,7 @@ pub fn decoding_instructions(layout: &StageLayout) -> f32 {
         }
     });
     let mut count = 0;
-    if let Some(Stmt::Loop { body, .. }) = launch.b.clone().finish().body.last() {
+    if let Some(Stmt::Loop { body, .. }) = launch.b.finish().body.last() {
         gemmc_ir::for_each_inst(body, &mut |inst| {
             let is_free = matches!(inst.op, Op::Alu(Alu::Bitcast) | Op::Store(_) | Op::Const(_));
             count += u32::from(!is_free);
