@@ -9,6 +9,7 @@ use gemmc_build::{Cache, Error, Order, Text};
 use gemmc_bundle::Archive;
 use gemmc_dsl::{Diagnostics, Program, model};
 use proc_macro::{Delimiter, Group, Literal, TokenStream, TokenTree};
+use rayon::prelude::*;
 use std::env;
 use std::ffi::CStr;
 use std::path::Path;
@@ -60,7 +61,7 @@ fn compile(
         return Ok(Expansion { files, ..Expansion::default() });
     }
 
-    let (mut bundle, mut instances, mut warnings) = (Vec::new(), Vec::new(), String::new());
+    let (mut orders, mut specs) = (Vec::new(), Vec::new());
     for spec in &request.specs {
         let located = |diagnostics| locate(request, spec, diagnostics);
         let names =
@@ -75,31 +76,36 @@ fn compile(
                 }
                 (spec, ..) => vec![spec],
             };
-        let mut named = Vec::new();
         for name in names {
-            named
-                .extend(program.instances(name).map_err(located)?.into_iter().map(|it| (name, it)));
+            for kernel in program.instances(name).map_err(located)? {
+                let order = Order {
+                    text: text.clone(),
+                    spec: name.into(),
+                    archs: archs.iter().map(|&arch| arch.into()).collect(),
+                    named: named_targets(),
+                    keeps_ir: KEEPS_IR,
+                };
+                orders.push((order, kernel));
+                specs.push(spec);
+            }
         }
-        for (name, kernel) in &named {
-            let order = Order {
-                text: text.clone(),
-                spec: name.to_string(),
-                archs: archs.iter().map(|&arch| arch.into()).collect(),
-                named: named_targets(),
-                keeps_ir: KEEPS_IR,
-            };
-            let filled = fill(&order, program, kernel, cache).map_err(|error| match error {
-                Error::Source(diagnostics) => located(diagnostics),
-                other => Failure::new(other),
-            })?;
-            let said = CStr::from_bytes_until_nul(&filled).map_err(Failure::new)?;
-            let bytes = &filled[said.count_bytes() + 1..];
-            let archive = Archive::from_bytes(bytes).map_err(Failure::new)?;
-            let signature = archive.entry(&kernel.name).map_err(Failure::new)?.signature.clone();
-            instances.push((signature, bundle.len()..bundle.len() + bytes.len()));
-            bundle.extend_from_slice(bytes);
-            warnings += &said.to_string_lossy();
-        }
+    }
+    let each = orders.par_iter().with_max_len(1);
+    let filled: Vec<_> = each.map(|(order, kernel)| fill(order, program, kernel, cache)).collect();
+
+    let (mut bundle, mut instances, mut warnings) = (Vec::new(), Vec::new(), String::new());
+    for ((filled, spec), (_, kernel)) in filled.into_iter().zip(specs).zip(&orders) {
+        let filled = filled.map_err(|error| match error {
+            Error::Source(diagnostics) => locate(request, spec, diagnostics),
+            other => Failure::new(other),
+        })?;
+        let said = CStr::from_bytes_until_nul(&filled).map_err(Failure::new)?;
+        let bytes = &filled[said.count_bytes() + 1..];
+        let archive = Archive::from_bytes(bytes).map_err(Failure::new)?;
+        let signature = archive.entry(&kernel.name).map_err(Failure::new)?.signature.clone();
+        instances.push((signature, bundle.len()..bundle.len() + bytes.len()));
+        bundle.extend_from_slice(bytes);
+        warnings += &said.to_string_lossy();
     }
     let name = match &request.declared {
         Some((_, name)) => name.clone(),

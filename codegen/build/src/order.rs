@@ -74,13 +74,15 @@ impl Order {
         let (warnings, kernels) = (Warnings::default(), std::slice::from_ref(kernel));
         let (tuning, archs) = (self.text.tuning(&warnings), architectures(&self.archs)?);
         let compiler = Compiler { tuning, observer: &warnings, ..Compiler::default() };
-        let mut bundle = compiler.bundle(program, kernels, &archs)?;
+        let slow = || slow_kernels(kernels, &archs, &self.named);
+        let (bundle, slow) = rayon::join(|| compiler.bundle(program, kernels, &archs), slow);
+        let mut bundle = bundle?;
         if !self.keeps_ir {
             let builds = bundle.kernels.iter_mut().flat_map(|kernel| &mut kernel.builds);
             builds.flat_map(|build| build.programs_mut(|_| true)).for_each(|it| it.ir.clear());
         }
         let bundle = compiler.encode(&bundle)?;
-        for slow in slow_kernels(kernels, &archs, &self.named)? {
+        for slow in slow? {
             warnings.warning(&slow.to_string());
         }
         let warnings = warnings.0.into_inner().unwrap_or_else(PoisonError::into_inner);
