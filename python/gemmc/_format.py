@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _numpy
 from ._arrays import Array, adopt
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class Format:
         floats = library.host_floats(weights)
         if importance is not None:
             importance = adopt("importance", importance)[0].reshape(-1).tolist()
-        buffers, error = self._core.quantize(library.describe("weights", floats), importance)
+        buffers, error = self._core.quantize(floats, importance)
         packed = Packed(self, weights.shape, _arrays_like(buffers, weights))
         packed.error = error
         return packed
@@ -104,7 +103,7 @@ class Packed:
         """Its values as `float32`, decoded exactly on the host, and put where its buffers are."""
         host = self.declared()._on_host()
         values = np.empty(self.shape, np.float32)
-        self.format._core.dequantize(host._describe("self")[3], _numpy.describe("values", values))
+        self.format._core.dequantize(list(host.buffers.values()), values)
         first, library = adopt("buffers", self._first)
         return library.like(values, first)
 
@@ -113,7 +112,7 @@ class Packed:
         if self._repacker is None:
             return self
         (kernel, param), host = self._repacker, self._on_host()
-        buffers = kernel._core.unpack(param, host._describe("self"))
+        buffers = kernel._core.unpack(param, host)
         return Packed(self.format, self.shape, _arrays_like(buffers, self._first))
 
     def to(self, device: Any) -> Packed:
@@ -152,10 +151,9 @@ class Packed:
     def _on_host(self) -> Packed:
         return self._with({k: adopt(k, v)[1].to_host(v) for k, v in self.buffers.items()})
 
-    def _describe(self, name: str) -> _Packed:
-        """It holds addresses, which are of use only while this object lives."""
-        buffers = [adopt(name, it)[1].describe(name, it) for it in self.buffers.values()]
-        return self.format._core, self.shape, self.layout, buffers
+    def _parts(self) -> _Packed:
+        """What a kernel reads of it."""
+        return self.format._core, self.shape, self.layout, self.buffers.values()
 
 
 @cache

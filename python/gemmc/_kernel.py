@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import _core, _numpy
-from ._arrays import adopt
+from . import _core
 from ._format import Packed, _arrays_like
 
 if TYPE_CHECKING:
     from ._core import _Kind
     from ._program import Bundle, Program
-
-_NUMBERS = "scalar", "size"
 
 
 class Param(NamedTuple):
@@ -48,31 +44,7 @@ class Kernel:
         """
         if named or len(args) != len(self.params):
             args = self._bind(args, named)
-        # `alive` keeps what was adopted through DLPack.
-        given: list[Any] = []
-        library, alive, written = _numpy, [], []
-        for (name, ty, _, kind, is_mut), value in zip(self.params, args, strict=True):
-            if kind == "dense":
-                value, own = adopt(name, value)
-                alive.append(value)
-                given.append(own.describe(name, value))
-                if is_mut and own is not _numpy:
-                    written.append((own, value))
-            elif kind in _NUMBERS and isinstance(value, Real):
-                given.append(value)
-                continue
-            elif kind not in _NUMBERS and isinstance(value, Packed):
-                given.append(value._describe(name))
-                own = adopt(name, value._first)[1] if library is _numpy else library
-            else:
-                wanted = "a number" if kind in _NUMBERS else f"a Packed of {ty}"
-                raise TypeError(f"`{name}` must be {wanted}, not {type(value).__name__}")
-            if own is not _numpy:
-                library = own
-        results = self._core.call(given, library, None)
-        for own, tensor in written:
-            own.was_written(tensor)
-        return results[0] if len(results) == 1 else tuple(results) or None
+        return self._core.call(args, False)
 
     def repack(self, param: str, weights: Packed) -> Packed:
         """`weights` in the order that the `repacked` parameter called `param` takes."""
@@ -83,7 +55,7 @@ class Kernel:
             raise TypeError(f"`{param}` must be a Packed, not {type(weights).__name__}")
         index, host = list(kinds).index(param), weights.declared()._on_host()
         layout, names = self._core.layout(index)
-        buffers = _arrays_like(self._core.repack(index, host._describe(param)), weights._first)
+        buffers = _arrays_like(self._core.repack(index, host), weights._first)
         repacked = weights._with(dict(zip(names, buffers, strict=True)))
         repacked.layout, repacked._repacker = layout, (self, index)
         return repacked

@@ -28,6 +28,10 @@ def empty(shape: Sequence[int], dtype: str, card: None) -> tuple[Any, int]:
     return array, array.ctypes.data
 
 
+def was_written(array: Any) -> None:
+    pass
+
+
 def as_bytes(array: Any) -> Any:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 

@@ -2,39 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from ._core import _Array
+from . import _core
 
+_core.use_torch(torch.Tensor, sys.modules[__name__])
 _TYPES = {name: it for name, it in vars(torch).items() if isinstance(it, torch.dtype)}
-_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _TYPES.values()}
-_IS_NVIDIA = torch.version.hip is None
 
 # The handle of the current stream, as torch's own compiler fetches it. A build for the CPU has none.
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 was_written = torch.autograd.graph.increment_version
-
-
-def describe(name: str, tensor: Any) -> _Array:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"`{name}` requires a gradient, which a kernel does not give: detach it, "
-            "or call the kernel under `torch.no_grad()` or in a `torch.autograd.Function`"
-        )
-    if tensor.is_cuda and _IS_NVIDIA:
-        card = tensor.get_device()
-    elif tensor.is_cpu:
-        card = None
-    else:
-        raise ValueError(f"`{name}` is on {tensor.device}, not on the CPU or an NVIDIA card")
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"`{name}` must be a dense tensor, not {tensor.layout}")
-    return tensor.data_ptr(), _NAMES[tensor.dtype], tensor.shape, tensor.stride(), card, True
+is_grad_enabled = torch.is_grad_enabled
 
 
 @cache
@@ -42,7 +24,7 @@ def _device(card: int | None) -> torch.device:
     return torch.device("cpu") if card is None else torch.device("cuda", card)
 
 
-def empty(shape: Sequence[int], dtype: str, card: int | None) -> tuple[Any, int]:
+def empty(shape: tuple[int, ...], dtype: str, card: int | None) -> tuple[Any, int]:
     # torch parses sizes faster than a list of them.
     sizes: Any = shape or [()]
     tensor = torch.empty(*sizes, dtype=_TYPES[dtype], device=_device(card))
@@ -51,7 +33,7 @@ def empty(shape: Sequence[int], dtype: str, card: int | None) -> tuple[Any, int]
 
 def workspace(size: int, zeroed: int, card: int) -> tuple[Any, int]:
     """Memory for one launch of the graph that is being captured, which zeroes its start."""
-    tensor, address = empty([size], "uint8", card)
+    tensor, address = empty((size,), "uint8", card)
     tensor[:zeroed].zero_()
     return tensor, address
 

@@ -1,14 +1,14 @@
 //! An array of numpy's or a tensor of torch's, as an address and a layout.
 
+use crate::tensor::Torch;
 use crate::value_error;
 use gemmc_element::Elem;
 use gemmc_runtime::View;
 use gemmc_runtime::backend::Region;
 use pyo3::exceptions::{PyMemoryError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
+use pyo3::sync::PyOnceLock;
 use std::borrow::Cow;
-use std::fmt::Display;
 use std::{ptr, slice};
 
 pub const BYTE: Elem = Elem::UInt(8);
@@ -30,15 +30,37 @@ pub fn dtype(elem: Elem) -> Cow<'static, str> {
 }
 
 /// Address, type, shape, strides in elements, CUDA card if any, and whether it may be written.
-///
-/// Whoever passes one keeps that memory alive until the call returns. Every `unsafe` here rests on it.
 #[derive(FromPyObject)]
-pub struct Described(usize, PyBackedStr, Vec<u64>, Vec<i64>, Option<u16>, bool);
+pub struct Described(pub usize, pub String, pub Vec<u64>, pub Vec<i64>, pub Option<u16>, pub bool);
 
-impl Described {
-    /// The first of `elems` that it holds.
-    pub fn check(self, name: impl Display, elems: &[Elem]) -> PyResult<Array> {
-        let Described(address, found, shape, given, card, is_writable) = self;
+/// A dense tensor whose rows are contiguous.
+pub struct Array {
+    /// It keeps the memory alive. Every `unsafe` here rests on that.
+    pub object: Py<PyAny>,
+    /// The module that handles such objects.
+    pub library: Py<PyAny>,
+    address: usize,
+    pub elem: Elem,
+    pub shape: Vec<u64>,
+    /// In elements, for each dimension but the last. None means that it is contiguous.
+    strides: Vec<u64>,
+    pub card: Option<u16>,
+    pub is_writable: bool,
+}
+
+impl Array {
+    /// Whatever array `given` is, if it holds one of `elems`.
+    pub fn of(name: &str, given: &Bound<PyAny>, elems: &[Elem]) -> PyResult<Array> {
+        static ADOPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = given.py();
+        let (object, library): (Bound<PyAny>, _) = match Torch::of(given) {
+            Some(torch) => (given.clone(), torch.library.clone_ref(py)),
+            None => ADOPT.import(py, "gemmc._arrays", "adopt")?.call1((name, given))?.extract()?,
+        };
+        let Described(address, found, shape, given, card, is_writable) = match Torch::of(&object) {
+            Some(torch) => torch.describe(name, &object)?,
+            None => library.bind(py).call_method1("describe", (name, &object))?.extract()?,
+        };
         let Some(&elem) = elems.iter().find(|&&elem| dtype(elem) == *found) else {
             let wanted = Vec::from_iter(elems.iter().map(|&elem| dtype(elem))).join(" or ");
             return Err(PyTypeError::new_err(format!("`{name}` must be {wanted}, not {found}")));
@@ -58,34 +80,44 @@ impl Described {
             return Err(value_error(format!("`{name}` has no memory of its own")));
         }
         strides.pop();
-        Ok(Array { address, elem, shape, strides, card, is_writable })
+        Ok(Array {
+            object: object.unbind(),
+            library,
+            address,
+            elem,
+            shape,
+            strides,
+            card,
+            is_writable,
+        })
     }
 
-    /// Like [`Described::check`], for work that the host does.
-    pub fn on_host(self, name: &str, elems: &[Elem]) -> PyResult<Array> {
-        let array = self.check(name, elems)?;
+    /// Like [`Array::of`], for work that the host does.
+    pub fn on_host(name: &str, given: &Bound<PyAny>, elems: &[Elem]) -> PyResult<Array> {
+        let array = Array::of(name, given, elems)?;
         match array.card {
             None => Ok(array),
             Some(_) => Err(value_error(format!("`{name}` must be in the host's memory"))),
         }
     }
-}
 
-/// A dense tensor whose rows are contiguous.
-pub struct Array {
-    address: usize,
-    pub elem: Elem,
-    pub shape: Vec<u64>,
-    /// In elements, for each dimension but the last. None means that it is contiguous.
-    strides: Vec<u64>,
-    pub card: Option<u16>,
-    pub is_writable: bool,
-}
+    /// Contiguous memory that `library` has just `made`: an object and its address.
+    pub fn fresh(
+        library: &Bound<PyAny>,
+        made: Bound<PyAny>,
+        (elem, shape, card): (Elem, Vec<u64>, Option<u16>),
+    ) -> PyResult<Array> {
+        let ((object, address), library) = (made.extract()?, library.clone().unbind());
+        let (strides, is_writable) = (Vec::new(), true);
+        Ok(Array { object, library, address, elem, shape, strides, card, is_writable })
+    }
 
-impl Array {
-    /// Contiguous memory that was allocated for this call.
-    pub fn fresh(address: usize, elem: Elem, shape: Vec<u64>, card: Option<u16>) -> Array {
-        Array { address, elem, shape, strides: Vec::new(), card, is_writable: true }
+    /// Makes one dimension of all before its last `kept`, and gives them. It must be contiguous.
+    pub fn fold(&mut self, kept: usize) -> Option<Vec<u64>> {
+        let outer = self.shape.len().checked_sub(kept)?;
+        let rows = self.shape[..outer].iter().product();
+        self.strides.clear();
+        Some(self.shape.splice(..outer, [rows]).collect())
     }
 
     /// The bytes of its elements.

@@ -1,14 +1,16 @@
 //! One call: its arguments are checked, give the sizes and the device, and are launched.
 
-use crate::array::{Array, BYTE, Described, dtype};
+use crate::array::{Array, BYTE, dtype};
 use crate::device::{Lane, Site};
 use crate::kernel::{Kernel, LayoutId};
-use crate::{runtime_error, sizes, value_error};
+use crate::{runtime_error, sizes, value_error, wrong_type};
 use gemmc_bundle::{COUNTER_BYTES, Param, Storage, Tensor};
 use gemmc_runtime::{self as runtime, Args, Buffer, Operand, View, cuda};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
 
 enum Argument {
     Scalar(f32),
@@ -20,9 +22,12 @@ impl Argument {
     fn new(kernel: &Kernel, index: usize, given: &Bound<PyAny>) -> PyResult<Argument> {
         let Param { name, storage, dims, is_mut, .. } = &kernel.signature.params[index];
         match storage {
-            Storage::Dense(_) if dims.is_empty() => Ok(Argument::Scalar(given.extract()?)),
+            Storage::Dense(_) if dims.is_empty() => given
+                .extract()
+                .map(Argument::Scalar)
+                .map_err(|_| wrong_type(name, "a number", given)),
             Storage::Dense(elem) => {
-                let array = given.extract::<Described>()?.check(name, &[*elem])?;
+                let array = Array::of(name, given, &[*elem])?;
                 match *is_mut && !array.is_writable {
                     true => Err(value_error(format!("`{name}` is `mut`, but cannot be written"))),
                     false => Ok(Argument::Dense(array)),
@@ -30,8 +35,7 @@ impl Argument {
             }
             Storage::Packed { .. } => {
                 let (shape, layout, buffers) = kernel.packed(index, given)?;
-                let buffers = buffers.into_iter().map(|buffer| buffer.check(name, &[BYTE]));
-                Ok(Argument::Packed { shape, layout, buffers: buffers.collect::<PyResult<_>>()? })
+                Ok(Argument::Packed { shape, layout, buffers })
             }
         }
     }
@@ -57,32 +61,43 @@ pub struct Call<'k> {
     args: Vec<Argument>,
     dims: Vec<u64>,
     card: Option<u16>,
+    /// What a result has in place of its first dimension.
+    rows: Option<Vec<u64>>,
 }
 
 impl<'k> Call<'k> {
     /// `given` has an argument for each of [`Kernel::params`].
-    pub fn bind(kernel: &'k Kernel, given: &[Bound<PyAny>]) -> PyResult<Call<'k>> {
-        let (given, rest) = given.split_at(kernel.signature.params.len());
-        let args = given.iter().enumerate().map(|(index, it)| Argument::new(kernel, index, it));
-        let args = args.collect::<PyResult<Vec<_>>>()?;
-        let dims = sizes::of_shapes(&kernel.signature, args.iter().map(Argument::shape), rest)?;
-        Ok(Call { dims, card: card(kernel, &args)?, kernel, args })
+    pub fn bind(kernel: &'k Kernel, given: &Bound<PyTuple>, folds: bool) -> PyResult<Call<'k>> {
+        let (signature, mut given) = (&kernel.signature, given.iter());
+        let (mut args, mut rows) = (Vec::new(), None);
+        for ((index, param), given) in signature.params.iter().enumerate().zip(&mut given) {
+            let mut arg = Argument::new(kernel, index, &given)?;
+            if let (true, Argument::Dense(array)) = (folds, &mut arg)
+                && param.dims[0] == signature.results[0].dims[0]
+            {
+                rows = array.fold(param.dims.len() - 1);
+            }
+            args.push(arg);
+        }
+        let dims = sizes::of_shapes(signature, args.iter().map(Argument::shape), given)?;
+        Ok(Call { dims, card: card(kernel, &args)?, kernel, args, rows })
     }
 
-    pub fn run<'py>(
-        &self,
-        library: &Bound<'py, PyAny>,
-        rows: Option<&[u64]>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (py, mut objects, mut results) = (library.py(), Vec::new(), Vec::new());
+    /// Gives the results, which are numpy's unless an argument is another library's.
+    pub fn run(&self, py: Python) -> PyResult<Vec<Array>> {
+        static NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let numpy = NUMPY.import(py, "gemmc", "_numpy")?;
+        let mut libraries =
+            self.args.iter().flat_map(Argument::arrays).map(|it| it.library.bind(py));
+        let (library, mut results) =
+            (libraries.find(|it| !it.is(numpy)).unwrap_or(numpy), Vec::new());
         for (index, result) in (0..).zip(&self.kernel.signature.results) {
             let shape = self.kernel.signature.shape_of(Tensor::Result(index), &self.dims);
-            let unfolded = rows.map(|rows| [rows, &shape[1..]].concat());
-            let wanted = (unfolded.as_ref().unwrap_or(&shape), dtype(result.elem), self.card);
-            let (object, address) =
-                library.call_method1(intern!(py, "empty"), wanted)?.extract()?;
-            objects.push(object);
-            results.push(Array::fresh(address, result.elem, shape, self.card));
+            let unfolded = self.rows.as_ref().map(|rows| [rows, &shape[1..]].concat());
+            let sizes = PyTuple::new(py, unfolded.as_ref().unwrap_or(&shape))?;
+            let made = library
+                .call_method1(intern!(py, "empty"), (sizes, dtype(result.elem), self.card))?;
+            results.push(Array::fresh(library, made, (result.elem, shape, self.card))?);
         }
         let stream = match self.card {
             Some(card) => {
@@ -106,7 +121,11 @@ impl<'k> Call<'k> {
                 None => self.launch_on_copies(&loaded, &lane, &results),
             }
         })?;
-        Ok(objects)
+        let params = self.kernel.signature.params.iter().zip(&self.args);
+        for array in params.filter(|(param, _)| param.is_mut).flat_map(|(_, arg)| arg.arrays()) {
+            array.library.call_method1(py, intern!(py, "was_written"), (&array.object,))?;
+        }
+        Ok(results)
     }
 
     fn check_layouts(&self, loaded: &runtime::Kernel) -> PyResult<()> {
@@ -181,11 +200,11 @@ impl<'k> Call<'k> {
                 Some(_) => {}
             }
             let workspace = of_stream.as_ref().map(Buffer::view);
-            let workspace = workspace.or(of_graph.as_ref().map(|(_, array)| array.view()));
+            let workspace = workspace.or(of_graph.as_ref().map(Array::view));
             let args = Args { dims: &self.dims, params: &params, result: views, workspace };
             let outcome = loaded.launch(&lane.stream, &args);
-            if let Some((tensor, _)) = of_graph {
-                Python::attach(|py| tensor.drop_ref(py));
+            if let Some(array) = of_graph {
+                Python::attach(|_| drop(array));
             }
             match outcome {
                 Err(runtime::Error::Workspace { needed, .. }) if needed > bytes => bytes = needed,
@@ -197,11 +216,12 @@ impl<'k> Call<'k> {
         }
     }
 
-    fn scratch(&self, library: &Py<PyAny>, bytes: u64) -> PyResult<(Py<PyAny>, Array)> {
-        let (tensor, address) = Python::attach(|py| {
-            library.call_method1(py, "workspace", (bytes, COUNTER_BYTES, self.card))?.extract(py)
-        })?;
-        Ok((tensor, Array::fresh(address, BYTE, vec![bytes], self.card)))
+    fn scratch(&self, library: &Py<PyAny>, bytes: u64) -> PyResult<Array> {
+        Python::attach(|py| {
+            let library = library.bind(py);
+            let made = library.call_method1("workspace", (bytes, COUNTER_BYTES, self.card))?;
+            Array::fresh(library, made, (BYTE, vec![bytes], self.card))
+        })
     }
 }
 

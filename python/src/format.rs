@@ -1,6 +1,6 @@
 //! Quantizing to a format and decoding it, a matrix at a time.
 
-use crate::array::{BYTE, Described};
+use crate::array::{Array, BYTE};
 use crate::value_error;
 use gemmc_dsl::model;
 use gemmc_element::Elem;
@@ -67,10 +67,10 @@ impl Format {
     fn quantize<'py>(
         &self,
         py: Python<'py>,
-        weights: Described,
+        weights: &Bound<'py, PyAny>,
         importance: Option<Vec<f32>>,
     ) -> PyResult<(Vec<Bound<'py, PyByteArray>>, f64)> {
-        let array = weights.on_host("weights", &[Elem::F32, Elem::F16, Elem::BF16])?;
+        let array = Array::on_host("weights", weights, &[Elem::F32, Elem::F16, Elem::BF16])?;
         let ((count, shape), mut loss) = (matrices(&array.shape)?, Loss::default());
         let (elem, importance) = (array.elem, importance.as_deref());
         let buffers = py.detach(|| {
@@ -90,9 +90,14 @@ impl Format {
     }
 
     /// Fills `values`, which has the tensor's shape.
-    fn dequantize(&self, py: Python, buffers: Vec<Described>, values: Described) -> PyResult<()> {
-        let values = values.on_host("values", &[Elem::F32])?;
-        let buffers = buffers.into_iter().map(|buffer| buffer.on_host("buffers", &[BYTE]));
+    fn dequantize(
+        &self,
+        py: Python,
+        buffers: Vec<Bound<PyAny>>,
+        values: &Bound<PyAny>,
+    ) -> PyResult<()> {
+        let values = Array::on_host("values", values, &[Elem::F32])?;
+        let buffers = buffers.iter().map(|buffer| Array::on_host("buffers", buffer, &[BYTE]));
         let buffers = buffers.collect::<PyResult<Vec<_>>>()?;
         let (count, shape) = matrices(&values.shape)?;
         py.detach(|| {

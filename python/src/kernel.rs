@@ -1,18 +1,19 @@
 //! A kernel, which is compiled for each device when it is first called there.
 
-use crate::array::{BYTE, Described, dtype};
+use crate::array::{Array, BYTE, dtype};
 use crate::call::Call;
 use crate::device::Site;
 use crate::format::{Format, bytearrays, fingerprint};
-use crate::{Warnings, error, lock, runtime_error, sizes};
+use crate::{Warnings, error, lock, runtime_error, sizes, wrong_type};
 use gemmc_build::tuning::Tuning;
 use gemmc_build::{Cache, Compiler};
 use gemmc_bundle::{self as bundle, Archive, Input, Param, RepackedBytes, Signature, Storage};
 use gemmc_dsl::model;
 use gemmc_runtime::{self as runtime, Buffer, Device, Repacked};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
+use pyo3::types::{PyByteArray, PyTuple};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex};
 
@@ -98,22 +99,33 @@ impl Kernel {
         &self,
         param: usize,
         given: &Bound<PyAny>,
-    ) -> PyResult<(Vec<u64>, Option<LayoutId>, Vec<Described>)> {
-        let (format, shape, layout, buffers): (Bound<Format>, _, _, _) = given.extract()?;
-        let (Param { name, storage, .. }, format) = (&self.signature.params[param], format.get());
-        let (Storage::Packed { format: wanted, .. }, found) = (storage, &format.model.name) else {
+    ) -> PyResult<(Vec<u64>, Option<LayoutId>, Vec<Array>)> {
+        let Param { name, storage, .. } = &self.signature.params[param];
+        let Storage::Packed { format: wanted, .. } = storage else {
             return Err(PyTypeError::new_err(format!("`{name}` takes no format")));
         };
-        if self.fingerprints[param].map_or(wanted == found, |it| it == format.fingerprint) {
-            return Ok((shape, layout, buffers));
+        let parts = match given.is_exact_instance_of::<PyTuple>() {
+            true => Ok(given.clone()),
+            false => given.call_method0(intern!(given.py(), "_parts")),
+        };
+        let Ok((format, shape, layout, buffers)) =
+            parts.and_then(|it| it.extract::<(Bound<Format>, _, _, Bound<PyAny>)>())
+        else {
+            return Err(wrong_type(name, &format!("a Packed of {wanted}"), given));
+        };
+        let (found, fingerprint) = (&format.get().model.name, format.get().fingerprint);
+        if self.fingerprints[param].map_or(wanted == found, |it| it == fingerprint) {
+            let buffers = buffers.try_iter()?.map(|it| Array::of(name, &it?, &[BYTE]));
+            return Ok((shape, layout, buffers.collect::<PyResult<_>>()?));
         }
         let found = if wanted == found { "another format of that name" } else { found };
         Err(PyTypeError::new_err(format!("`{name}` must be {wanted}, not {found}")))
     }
 }
 
-fn read_all(buffers: Vec<Described>) -> PyResult<Vec<Vec<u8>>> {
-    buffers.into_iter().map(|it| Ok(it.on_host("buffers", &[BYTE])?.read()?.into())).collect()
+/// They are on the host.
+fn read_all(buffers: Vec<Array>) -> PyResult<Vec<Vec<u8>>> {
+    buffers.iter().map(|it| Ok(it.read()?.into())).collect()
 }
 
 #[pymethods]
@@ -158,15 +170,16 @@ impl Kernel {
         self.signature.results.iter().map(|it| it.dims.iter().map(size).collect()).collect()
     }
 
-    /// Launches it, and gives its results. `library` allocates them, and knows the current stream.
-    /// They have the dimensions `rows` in place of their first, which must be as many in all.
-    fn call<'py>(
-        &self,
-        args: Vec<Bound<'py, PyAny>>,
-        library: &Bound<'py, PyAny>,
-        rows: Option<Vec<u64>>,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        Call::bind(self, &args)?.run(library, rows.as_deref())
+    /// Launches it, and gives its result, a tuple of several, or `None`.
+    ///
+    /// If it `folds`, its dense arguments are contiguous, and those with the result's first
+    /// dimension may have any number in its place. The result has those of the last.
+    fn call(&self, args: &Bound<PyTuple>, folds: bool) -> PyResult<Py<PyAny>> {
+        let (py, mut results) = (args.py(), Call::bind(self, args, folds)?.run(args.py())?);
+        match results.len() {
+            0 | 1 => Ok(results.pop().map_or(py.None(), |it| it.object)),
+            _ => Ok(PyTuple::new(py, results.into_iter().map(|it| it.object))?.into_any().unbind()),
+        }
     }
 
     /// The layout of a `repacked` parameter, and the names of its buffers.

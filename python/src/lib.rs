@@ -8,8 +8,9 @@ mod format;
 mod kernel;
 mod program;
 mod sizes;
+mod tensor;
 
-use pyo3::exceptions::{PyRuntimeError, PyUserWarning, PyValueError};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 use std::ffi::{CString, OsString};
 use std::fmt::Display;
@@ -23,6 +24,14 @@ fn error(cause: impl Display) -> PyErr {
 
 fn value_error(cause: impl Display) -> PyErr {
     PyValueError::new_err(cause.to_string())
+}
+
+fn wrong_type(name: &str, wanted: &str, given: &Bound<PyAny>) -> PyErr {
+    let found = given.get_type().name();
+    found.map_or_else(
+        |it| it,
+        |it| PyTypeError::new_err(format!("`{name}` must be {wanted}, not {it}")),
+    )
 }
 
 /// A caller's mistakes are `ValueError`s.
@@ -72,5 +81,6 @@ fn _core(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<program::Program>()?;
     module.add_function(wrap_pyfunction!(device::get_device, module)?)?;
     module.add_function(wrap_pyfunction!(device::set_device, module)?)?;
+    module.add_function(wrap_pyfunction!(tensor::use_torch, module)?)?;
     module.add_function(wrap_pyfunction!(run, module)?)
 }

@@ -15,7 +15,7 @@ pub fn unnamed(signature: &Signature) -> impl Iterator<Item = u32> {
 pub fn of_shapes<'a>(
     signature: &Signature,
     shapes: impl Iterator<Item = &'a [u64]>,
-    rest: &[Bound<PyAny>],
+    rest: impl Iterator<Item = Bound<'a, PyAny>>,
 ) -> PyResult<Vec<u64>> {
     let mut sizes = signature.known_sizes();
     for (dim, given) in unnamed(signature).zip(rest) {

@@ -52,7 +52,7 @@ x, w = Tensor(1 << 30, "float16", [2, 512]), Tensor(2 << 30, "float16", [8, 512]
 def calls(stream):
     library.stream = stream
     driver.mock_take_calls()
-    assert kernel(x, w) == (3 << 30, "float32", [2, 8], 0)
+    assert kernel(x, w) == (3 << 30, "float32", (2, 8), 0)
     return driver.mock_take_calls().decode().splitlines()
 
 

@@ -105,7 +105,7 @@ def test_kernels_and_weights_can_be_pickled():
     assert np.array_equal(kernel(X, w), LINEAR(X, W))
 
 
-Q4_0 = gemmc.format("q4_0")
+Q4_0, AWQ = gemmc.format("q4_0"), gemmc.format("awq<32>")
 MISTAKES = {
     "`x` must be float16, not float32": (TypeError, lambda: LINEAR(X.astype("f4"), W)),
     "`x` must be float16, not >f2": (TypeError, lambda: LINEAR(X.astype(">f2"), W)),
@@ -116,7 +116,7 @@ MISTAKES = {
     "`x` has the strides [-128, 1]": (ValueError, lambda: LINEAR(X[::-1], W)),
     "`w` must be a Packed of three_bit, not ndarray": (TypeError, lambda: LINEAR(X, X)),
     "`w` must be three_bit, not q4_0": (TypeError, lambda: LINEAR(X, Q4_0.quantize(X))),
-    "`by` must be a number, not str": (TypeError, lambda: SCALED(X, Q4_0.quantize(X), "2")),
+    "`by` must be a number, not str": (TypeError, lambda: SCALED(X, AWQ.quantize(normal(8, 128)), "2")),
     "`w` is missing": (TypeError, lambda: LINEAR(X)),
     "got `x` twice": (TypeError, lambda: LINEAR(X, W, x=X)),
     "no repacked parameter `w`": (ValueError, lambda: LINEAR.repack("w", W)),

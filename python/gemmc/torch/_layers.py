@@ -37,7 +37,9 @@ class Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Any:
-        return self.weight.forward(input, self.bias)
+        # Finding a module by its attribute would be a tenth of the call.
+        weight: Any = self._modules["weight"]
+        return weight.forward(input, self.bias)
 
 
 class Embedding(nn.Embedding):

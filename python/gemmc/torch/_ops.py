@@ -2,7 +2,6 @@
 
 # mypy: allow-untyped-decorators, allow-untyped-calls
 
-import math
 from collections.abc import Sequence
 from functools import cache
 from importlib import resources
@@ -11,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _tensors
 from .._format import _parse
 from .._kernel import Kernel
 from .._program import Program
-from .._tensors import describe
 
 LIBRARY: Any = torch.library.Library("gemmc", "FRAGMENT")
 LIBRARY.define(
@@ -50,18 +47,9 @@ def _has_layout(kernel: Kernel, kind: str) -> bool:
     return layout is None or layout == kernel._core.layout(1)[0]
 
 
-def _matrix(name: str, tensor: Tensor) -> tuple[Any, list[int]]:
-    """Describes a contiguous tensor by its rows, sooner than a view would; and their dimensions."""
-    address, dtype, shape, _, card, _ = describe(name, tensor)
-    if not shape:
-        raise ValueError(f"`{name}` must have at least one dimension")
-    *outer, width = shape
-    return (address, dtype, (math.prod(outer), width), (width, 1), card, False), outer
-
-
 def _packed(buffers: Sequence[Tensor], kind: str, shape: Sequence[int]) -> Any:
     format, layout = _parse(kind)
-    return format._core, shape, layout, [describe("w", it) for it in buffers]
+    return format._core, shape, layout, buffers
 
 
 def linear(
@@ -74,33 +62,28 @@ def linear(
     transposed: bool,
 ) -> Any:
     """`x @ w.T + bias`, or `x @ w` if `transposed`. `ids` picks matrices of `w` for each row."""
-    name, x = "linear", x.contiguous()
-    matrix, rows = _matrix("x", x)
-    args = [matrix, _packed(buffers, kind, shape)]
+    name, args = "linear", [x.contiguous(), _packed(buffers, kind, shape)]
     if ids is not None:
-        name, ids = "experts", _narrowed(ids)
-        matrix, rows = _matrix("ids", ids)
-        args.append(matrix)
+        name = "experts"
+        args.append(_narrowed(ids))
     if bias is not None:
-        name, bias = name + "_bias", bias.contiguous()
-        args.append(describe("bias", bias))
+        name += "_bias"
+        args.append(bias.contiguous())
     kernel = kernel_for(name + "_transposed" if transposed else name, kind, x.dtype)
     if transposed and ids is not None:
-        (stack,) = kernel_for("decoded", kind, x.dtype)._core.call([args[1]], _tensors, None)
-        args[1] = describe("w", stack)
+        args[1] = kernel_for("decoded", kind, x.dtype)._core.call((args[1],), False)
     elif transposed and not _has_layout(kernel, kind):
         # Columns that are sorted by group can be read only by a product along them.
         identity = torch.eye(shape[-1], dtype=x.dtype, device=x.device)
         return x @ linear(identity, buffers, kind, shape, None, None, False).T
-    return kernel._core.call(args, _tensors, rows)[0]
+    return kernel._core.call(tuple(args), True)
 
 
 def embedding(
     ids: Tensor, buffers: Sequence[Tensor], kind: str, shape: Sequence[int], dtype: torch.dtype
 ) -> Any:
-    flat = _narrowed(ids).view(-1)
-    args = [_packed(buffers, kind, shape), describe("ids", flat)]
-    return kernel_for("embedding", kind, dtype)._core.call(args, _tensors, ids.shape)[0]
+    args = _packed(buffers, kind, shape), _narrowed(ids)
+    return kernel_for("embedding", kind, dtype)._core.call(args, True)
 
 
 def _narrowed(ids: Tensor) -> Any:

@@ -28,7 +28,7 @@ class Weight(torch.nn.Module):
         if repack or packed.layout:
             packed = _repacked(packed)
         self.shape = torch.Size(packed.shape)
-        self._empty, self._kind = packed._with({}), packed._kind
+        self._empty, self._kind, self._sizes = packed._with({}), packed._kind, packed.shape
         # `register_buffer` would refuse a field whose name is also a method's, such as `half`.
         self._buffers.update({name: torch.as_tensor(it) for name, it in packed.buffers.items()})
 
@@ -46,20 +46,17 @@ class Weight(torch.nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None, ids: Tensor | None = None) -> Any:
         """`x @ weight.T + bias`; or, of a stack, the products with the matrices that `ids` picks."""
-        place = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(place):
+        if torch.is_autocast_enabled(place := "cuda" if x.is_cuda else "cpu"):
             x = x.to(torch.get_autocast_dtype(place))
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
         linear = _ops.linear if _is_plain(x, bias) else torch.ops.gemmc.linear
-        return linear(
-            x, list(self._buffers.values()), self._kind, self._empty.shape, bias, ids, False
-        )
+        return linear(x, [*self._buffers.values()], self._kind, self._sizes, bias, ids, False)
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Any:
         """The rows that `ids` picks, decoded."""
         buffers = list(self._buffers.values())
-        return torch.ops.gemmc.embedding(ids, buffers, self._kind, self._empty.shape, dtype)
+        return torch.ops.gemmc.embedding(ids, buffers, self._kind, self._sizes, dtype)
 
     def extra_repr(self) -> str:
         return f"{'repacked ' if self._empty.layout else ''}{self.format.name}{list(self.shape)}"
