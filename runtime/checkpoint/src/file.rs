@@ -1,6 +1,6 @@
 //! An open checkpoint.
 
-use crate::{Error, Index, Stored, StoredKind, shards};
+use crate::{Elem, Error, Index, Stored, StoredKind, shards};
 use memmap2::Mmap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -54,7 +54,22 @@ impl TensorFile {
         let (present, absent): (Vec<_>, _) = paths.into_iter().partition(|path| path.exists());
         let mut file = TensorFile { path, shards: Vec::new(), absent, index: Index::default() };
         present.into_iter().try_for_each(|shard| file.add(shard))?;
+        for (name, stored) in Vec::from_iter(file.nested_offsets()) {
+            file.index.tensors.entry(name).or_insert(stored);
+        }
         Ok(file)
+    }
+
+    /// Each number that bitsandbytes keeps in JSON, named like the tensors beside it.
+    fn nested_offsets(&self) -> impl Iterator<Item = (String, Stored)> {
+        self.index.tensors.keys().filter_map(|name| {
+            let (stem, _) = name.split_once("quant_state.bitsandbytes__")?;
+            let state: serde_json::Value =
+                serde_json::from_slice(self.tensor(name).ok()?.1).ok()?;
+            let parsed = Some((state.get("nested_offset")?.as_f64()? as f32).to_le_bytes());
+            let stored = Stored::new(Vec::new(), StoredKind::Dense(Elem::F32), 4, 0);
+            Some((format!("{stem}nested_offset"), Stored { parsed, ..stored }))
+        })
     }
 
     /// The checkpoint in `folder` that is named as transformers names a model's weights.
@@ -120,6 +135,9 @@ impl TensorFile {
     /// A tensor's description and bytes.
     pub fn tensor(&self, name: &str) -> Result<(&Stored, &[u8]), Error> {
         let stored = self.stored(name)?;
+        if let Some(bytes) = &stored.parsed {
+            return Ok((stored, bytes));
+        }
         let (path, map) = self
             .shards
             .get(stored.shard)

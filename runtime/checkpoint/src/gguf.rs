@@ -78,7 +78,7 @@ fn read_tensor(reader: &mut Reader) -> Result<Stored, String> {
     shape.reverse();
     let (number, offset) = (reader.u32()?, reader.u64()?);
     let Some(&(_, name, block, block_bytes)) = TYPES.iter().find(|ty| ty.0 == number) else {
-        return Ok(Stored { shape, kind: StoredKind::Unknown(number), bytes: 0, shard: 0, offset });
+        return Ok(Stored::new(shape, StoredKind::Unknown(number), 0, offset));
     };
     let kind = match Elem::from_name(name) {
         Some(elem) => StoredKind::Dense(elem),
@@ -86,7 +86,7 @@ fn read_tensor(reader: &mut Reader) -> Result<Stored, String> {
         None => StoredKind::Other(name.into()),
     };
     let bytes = length(&shape, block, block_bytes).ok_or("its size overflows")?;
-    Ok(Stored { shape, kind, bytes, shard: 0, offset })
+    Ok(Stored::new(shape, kind, bytes, offset))
 }
 
 fn length(shape: &[u64], block: u64, block_bytes: u64) -> Option<u64> {

@@ -49,6 +49,14 @@ pub struct Stored {
     pub bytes: u64,
     shard: usize,
     offset: u64,
+    /// The bytes of a number that the file has only as text.
+    parsed: Option<[u8; 4]>,
+}
+
+impl Stored {
+    fn new(shape: Vec<u64>, kind: StoredKind, bytes: u64, offset: u64) -> Stored {
+        Stored { shape, kind, bytes, shard: 0, offset, parsed: None }
+    }
 }
 
 /// The type of a tensor's elements.
@@ -81,7 +89,7 @@ pub type Named<'t> = (&'t str, StoredKind, &'t [u64], &'t [u8]);
 /// The headers of a checkpoint.
 #[derive(Debug, Default)]
 pub struct Index {
-    /// By name.
+    /// By name. The `nested_offset` in the JSON of a bitsandbytes `quant_state` counts as one.
     pub tensors: BTreeMap<String, Stored>,
     /// Those of the first shard.
     pub metadata: Metadata,
@@ -106,6 +114,7 @@ impl Index {
     /// The tensors in the order in which they are stored.
     pub fn in_order(&self) -> Vec<(&str, &Stored)> {
         let mut all = Vec::from_iter(self.tensors.iter().map(|(name, it)| (&name[..], it)));
+        all.retain(|(_, stored)| stored.parsed.is_none());
         all.sort_by_key(|(_, stored)| (stored.shard, stored.offset));
         all
     }

@@ -44,7 +44,7 @@ pub(crate) fn read_header(file: &[u8]) -> Result<Index, String> {
         };
         let shape = info.shape.iter().map(|&size| size as u64).collect();
         let offset = (size_of::<u64>() as u64 + length).saturating_add(start as u64);
-        (name, Stored { shape, kind, bytes: (end - start) as u64, shard: 0, offset })
+        (name, Stored::new(shape, kind, (end - start) as u64, offset))
     });
     let mut pairs = Vec::from_iter(header.metadata().iter().flatten());
     pairs.sort_unstable();

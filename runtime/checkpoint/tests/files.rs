@@ -105,3 +105,15 @@ fn an_index_a_shard_or_their_folder_opens_sharded_safetensors() {
     let refusal = refusal(TensorFile::open(folder.path()));
     assert!(refusal.contains(&format!("{first}: it is a Git LFS pointer")), "{refusal}");
 }
+
+#[test]
+fn the_offset_in_a_quant_state_is_read_as_a_tensor() {
+    let vectors = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/vectors");
+    let stated = TensorFile::open(&vectors.join("bnb_nf4_nested.safetensors")).unwrap();
+    let (folder, mut tensors) = (tempfile::tempdir().unwrap(), contents(&stated));
+    tensors.retain(|tensor| tensor.0 != "weight.nested_offset");
+    fs::write(folder.path().join("real"), safetensors::encode(&[], &tensors).unwrap()).unwrap();
+    let real = TensorFile::open(&folder.path().join("real")).unwrap();
+    let [found, wanted] = [&real, &stated].map(|it| it.tensor("weight.nested_offset").unwrap().1);
+    assert_eq!((found, contents(&real).len()), (wanted, tensors.len()));
+}
