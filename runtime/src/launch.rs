@@ -9,6 +9,16 @@ use gemmc_bundle::{Arg, Step, Tensor, TensorMap, Variant};
 use smallvec::SmallVec;
 use std::ops::Range;
 
+/// One of the variants that a launch runs in turn.
+struct Chosen<'k> {
+    variant: &'k Variant,
+    modules: Option<&'k [Box<dyn Module>]>,
+    /// It takes half of each SM, for longer than a late start would cost.
+    is_long: bool,
+    /// Its first steps whose results the variant before has left in the workspace.
+    done: usize,
+}
+
 impl Kernel {
     /// Checks `args`, chooses a variant and enqueues it.
     pub fn launch<'a>(
@@ -46,13 +56,9 @@ impl Kernel {
         if facts.signature.written().all(|tensor| bound.region(tensor, 0).bytes == 0) {
             return Ok(());
         }
-        let mut launch = |tape: &mut Tape| {
+        self.memo.run(forced, problem, |tape| {
             self.launch_checked(forced, stream, workspace, &facts, &mut bound, tape)
-        };
-        match forced {
-            Some(_) => launch(&mut Tape::default()),
-            None => self.memo.run(problem, launch),
-        }
+        })
     }
 
     fn launch_checked(
@@ -71,10 +77,13 @@ impl Kernel {
         let is_busy =
             |it: &Variant| chooser.busy_parts(facts).any(|part| it.parts().contains(&part));
         if let Some((index, variant)) = forced.filter(|it| is_busy(it.1)) {
-            if let Some(obstacle) = chooser.obstacle_for(variant, facts) {
-                let reason = format!("it {obstacle}");
-                return Err(Error::Unsuitable { variant: variant.name.clone(), reason });
-            }
+            tape.choice(|| match chooser.obstacle_for(variant, facts) {
+                Some(obstacle) => Err(Error::Unsuitable {
+                    variant: variant.name.clone(),
+                    reason: format!("it {obstacle}"),
+                }),
+                None => Ok(index),
+            })?;
             let is_earlier = |&other: &usize| self.build().variants[other].part < variant.part;
             indices.insert(indices.partition_point(is_earlier), index);
         }
@@ -89,12 +98,13 @@ impl Kernel {
             let may_crowd =
                 variant.steps.first().is_some_and(|it| Pace::takes_half(device.info(), it));
             let is_long = may_crowd && tape.eval(facts, &variant.cost) > LATE_START;
-            chosen.push((variant, self.loaded.variants[index].get(), (is_long, done)));
+            let modules = self.loaded.variants[index].get().map(|it| &it[..]);
+            chosen.push(Chosen { variant, modules, is_long, done });
         }
-        let Some((last, ..)) = chosen.last() else { return Ok(()) };
+        let Some(Chosen { variant: last, .. }) = chosen.last() else { return Ok(()) };
         let (needed, temporaries) = chooser.with_temporaries(scratch, facts);
         bound.workspace = validate::workspace(device, bound, &last.name, needed, workspace)?;
-        if let Some((variant, ..)) = chosen.iter().find(|(_, modules, _)| modules.is_none()) {
+        if let Some(Chosen { variant, .. }) = chosen.iter().find(|it| it.modules.is_none()) {
             return Err(Error::NotLoaded { variant: variant.name.clone() });
         }
 
@@ -115,9 +125,9 @@ impl Kernel {
             }
             _ => Region { bytes: scratch, ..bound.workspace },
         };
-        let steps = chosen.iter().flat_map(|&(it, modules, (is_long, done))| {
+        let steps = chosen.iter().flat_map(|&Chosen { variant, modules, is_long, done }| {
             // A variant's later steps are paced by its first.
-            let steps = it.steps.iter().zip(modules.into_iter().flatten());
+            let steps = variant.steps.iter().zip(modules.into_iter().flatten());
             steps.zip((0..).map(move |position| is_long && position == 0)).skip(done)
         });
         // SAFETY: every region has been checked against its view and the stream's device.
@@ -142,8 +152,9 @@ impl Kernel {
     }
 }
 
-/// Launches `steps` in order, each with whether it is long. Unless `settled`, the first waits for all earlier work, and by that
-/// keeps the later ones from fetching a `const` tensor that is still being written.
+/// Launches `steps` in order, each with whether it is long. Unless `settled`, the first waits for all
+/// earlier work, and by that keeps the later ones from fetching a `const` tensor that is still being
+/// written.
 ///
 /// # Safety
 /// `region` gives live memory of the stream's device, of the size that each argument stands for.

@@ -13,7 +13,7 @@ const ENTRIES: usize = 112;
 /// A launch's later numbers are worked out every time.
 const NUMBERS: usize = 128;
 
-/// Everything that a formula can read: dimensions, strides and alignments.
+/// The variant that is forced, and everything that a formula can read: dimensions, strides and alignments.
 type Key = SmallVec<[u64; 32]>;
 
 /// The numbers that one launch works out. Launches with equal keys ask for them in the same order.
@@ -64,10 +64,12 @@ impl Memo {
     /// Runs `launch` with the tape of an earlier one like it, or else with a blank one to keep.
     pub fn run(
         &self,
+        forced: Option<usize>,
         problem: Problem,
         launch: impl FnOnce(&mut Tape) -> Result<()>,
     ) -> Result<()> {
         let mut key = Key::new();
+        key.push(forced.map_or(u64::MAX, |index| index as u64));
         key.extend_from_slice(problem.dims);
         for view in problem.views() {
             key.push((view.strides.len() as u64) << 32 | u64::from(view.region.alignment()));
