@@ -72,6 +72,7 @@ impl Rewrite for Member<'_> {
                 sums.iter_mut().for_each(var);
             }
             Op::AtomicAdd(Space::Buffer(own))
+            | Op::AcquiringAdd(Space::Buffer(own))
             | Op::AsyncCopy { buffer: own, .. }
             | Op::Hopper(
                 HopperOp::BulkCopy { buffer: own, .. }

@@ -24,6 +24,8 @@ pub enum Op {
     Store(Access),
     /// `(offset, amount)`, giving the old word. Relaxed: it orders nothing without a fence.
     AtomicAdd(Space),
+    /// The same, and acquires global memory for its lane without the wait that a fence has. NVIDIA only.
+    AcquiringAdd(Space),
     /// All threads of the block meet. It orders their shared accesses, and also their global ones
     /// if `global`. Control flow must be uniform.
     Barrier {

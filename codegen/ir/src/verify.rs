@@ -163,7 +163,9 @@ impl Verifier<'_> {
             Op::Store(access) => {
                 plain(&[&[self.offset(access.space, true)?], &words(access)?[..]].concat(), &[])
             }
-            Op::AtomicAdd(space) => plain(&[self.offset(space, true)?, Word], &[Word]),
+            Op::AtomicAdd(space) | Op::AcquiringAdd(space) => {
+                plain(&[self.offset(space, true)?, Word], &[Word])
+            }
             Op::Shuffle(_) => {
                 let ty = one_of(args.first(), &[Word, F32]);
                 plain(&[ty, Word], &[ty])

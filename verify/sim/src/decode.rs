@@ -76,7 +76,7 @@ fn attributes(function: &Function) -> Program {
             matches!(inst.op, Op::Hopper(_) | Op::Mma(Mma { unit: MatrixUnit::Nvidia, .. }));
         let (space, bytes) = match inst.op {
             Op::Store(access) => (access.space, access.bytes.into()),
-            Op::AtomicAdd(space) => (space, 4),
+            Op::AtomicAdd(space) | Op::AcquiringAdd(space) => (space, 4),
             Op::AsyncCopy { bytes, .. } => (Space::Shared, bytes.into()),
             Op::Hopper(HopperOp::BarrierInit) => (Space::Shared, 8),
             Op::Fragment(FragmentOp::Store(..)) => (Space::Shared, 4),

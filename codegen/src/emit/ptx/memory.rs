@@ -67,14 +67,15 @@ impl Printer<'_> {
 
     pub(super) fn atomic_add(
         &mut self,
-        space: Space,
+        (space, acquires): (Space, bool),
         offset: Value,
         amount: Operand,
         old: Operand,
     ) {
         let address = self.address(space, offset);
         let space = if space == Space::Shared { "shared" } else { "global" };
-        put!(self, "atom.{space}.add.u32 {old}, [{address}], {amount}");
+        let order = if acquires { ".acquire.gpu" } else { "" };
+        put!(self, "atom{order}.{space}.add.u32 {old}, [{address}], {amount}");
     }
 
     /// The condition, if `valid` chooses between `bytes` and 0. A predicate spares `ptxas` the

@@ -320,7 +320,10 @@ impl<'f> Printer<'f> {
             Op::Set(var) => self.copy(self.vars[var.0 as usize], args[0]),
             Op::Load(access) => self.load(access, inst.args[0], &results),
             Op::Store(access) => self.store(access, inst.args[0], &args[1..]),
-            Op::AtomicAdd(space) => self.atomic_add(*space, inst.args[0], args[1], results[0]),
+            Op::AtomicAdd(space) | Op::AcquiringAdd(space) => {
+                let acquires = matches!(inst.op, Op::AcquiringAdd(_));
+                self.atomic_add((*space, acquires), inst.args[0], args[1], results[0])
+            }
             Op::Barrier { .. } => self.put("bar.sync 0"),
             Op::SubgroupBarrier => self.put("bar.warp.sync -1"),
             Op::DeviceFence => self.put("fence.acq_rel.gpu"),

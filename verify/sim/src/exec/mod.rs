@@ -204,8 +204,12 @@ impl Machine<'_> {
         match call.inst.op {
             Op::Load(access) => self.load(subgroup, call, access)?,
             Op::Store(access) => self.store(subgroup, call, access)?,
-            Op::AtomicAdd(space) => {
-                return self.atomic(subgroup, call, space).map(|()| Flow::Yield);
+            Op::AtomicAdd(space) | Op::AcquiringAdd(space) => {
+                self.atomic(subgroup, call, space)?;
+                if matches!(call.inst.op, Op::AcquiringAdd(_)) {
+                    subgroup.agent.acquire_apart();
+                }
+                return Ok(Flow::Yield);
             }
             Op::Barrier { global } => return self.block_barrier(subgroup, call, global),
             Op::SubgroupBarrier => {

@@ -195,6 +195,11 @@ impl Agent {
         self.adders |= mask;
     }
 
+    /// Notes an acquire that holds for the other lanes only once they have met.
+    pub fn acquire_apart(&mut self) {
+        self.has_acquired_apart = true;
+    }
+
     fn acquire(&mut self) {
         self.knowledge.atomics.values_mut().for_each(|turns| turns.acquired = turns.observed);
     }

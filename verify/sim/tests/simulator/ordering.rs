@@ -95,6 +95,30 @@ fn the_last_block_to_arrive_sees_what_the_others_fenced() {
 }
 
 #[test]
+fn an_acquiring_addition_stands_for_the_fence_after_it() {
+    let program = |planted: &str| {
+        let k = Kernel::new(32, Some(32));
+        let (thread, zero) = (k.thread(), k.word(0));
+        let partial = |block| k.add(k.mul(block, 32), k.add(thread, 1));
+        k.write(COUNTERS, partial(k.block()), thread);
+        k.effect(Op::DeviceFence, &[]);
+        k.effect(Op::Barrier { global: true }, &[]);
+        k.when(k.eq(thread, 0), || {
+            let add = if planted == "relaxed" { Op::AtomicAdd } else { Op::AcquiringAdd };
+            k.write(Shared, zero, k.inst(add(COUNTERS), &[k.wide(0), k.word(1)], &[Type::Word])[0]);
+        });
+        k.effect(Op::Barrier { global: planted != "apart" }, &[]);
+        k.when(k.eq(k.read(Shared, zero), 1), || {
+            let other = k.offset(COUNTERS, partial(k.xor(k.block(), 1)), 4);
+            let coherent = Access { caching: Caching::Coherent, ..access(COUNTERS, 4) };
+            k.write(OUTPUT, thread, k.load(coherent, other)[0]);
+        });
+        k.run(2, &[], 32)
+    };
+    check(program, (0..32).collect(), &[("relaxed", Race), ("apart", Race)]);
+}
+
+#[test]
 fn a_fence_speaks_for_other_lanes_only_once_they_have_met() {
     let program = |planted: &str| {
         let k = Kernel::new(32, Some(32));
