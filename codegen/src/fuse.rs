@@ -6,12 +6,12 @@
 use crate::Error;
 use crate::kernels::general;
 use crate::layer::{Placement, elements};
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::problem::{Problem, distinct, sm_count};
 use crate::lower::{Step, Variant};
 use crate::plan::{Candidate, FAMILIES, FAMILY_COUNT};
 use gemmc_bundle::{Arg, COUNTER_BYTES, Check, Formula, Input, Operator};
-use gemmc_dsl::model::{General, Kernel, ParamId, Part, Target, Work};
+use gemmc_dsl::model::{General, Kernel, ParamId, Part, Work};
 use gemmc_ir::Param;
 use std::ops::Range;
 
@@ -57,16 +57,16 @@ impl<'k> Fusion<'k> {
         all
     }
 
-    fn general(&self, part: usize) -> Option<Fused<'k>> {
+    fn general(&self, part: usize) -> Option<GeneralPart<'k>> {
         let Part { work: Work::General(general), target, .. } = self.kernel.parts.get(part)? else {
             return None;
         };
-        Some(Fused { kernel: self.kernel, general, target: *target })
+        Some(GeneralPart { kernel: self.kernel, general, target: *target })
     }
 
     /// The temporary that a part writes, if only `readers` read it.
     fn private(&self, part: usize, readers: Range<usize>) -> Option<ParamId> {
-        let Target::Param(id) = self.kernel.parts[part].target else { return None };
+        let id = self.kernel.parts[part].target.param()?;
         let mut parts = self.kernel.parts.iter().enumerate();
         let is_private = parts.all(|(at, it)| it.reads().contains(&id) == readers.contains(&at));
         (is_private && id >= self.kernel.params.len()).then_some(id)

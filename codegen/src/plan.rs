@@ -2,7 +2,7 @@
 
 use crate::fuse::Fusion;
 use crate::layer::{self, Placement};
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::problem::{Problem, dim};
 use crate::lower::{Variant, stored};
 use crate::repack::{self, Gather};
@@ -199,7 +199,7 @@ fn part_jobs<'p>(
     let keep = options.keep.iter().filter_map(|name| Some(name.strip_prefix(&prefix)?.into()));
     let options = Options { keep: keep.collect(), ..*options };
     let general = |general| {
-        kernels::general::candidates(problem, Fused { kernel, general, target: own.target })
+        kernels::general::candidates(problem, GeneralPart { kernel, general, target: own.target })
     };
     let (all, fallback) = match &own.work {
         Work::General(_) if !offering.contains(&(FAMILY_COUNT - 1)) => (Vec::new(), None),

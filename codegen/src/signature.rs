@@ -3,7 +3,7 @@
 use crate::index::MAX_EXTENT;
 
 use crate::layer::{self, elements, size};
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::problem::{Problem, dim, distinct, product};
 use crate::lower::source::Source;
 use crate::repack::Repacking;
@@ -79,7 +79,7 @@ fn checks(kernel: &Kernel) -> Vec<Check> {
         checks.extend(match &part.work {
             Work::Product(product) => product_checks(product),
             Work::General(general) => {
-                Domain::new(Fused { kernel, general, target: part.target }).checks()
+                Domain::new(GeneralPart { kernel, general, target: part.target }).checks()
             }
         });
     }

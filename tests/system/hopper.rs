@@ -37,7 +37,8 @@ fn chunks_that_wait_for_the_next_tile_land_in_their_own() {
 #[test]
 fn a_long_k_is_shared_in_pieces_and_in_runs() {
     // The simulator has four processors, which one tile and five leave part idle.
-    passes("-k columns_packed --variant wgmma-16x* --dims M=9,N=128,640,K=3104");
+    let variants = "--variant wgmma-16x* --variant wgmma-128x128*swap";
+    passes(&format!("-k columns_packed {variants} --dims M=9,N=128,640,K=3104"));
 }
 
 #[test]

@@ -76,6 +76,12 @@ fn a_rule_for_sm_80_covers_the_architectures_that_extend_it() {
 }
 
 #[test]
+fn one_row_streams_where_k_ends_inside_the_usual_span() {
+    let chosen = choices("linear<fp8_block>", "sm_90a", None, &[[1, 896, 4864]]);
+    assert!(chosen[0].0.starts_with("stream-"), "{chosen:?}");
+}
+
+#[test]
 fn one_row_by_a_repacked_table_keeps_the_tensor_core() {
     let chosen = choices("packed", "sm_90a", None, &[[1, 4096, 14336], [1, 14336, 4096]]);
     assert!(chosen.iter().all(|(name, _)| name.starts_with("stream-")), "{chosen:?}");

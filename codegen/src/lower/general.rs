@@ -6,13 +6,13 @@ use gemmc_dsl::model::{DimId, DimSize, Dims, General, Kernel, ParamId, Product, 
 const MOST_NEIGHBOURS: u32 = 16;
 
 #[derive(Clone, Copy)]
-pub struct Fused<'k> {
+pub struct GeneralPart<'k> {
     pub kernel: &'k Kernel,
     pub general: &'k General,
     pub target: Target,
 }
 
-impl Fused<'_> {
+impl GeneralPart<'_> {
     /// The temporary through which it reads `product`.
     pub fn input_of(&self, product: &Product) -> Option<ParamId> {
         let writer = self

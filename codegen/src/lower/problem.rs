@@ -1,6 +1,6 @@
 //! A kernel seen as a batch of matrix products on one architecture.
 
-use super::general::Fused;
+use super::general::GeneralPart;
 use super::source::Source;
 use crate::Arch;
 use gemmc_bundle::{COUNTER_BYTES, Check, Formula, Geometry, Input};
@@ -25,8 +25,8 @@ pub struct Problem<'k> {
     /// The bytes of the workspace's counters that are its own.
     pub counters: Range<u32>,
     /// The general part that makes an operand, and the one that reads the result, if the launch is to do them too.
-    pub before: Option<Fused<'k>>,
-    pub after: Option<Fused<'k>>,
+    pub before: Option<GeneralPart<'k>>,
+    pub after: Option<GeneralPart<'k>>,
 }
 
 pub fn dim(dim: DimId) -> Formula {

@@ -47,6 +47,9 @@ pub struct PipelineState<'b> {
     pipeline: Pipeline,
     data: Value,
     pub stages: Value,
+    /// It takes every so many stages, from `first` on.
+    stride: u32,
+    first: Value,
     stage: Var,
     phase: Var,
 }
@@ -103,7 +106,23 @@ impl Pipeline {
     /// The state where the launch decides the place and the number of the stages.
     pub fn placed<'b>(&self, b: &'b Builder, data: Value, stages: Value) -> PipelineState<'b> {
         let [stage, phase] = [(); 2].map(|()| b.var(b.word(0)));
-        PipelineState { b, pipeline: *self, data, stages, stage, phase }
+        PipelineState {
+            b,
+            pipeline: *self,
+            data,
+            stages,
+            stride: 1,
+            first: b.word(0),
+            stage,
+            phase,
+        }
+    }
+
+    /// The state of a consumer that takes only every so many stages, which divides their number.
+    pub fn every<'b>(&self, b: &'b Builder, stride: u32, first: Value) -> PipelineState<'b> {
+        let state = PipelineState { stride, first, ..self.state(b) };
+        b.when(b.bool(stride > 1), || b.set(state.stage, first));
+        state
     }
 }
 
@@ -146,8 +165,8 @@ impl PipelineState<'_> {
         let (stage, phase) = (b.get(self.stage), b.get(self.phase));
         let full = self.full_barrier(stage);
         issue(b, HopperOp::BarrierWait, &[b.add(full, barrier), b.xor(phase, flip)]);
-        let wraps = b.eq(stage, b.sub(self.stages, 1));
-        b.set(self.stage, b.select(wraps, b.word(0), b.add(stage, 1)));
+        let wraps = b.eq(stage, b.add(b.sub(self.stages, self.stride), self.first));
+        b.set(self.stage, b.select(wraps, self.first, b.add(stage, self.stride)));
         b.set(self.phase, b.select(wraps, b.xor(phase, 1), phase));
         let sixteenths = b.add(b.mul(stage, stage_bytes / 16), b.div(self.data, 16));
         Stage { data: b.add(b.mul(stage, stage_bytes), self.data), sixteenths, full }
@@ -160,7 +179,7 @@ impl PipelineState<'_> {
     /// Gives a stage back on behalf of this warp, where `condition` holds. `age` is 1 for the stage
     /// taken last, and 2 for the one before.
     pub fn release(&self, age: u32, condition: Value) {
-        let back = self.b.sub(self.b.get(self.stage), age);
+        let back = self.b.sub(self.b.get(self.stage), age * self.stride);
         self.arrive(self.full_barrier(self.b.min(back, self.b.add(back, self.stages))), condition);
     }
 
@@ -185,6 +204,27 @@ impl PipelineState<'_> {
             }
             _ => b.when(b.and(b.lt(lane, cluster), condition), || arrive(lane)),
         }
+    }
+}
+
+/// Keeps few of a producer's stages in flight on its first lap, so that what is needed first, or by
+/// another producer, does not queue behind them.
+pub struct Opening {
+    in_flight: u32,
+    filled: Var,
+}
+
+impl Opening {
+    pub fn new(b: &Builder, in_flight: u32) -> Opening {
+        Opening { in_flight, filled: b.var(b.word(0)) }
+    }
+
+    /// Runs before each stage is acquired.
+    pub fn pace(&self, state: &PipelineState) {
+        let (b, filled) = (state.b, state.b.get(self.filled));
+        let waits = b.and(b.le(b.word(self.in_flight), filled), b.lt(filled, state.stages));
+        b.when(waits, || state.wait_for_first(b.sub(filled, self.in_flight)));
+        b.set(self.filled, b.add(filled, 1));
     }
 }
 

@@ -26,8 +26,8 @@ impl Cutter<'_> {
             }
             let is_in_place = path == Path::default();
             let known = general.inputs.get(&id).copied();
-            let why = || self.reason_to_keep(id, path, &general);
-            if let Some(temporary) = known.or(why().map(|why| self.keep(id, why))) {
+            let keep = || self.reason_to_keep(id, path, &general).map(|why| self.keep(id, why));
+            if let Some(temporary) = known.or_else(keep) {
                 *general.moved.entry(temporary).or_default() |= path.moved;
                 general.inputs.insert(id, temporary);
                 general.reads.insert(temporary, false);

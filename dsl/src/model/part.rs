@@ -119,7 +119,7 @@ impl Part {
     /// Whether it must follow `earlier`.
     pub fn depends_on(&self, earlier: &Part) -> bool {
         self.target == earlier.target
-            || matches!(earlier.target, Target::Param(id) if self.reads().contains(&id))
+            || earlier.target.param().is_some_and(|id| self.reads().contains(&id))
     }
 
     /// The tensors that it reads, perhaps more than once each.

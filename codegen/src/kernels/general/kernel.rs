@@ -7,14 +7,14 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, sm_count};
 use crate::tile::graph::domain::Domain;
 use crate::tile::graph::reduce::Team;
-use crate::tile::graph::work::Work;
+use crate::tile::graph::work::GraphWork;
 use crate::tile::thread::{block_index, sync_block, thread_index};
 use gemmc_bundle::Check;
 
 pub(super) fn lower(problem: &Problem, domain: &Domain, design: Design) -> (Step, Vec<Check>) {
     let (launch, Design { threads, team, run, is_half }) =
         (&Launch::new(problem, design.threads), design);
-    let (b, work) = (&launch.b, Work::new(launch, domain.clone(), run, None));
+    let (b, work) = (&launch.b, GraphWork::new(launch, domain.clone(), run, None));
     let (coordinates, row_run) =
         (&work.context.coordinates, if domain.has_teams { 1 } else { domain.written_run(run) });
     let count = elements(coordinates.dims, &domain.rows) / row_run;

@@ -5,7 +5,7 @@ mod kernel;
 use crate::cost::{Model, Resources};
 use crate::layer::{elements, size};
 use crate::lower::Variant;
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::problem::{Problem, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
@@ -40,7 +40,7 @@ struct Design {
 }
 
 /// The first has no needs.
-pub fn candidates<'p>(problem: &'p Problem<'p>, part: Fused<'p>) -> Vec<Candidate<'p>> {
+pub fn candidates<'p>(problem: &'p Problem<'p>, part: GeneralPart<'p>) -> Vec<Candidate<'p>> {
     let (domain, most) = (Domain::new(part), problem.arch.guaranteed_threads);
     let (threads, reduces) = (THREADS.min(most), !part.general.reductions.is_empty());
     // A sum's order must not depend on the other rows, or on the strides that they bring.
@@ -82,7 +82,7 @@ pub fn candidates<'p>(problem: &'p Problem<'p>, part: Fused<'p>) -> Vec<Candidat
 }
 
 /// The one variant that shares a launch with other general parts.
-pub fn fused<'p>(problem: &'p Problem<'p>, part: Fused<'p>) -> Vec<Candidate<'p>> {
+pub fn fused<'p>(problem: &'p Problem<'p>, part: GeneralPart<'p>) -> Vec<Candidate<'p>> {
     let (domain, threads) = (Domain::new(part), THREADS.min(problem.arch.guaranteed_threads));
     // What is reduced after a split is a head or a group, and so is short.
     let mut reduced = part.general.reduced(part.kernel);

@@ -6,7 +6,7 @@ use super::plan::Plan;
 use crate::cost::{Model, Resources};
 use crate::lower::problem::{dim, sm_count};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
-use crate::tile::mma::skinny::shape::SkinnyTiling;
+use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
 use crate::tile::scheduler::routing::experts;
 
 /// Reading and multiplying overlap, and a launch adds a fixed wait.
@@ -69,6 +69,9 @@ fn multiplying(
     let overhead = if problem.arch.has.bulk_copy { 40 } else { 170 };
     let turn = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * 32
         / problem.arch.rates.lane_instructions;
+    // Where the tensor core is slow, even one tile of tokens keeps it busy.
+    let fmas = TILE_ROWS * TILE_TOKENS * shape.token_tiles() * shape.chunk_depth();
+    let turn = turn.max(turn / 2 + fmas / problem.arch.rates.matrix_fmas);
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
     let chunk =
         if it.quantized.is_some() { 400 + 200 * shape.tokens } else { 150 + 15 * shape.tokens };

@@ -19,7 +19,9 @@ use crate::tile::mma::skinny::multiply::{Prepared, Share, SkinnyMma};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::reduce::{Pass, SkinnyAccumulators};
 use crate::tile::mma::skinny::shape::SkinnyTiling;
-use crate::tile::pipeline::{BARRIER_BYTES, Pipeline, PipelineState, Release, publish_barriers};
+use crate::tile::pipeline::{
+    BARRIER_BYTES, Opening, Pipeline, PipelineState, Release, publish_barriers,
+};
 use crate::tile::prefetch::{Prefetch, Prefetched};
 use crate::tile::scheduler::ranges::Tokens;
 use crate::tile::thread::{
@@ -157,32 +159,30 @@ impl Block<'_> {
     }
 
     fn produce(&self, state: &PipelineState) {
-        let (b, filled) = (self.b, self.b.var(self.b.word(0)));
+        let (b, opening) = (self.b, self.opening());
         self.for_each_pass(|pass| {
             b.for_range(0, self.chunks, 1, |chunk| {
                 b.for_range(pass.first, pass.end, 1, |tile| {
                     for (stage, matrix) in self.plan.weights.iter().zip(self.weights) {
-                        self.give_way(state, b.get(filled));
+                        opening.iter().for_each(|it| it.pace(state));
                         stage.load(self.share, matrix, [tile, chunk], state);
-                        b.set(filled, b.add(b.get(filled), 1));
                     }
                 });
             });
         });
     }
 
-    /// Keeps few bytes in flight on the first lap. If earlier launches still run, that lets their
+    /// If earlier launches still run, it lets their
     /// reads go first, and leaves ours for the gap between them, when memory would be idle.
     /// Otherwise it has the first stages arrive sooner.
-    fn give_way(&self, state: &PipelineState, filled: Value) {
+    fn opening(&self) -> Option<Opening> {
         let (b, operands) = (self.b, self.share.mma.operands);
         let in_flight = match operands.can_fetch_early() {
             true => (EARLY_BYTES_IN_FLIGHT / self.plan.weights[0].bytes).max(1),
-            false if operands.is_grouped || !operands.problem.arch.has.bulk_copy => return,
+            false if operands.is_grouped || !operands.problem.arch.has.bulk_copy => return None,
             false => LATE_STAGES_IN_FLIGHT,
         };
-        let waits = b.and(b.le(b.word(in_flight), filled), b.lt(filled, state.stages));
-        b.when(waits, || state.wait_for_first(b.sub(filled, in_flight)));
+        Some(Opening::new(b, in_flight))
     }
 
     fn consume(&self, arena: u32, zeros: u32) -> Vec<Check> {

@@ -39,6 +39,8 @@ pub struct MmaGemv;
 struct Planner<'p> {
     operands: Arc<SkinnyOperands<'p>>,
     k_orders: HashMap<(u32, u32, u32, bool), Vec<Ranked>>,
+    /// The launch is to hold other parts too.
+    is_shared: bool,
 }
 
 impl Family for MmaGemv {
@@ -82,18 +84,9 @@ impl Family for MmaGemv {
     /// Every block would repeat the part before for all of its tokens, so only one token has that.
     fn fused<'p>(&self, problem: &'p Problem<'p>) -> Vec<Candidate<'p>> {
         let Some(operands) = SkinnyOperands::of(problem) else { return Vec::new() };
-        let has_producer = operands.staged_lines().next().is_some();
         let is_single = problem.before.is_some() || operands.problem.rows.is_empty();
-        let mut candidates = Planner::new(operands)
-            .offer(&[1, TILE_TOKENS][..2 - usize::from(is_single)], Space::Default);
-        // The span follows the format.
-        for Candidate { name, .. } in &mut candidates {
-            if let (Some(start), Some(end)) = (name.find('x'), name.find("-w")) {
-                name.replace_range(start..end, "");
-            }
-            name.push_str(if has_producer { "" } else { "-direct" });
-        }
-        candidates
+        let counts = &[1, TILE_TOKENS][..2 - usize::from(is_single)];
+        Planner { is_shared: true, ..Planner::new(operands) }.offer(counts, Space::Default)
     }
 
     fn scheduled<'p>(
@@ -126,7 +119,7 @@ impl Family for MmaGemv {
 
 impl<'p> Planner<'p> {
     fn new(operands: SkinnyOperands<'p>) -> Planner<'p> {
-        Planner { operands: Arc::new(operands), k_orders: HashMap::new() }
+        Planner { operands: Arc::new(operands), k_orders: HashMap::new(), is_shared: false }
     }
 
     /// The variants for each of these numbers of tokens.
@@ -135,9 +128,15 @@ impl<'p> Planner<'p> {
         for (&tokens, ragged) in counts.iter().flat_map(|count| [(count, false), (count, true)]) {
             let own = SkinnyTiling { ragged, ..self.natural(tokens) };
             let is_rare = tokens > TILE_TOKENS || tokens == 2 && space == Space::Default;
-            if ragged && (self.operands.ragged_grain(own.span).is_none() || is_rare) {
-                continue;
-            }
+            let own = match self.operands.ragged_grain(own.span) {
+                _ if ragged && is_rare => continue,
+                // Where a span cannot end early, a shorter one suits more depths.
+                None if ragged && own.span > self.operands.shortest_span() && !self.is_shared => {
+                    SkinnyTiling { ragged: false, span: own.span / 2, ..own }
+                }
+                None if ragged => continue,
+                _ => own,
+            };
             match space {
                 Space::Default => candidates.extend(self.first_that_fits(own)),
                 Space::Wide => candidates.extend(self.neighbours(own)),
@@ -196,7 +195,9 @@ impl<'p> Planner<'p> {
             self.k_orders.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
         let ranked = known.or_insert_with(|| k_orders(&it, &shape)).get(shape.k_order)?;
         let plan = Plan::new(&it, &shape, ranked)?;
-        let name = shape.name() + if it.is_grouped { "-grouped" } else { "" };
+        let name = shape.name(self.is_shared)
+            + if it.is_grouped { "-grouped" } else { "" }
+            + if self.is_shared && !plan.is_staged() { "-direct" } else { "" };
         Some(Candidate::new(name, move || variant(&it, &shape, &plan)))
     }
 }

@@ -20,6 +20,10 @@ use crate::tile::scheduler::ranges::RowRanges;
 
 /// About what an SM reads while one launch hands over to the next. Accumulators give way to it.
 const PIPELINE_BYTES: u32 = 54 * 1024;
+/// With so many weights and rows for each SM, a launch gains more by a second block of its own there
+/// than the next loses by starting late.
+const LONG_WEIGHTS: u32 = 1 << 20;
+const LEAST_LONG_ROWS: u32 = 56;
 const MOST_PASS_TILES: u32 = 16;
 const MOST_ROW_BYTES: u32 = 32 * 1024;
 
@@ -78,7 +82,12 @@ impl Plan {
             problem.before.map(|_| Check { holds: row_bytes.at_most(most_row_bytes), text }),
         );
         let leaves_room = problem.arch.has_room_for_next() && stage.bytes > 0 && !it.is_grouped;
-        let blocks = sm_count() * if leaves_room { 1 } else { blocks_per_sm };
+        let long = if shape.tokens > 2 { LONG_WEIGHTS / 2 } else { LONG_WEIGHTS };
+        let is_long = (problem.n() * problem.k() * it.weights.len() as u32)
+            .at_least(sm_count() * long)
+            & problem.n().at_least(sm_count() * LEAST_LONG_ROWS)
+            & u32::from(problem.before.is_none());
+        let blocks = sm_count() * if leaves_room { is_long + 1 } else { blocks_per_sm.into() };
         let ranges = RowRanges::new(
             problem,
             it.row_unit(),

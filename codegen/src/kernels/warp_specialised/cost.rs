@@ -20,14 +20,14 @@ use crate::tile::scheduler::persistent::Persistent;
 /// For each column of one product instruction.
 const COLUMN: f32 = 0.32;
 /// For one instruction in each warp of a warpgroup, where the tensor core works beside them.
-const INSTRUCTION: f32 = 1.3;
+const INSTRUCTION: f32 = 1.14;
 /// Bytes a nanosecond that an SM gets from L2, and that its shared memory moves.
-const FETCH_RATE: f32 = 88.0;
+const FETCH_RATE: f32 = 92.0;
 const SHARED_RATE: f32 = 200.0;
 const PREFETCHED_SHARED_RATE: f32 = 235.0;
 /// From the end of the launch before to the first product, and what packed tiles add to that.
-pub const START: u32 = 1900;
-const PACKED_START: u32 = 1600;
+pub const START: u32 = 2700;
+const PACKED_START: u32 = 600;
 /// What is added where weights cannot be asked for until their ids have arrived.
 const IDS_START: u32 = 5000;
 /// What is gained at least by fetching the tiles of A, or the tiles of B, before that end.
@@ -39,7 +39,7 @@ const GATHERED_STAGE: u32 = 80;
 #[derive(Clone, Copy)]
 pub struct Times {
     pub step: u32,
-    /// To hand over one partial tile.
+    /// For each partial tile.
     pub fix_up: u32,
     /// To finish and store a tile.
     store: u32,
@@ -59,11 +59,7 @@ impl Times {
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
             step: step(plan, plan.layout.shape.columns) as u32,
-            fix_up: if plan.layout.shape.is_async() {
-                550 + accumulators / 11
-            } else {
-                250 + accumulators / 40
-            },
+            fix_up: 125 + accumulators / 52,
             store: 200 + elements * per_thousand / 1000,
         }
     }
@@ -143,8 +139,7 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
     (alone * columns as f32 * column, alone * (decoding + promoting) * 1.65 * cycle)
 }
 
-/// The slowest of the tensor core, with the decoding that it does not hide, L2, and shared memory,
-/// where so many `columns` are multiplied.
+/// One k-tile of so many `columns`. The tensor core, decoding and fetching hide each other in part.
 fn step(plan: &Plan, columns: u32) -> f32 {
     let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
     let mma_k = MMA_K_BYTES / operands.elem_bytes();
@@ -190,7 +185,8 @@ fn step(plan: &Plan, columns: u32) -> f32 {
     // Neighbouring blocks ask for the same tiles of B together, which is almost a cluster.
     let is_asked_together = plan.layout.has_wide_a_operands() && shape.cluster == 1;
     let own = if is_asked_together { b_bytes * 5 / 8 } else { b_bytes / shape.cluster };
-    let fetched = written - b_bytes + own;
+    // The short lines of packed tiles come at half the rate.
+    let fetched = written - b_bytes + own + plan.packed_pipeline.map_or(0, |it| it.stage_bytes);
     let a_lines = match plan.packed_pipeline {
         Some(_) => 0,
         None if plan.layout.has_wide_a_operands() => 2 * WGMMA_M,
@@ -200,7 +196,10 @@ fn step(plan: &Plan, columns: u32) -> f32 {
     let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
     let fetch_rate = FETCH_RATE
         * (shape.align as f32 / COPY_BYTES as f32).sqrt()
-        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.57 };
+        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.62 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
-    alone * multiplying.max(fetched as f32 / fetch_rate).max((written + read) as f32 / shared_rate)
+    let [slower, faster] =
+        [f32::max, f32::min].map(|pick| pick(multiplying, fetched as f32 / fetch_rate));
+    let both = slower + faster * faster * faster / (slower * slower) * 0.27;
+    alone * both.max((written + read) as f32 / shared_rate)
 }

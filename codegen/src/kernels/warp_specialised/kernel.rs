@@ -14,6 +14,7 @@ use crate::tile::mma::warpgroup::multiply::{Decoded, Round, WarpgroupMma};
 use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, PackedOperand, PackedPosition};
 use crate::tile::mma::warpgroup::promote::Promotion;
 use crate::tile::mma::warpgroup::scales::ScaleLoader;
+use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::{StageLayout, WIDE_LINE_DEPTH};
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
 use crate::tile::operand::packed::Origin;
@@ -202,6 +203,7 @@ impl<'a> Block<'a> {
         let &Block { launch, b, layout, .. } = self;
         let Some(state) = self.plan.packed_pipeline.map(|it| it.state(b)) else { return };
         b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
+
         self.scheduler.for_each(launch, |segment| {
             let origins = self.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
@@ -271,18 +273,21 @@ impl<'a> Block<'a> {
     fn consume(&self, matrices: &[Matrix]) {
         let &Block { launch, b, plan, layout, scheduler, fix_up } = self;
         let mma = WarpgroupMma::new(launch, layout, matrices);
+        let slice = &Slice::new(b, &layout.shape, plan.sums_offset);
         let (tiles, packed) =
-            (plan.tile_pipeline.state(b), plan.packed_pipeline.map(|it| it.state(b)));
+            (slice.state(&plan.tile_pipeline), plan.packed_pipeline.map(|it| slice.state(&it)));
         let stores = plan.output.start(launch);
         launch.wait_for_previous();
         let finish = |segment: &TileSegment, started: &dyn Fn()| {
             let held = stores.begin(&segment.tile);
             mma.with_width(segment.tile.count(1), &layout.shape.widths(), &|mma| {
                 let consumer = Consumer { b, layout, mma, tiles: &tiles, packed: packed.as_ref() };
-                consumer.multiply(segment, |step| stores.after_step(step), started);
+                consumer.multiply((segment, slice), |step| stores.after_step(step), started);
                 let sums = mma.accumulators.concat().concat();
                 let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &sums));
-                stores.finish((scheduler, segment), &tiles, (&mma.accumulators, &held), join);
+                b.when(slice.join(&sums), || {
+                    stores.finish((scheduler, segment), &tiles, (&mma.accumulators, &held), join)
+                });
             });
         };
         let (group, turn) = (b.div(warp_index(b), 4), b.var(b.word(0)));
@@ -320,14 +325,20 @@ struct Consumer<'a> {
 impl<'a> Consumer<'a> {
     /// Leaves a segment's sums in the accumulators. `after_step` runs beside the MMAs of each whole
     /// k-tile, and `started` once the last MMA has started.
-    fn multiply(&self, segment: &TileSegment<'a>, after_step: impl Fn(Value), started: &dyn Fn()) {
+    fn multiply(
+        &self,
+        (segment, slice): (&TileSegment<'a>, &Slice),
+        after_step: impl Fn(Value),
+        started: &dyn Fn(),
+    ) {
         let (&Consumer { b, layout, mma, .. }, work) = (self, &segment.tile);
         let decoded = &mma.begin(work);
-        let scales = mma.scale_loader(work, segment.first);
+        let first = slice.enter(segment);
+        let scales = mma.scale_loader(work, first);
         let whole_steps = work.launch.word(layout.problem.k() / layout.depth);
         let end = if layout.decodes() { b.min(segment.end, whole_steps) } else { segment.end };
-        b.for_range(segment.first, end, 1, |step| {
-            let later = b.ne(step, segment.first);
+        b.for_range(first, end, layout.shape.slices, |step| {
+            let later = b.ne(step, first);
             match layout.has_wide_a_operands() {
                 true => self.wide_step(later),
                 false => self.whole_step((decoded, &scales), work, step, later),
@@ -337,10 +348,12 @@ impl<'a> Consumer<'a> {
         started();
         if layout.operands.promotion.is_none() && layout.shape.is_async() {
             mma.wait(0);
-            self.release(1, b.lt(segment.first, end));
+            self.release(1, b.lt(first, end));
         }
         if layout.decodes() {
-            b.when(b.lt(end, segment.end), || self.short_step(decoded, work, b.no_hoist(end)));
+            b.when(b.and(b.lt(end, segment.end), slice.has(end, first)), || {
+                self.short_step(decoded, work, b.no_hoist(end))
+            });
         }
     }
 

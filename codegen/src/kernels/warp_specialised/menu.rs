@@ -56,6 +56,7 @@ pub fn is_of_use(plan: &Plan) -> bool {
     };
     is_matrix
         && !is_spare
+        && (shape.slices == 1 || !problem.kernel.schedule.batch_invariant)
         && !is_outdone
         && suits_scales
         && (shape.align == COPY_BYTES || !plan.layout.decodes())
@@ -65,6 +66,10 @@ pub fn is_of_use(plan: &Plan) -> bool {
 
 fn aligned(align: u32, shape: WarpgroupTiling) -> WarpgroupTiling {
     WarpgroupTiling { align, ..shape }
+}
+
+fn sliced(shape: WarpgroupTiling) -> WarpgroupTiling {
+    WarpgroupTiling { slices: 2, ..shape }
 }
 
 fn in_warps(groups: u32, mma_rows: u32, columns: u32) -> WarpgroupTiling {
@@ -77,6 +82,7 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
     let swapped = |groups, mma_rows, columns| WarpgroupTiling::new(true, groups, mma_rows, columns);
     let paired = |shape: WarpgroupTiling| WarpgroupTiling { cluster: 2, ..shape };
     let direct = |shape| WarpgroupTiling { stores_directly: true, ..shape };
+    let half = |shape| WarpgroupTiling { blocks_per_sm: 2, ..shape };
     let routed = |(groups, mma_rows, columns)| WarpgroupTiling {
         routed: true,
         ..swapped(groups, mma_rows, columns)
@@ -100,9 +106,13 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
         vec![swapped(2, 1, 64)],
         vec![swapped(2, 1, 32)],
-        vec![WarpgroupTiling { blocks_per_sm: 2, ..swapped(2, 1, 16) }, swapped(2, 1, 16)],
+        vec![half(swapped(2, 1, 16)), swapped(2, 1, 16)],
         vec![swapped(3, 1, 16)],
-        vec![WarpgroupTiling { blocks_per_sm: 2, ..swapped(1, 1, 16) }],
+        vec![half(swapped(1, 1, 16))],
+        // For weights of a few megabytes.
+        [half(swapped(2, 1, 16)), swapped(2, 1, 16)].map(sliced).into(),
+        vec![sliced(swapped(2, 1, 32))],
+        vec![sliced(swapped(2, 1, 64))],
         [(4, 1, 32), (3, 1, 32), (2, 1, 32)].map(routed).into(),
         [(3, 1, 64), (2, 1, 64)].map(routed).into(),
         [(2, 2, 144), (3, 1, 144), (2, 1, 144), (2, 1, 96)].map(routed).into(),
@@ -131,6 +141,9 @@ fn mma_sync(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![in_warps(2, 1, 16)],
         vec![in_warps(2, 1, 32)],
         vec![in_warps(1, 1, 32)],
+        vec![sliced(in_warps(2, 1, 16))],
+        vec![sliced(in_warps(2, 2, 32))],
+        vec![in_warps(2, 1, 96)],
         vec![in_warps(2, 2, 32)],
         vec![in_warps(2, 1, 64), in_warps(2, 1, 48)],
         vec![in_warps(2, 2, 64)],

@@ -90,12 +90,8 @@ impl Family for WarpSpecialised {
         let plans = entries.filter_map(|shapes| best(problem, shapes.into_iter().filter(suits)));
         let plans =
             plans.filter(|it| menu::is_of_use(it) && it.layout.operands.scratch.before.is_empty());
-        // The depth follows the format.
-        let shallow = |plan: Plan<'p>| {
-            let (depth, found) = (format!("x{}-swap", plan.layout.depth), candidate(plan));
-            Candidate { name: found.name.replace(&depth, ""), ..found }
-        };
-        plans.map(shallow).collect()
+        let shared = |plan: Plan<'p>| Candidate { name: name(&plan, true), ..candidate(plan) };
+        plans.map(shared).collect()
     }
 
     /// Where rules leave `unit` and `split_k` open, 16-bit products add their k-steps as the last
@@ -139,12 +135,18 @@ impl Family for WarpSpecialised {
 }
 
 fn candidate(plan: Plan) -> Candidate {
+    Candidate::new(name(&plan, false), move || Ok(lower(&plan)))
+}
+
+/// Products that share a launch have a name in common, which leaves out what follows the format.
+fn name(plan: &Plan, is_shared: bool) -> String {
     let shape = plan.layout.shape;
     let [rows, columns] = shape.tile();
     let [m, n] = if shape.swapped { [columns, rows] } else { [rows, columns] };
     let options = [
-        shape.swapped.then(|| "swap".into()),
+        (shape.swapped && !is_shared).then(|| "swap".into()),
         (shape.groups != 2).then(|| format!("w{}", 4 * shape.groups)),
+        (shape.slices > 1).then(|| format!("slices{}", shape.slices)),
         shape.stages.map(|stages| format!("s{stages}")),
         (shape.cluster > 1).then(|| format!("c{}", shape.cluster)),
         shape.pieces.map(|pieces| format!("k{pieces}")),
@@ -156,8 +158,8 @@ fn candidate(plan: Plan) -> Candidate {
     ];
     let options: String = options.into_iter().flatten().map(|x: String| format!("-{x}")).collect();
     let atom = if shape.is_async() { "wgmma" } else { "mma" };
-    let name = format!("{atom}-{m}x{n}x{}{options}", plan.layout.depth);
-    Candidate::new(name, move || Ok(lower(&plan)))
+    let depth = if is_shared { String::new() } else { format!("x{}", plan.layout.depth) };
+    format!("{atom}-{m}x{n}{depth}{options}")
 }
 
 /// For rows that are not aligned. Where both operands are read many times, copying them first costs
@@ -196,8 +198,11 @@ fn lower(plan: &Plan) -> Variant {
     let habits = [plan.waits_on_latency(), shape.blocks_per_sm > 1];
     let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, costs), habits);
     let mut scratch = operands.scratch.clone();
-    let accumulators =
-        [4 * shape.groups, operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2];
+    let accumulators = [
+        shape.storing_warps(),
+        operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2,
+        plan.registers.map_or(0, |it| it[1]),
+    ];
     let fix_up = (!matches!(stream_k, StreamK::Never))
         .then(|| FixUp::new(&scheduler, accumulators, &mut scratch));
 

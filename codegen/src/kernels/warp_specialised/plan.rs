@@ -8,6 +8,7 @@ use crate::tile::epilogue::warpgroup::store::TileStore;
 use crate::tile::feed::Feed;
 use crate::tile::mma::warpgroup::operands::WarpgroupOperands;
 use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, lines_of};
+use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WarpgroupTiling};
 use crate::tile::mma::warpgroup::trial::decoding_instructions;
@@ -28,6 +29,8 @@ pub struct Plan<'p> {
     pub tile_pipeline: Pipeline,
     pub packed_pipeline: Option<Pipeline>,
     pub output: TileStore,
+    /// Where slices hand over their sums.
+    pub sums_offset: u32,
     pub shared_bytes: u32,
     /// Of a producer and of a consumer, where they trade.
     pub registers: Option<[u32; 2]>,
@@ -80,14 +83,17 @@ impl<'p> Plan<'p> {
         let (decodes, is_wide) = (layout.decodes(), layout.has_wide_a_operands());
         let mut output = TileStore::new(problem, shape);
         let codebooks: u32 = operands.a_operands.iter().map(Matrix::codebook_bytes).sum();
-        let room = room.checked_sub(codebooks + 2 * MAX_STAGES * BARRIER_BYTES)?;
+        let accumulators = operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2;
+        let sums_bytes = Slice::bytes(shape, accumulators);
+        let room = room.checked_sub(codebooks + sums_bytes + 2 * MAX_STAGES * BARRIER_BYTES)?;
         let per_step = layout.depth / layout.stage_k;
         let stages =
             stage_counts(room.checked_sub(output.bytes())?, *stage_bytes, per_step, shape)?;
         let pipeline_bytes = [0, 1].map(|pipeline| stages[pipeline] * stage_bytes[pipeline]);
         output.place(pipeline_bytes[0], room - pipeline_bytes[0] - pipeline_bytes[1]);
         let starts = [0, pipeline_bytes[0] + output.bytes()];
-        let barriers = starts[1] + pipeline_bytes[1];
+        let sums_offset = starts[1] + pipeline_bytes[1];
+        let barriers = sums_offset + sums_bytes;
         let [tile_pipeline, packed_pipeline] = [0, 1].map(|pipeline| Pipeline {
             data: starts[pipeline],
             barriers: barriers + pipeline as u32 * MAX_STAGES * BARRIER_BYTES,
@@ -116,12 +122,14 @@ impl<'p> Plan<'p> {
                     >= SHARED_PROCESSOR_STAGES)
             // Where experts have few rows, more warpgroups only hide decoding.
             && (decodes || !shape.routed || shape.groups == 2)
-            && !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
+            && (decodes || shape.slices == 1)
+&& !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Plan {
             layout,
             tile_pipeline,
             packed_pipeline: decodes.then_some(packed_pipeline),
             output,
+            sums_offset,
             shared_bytes: barriers + 2 * MAX_STAGES * BARRIER_BYTES,
             registers: registers.traded(),
             run_saving: 0.0,
@@ -298,8 +306,8 @@ fn stage_counts(
 ) -> Option<[u32; 2]> {
     let (asked, is_async) = (shape.stages, shape.is_async());
     let fits = |stages: &[u32; 2]| stages[0] * bytes[0] + stages[1] * bytes[1] <= room;
-    let least = if fits(&[3, 2]) || is_async { 3 } else { 2 };
-    let mut stages = [asked.unwrap_or(least), if bytes[1] > 0 { 2 } else { 0 }];
+    let least = if (fits(&[3, 2]) || is_async) && shape.slices == 1 { 3 } else { 2 * shape.slices };
+    let mut stages = [asked.unwrap_or(least), if bytes[1] > 0 { 2 * shape.slices } else { 0 }];
     if !(2..=MAX_STAGES).contains(&stages[0]) || !fits(&stages) {
         return None;
     }
@@ -313,7 +321,7 @@ fn stage_counts(
         let may_grow = [asked.is_none(), bytes[1] > 0];
         let grown = order.into_iter().filter(|&pipeline| may_grow[pipeline]).find_map(|pipeline| {
             let mut grown = stages;
-            grown[pipeline] += 1;
+            grown[pipeline] += shape.slices;
             (grown[pipeline] <= MAX_STAGES && fits(&grown)).then_some(grown)
         });
         match grown {

@@ -2,7 +2,7 @@
 
 use crate::index::{MAX_EXTENT, gcd};
 use crate::layer::{elements, size};
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::source::Source;
 use gemmc_bundle::Check;
 use gemmc_dsl::model::{DimId, General, Kernel, Output, Target};
@@ -23,7 +23,7 @@ pub struct Domain<'k> {
 }
 
 impl<'k> Domain<'k> {
-    pub fn new(Fused { kernel, general, target }: Fused<'k>) -> Domain<'k> {
+    pub fn new(GeneralPart { kernel, general, target }: GeneralPart<'k>) -> Domain<'k> {
         let (dims, Output { dims: mut written, .. }) = (&kernel.all_dims, kernel.output(target));
         written.drain(..usize::from(general.index.is_some()));
         let (rows, inner) = match general.rows {

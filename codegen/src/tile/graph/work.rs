@@ -19,7 +19,7 @@ use crate::lower::source::Source;
 /// Terms of a thread's own reduction that it has in flight.
 pub const TERMS_TOGETHER: u32 = 8;
 
-pub struct Work<'l> {
+pub struct GraphWork<'l> {
     domain: Domain<'l>,
     pub context: Context<'l>,
     target: Source,
@@ -31,21 +31,21 @@ pub struct Work<'l> {
 
 /// A team and its row.
 struct Row<'l> {
-    work: &'l Work<'l>,
+    work: &'l GraphWork<'l>,
     team: &'l Team<'l>,
     /// A team past the last row still meets the others at barriers.
     exists: Value,
     place: &'l Place,
 }
 
-impl<'l> Work<'l> {
+impl<'l> GraphWork<'l> {
     /// `kept` is a temporary of which the one line in use lies in shared memory, from that address on.
     pub fn new(
         launch: &'l Launch<'l>,
         domain: Domain<'l>,
         run: u32,
         kept: Option<(ParamId, Value)>,
-    ) -> Work<'l> {
+    ) -> GraphWork<'l> {
         let (Domain { kernel, general, .. }, is_regular) = (&domain, run > 1 || kept.is_some());
         let (kernel, general, frame) = (*kernel, *general, launch.problem.kernel);
         let tensors = general.reads.keys().filter(|&&id| !kernel.tensor(id).dims.is_empty());
@@ -61,7 +61,7 @@ impl<'l> Work<'l> {
             None => Source::output(&kernel.output(domain.target)),
         };
         let needs = domain.promise_runs(run, context.sources.values_mut().chain([&mut target]));
-        Work { domain, context, target, run, is_regular, needs }
+        GraphWork { domain, context, target, run, is_regular, needs }
     }
 
     pub fn needs(&self) -> Vec<Check> {
@@ -246,7 +246,7 @@ impl Row<'_> {
     /// The row's id along the target's first dimension. It gives up the row if that is out of
     /// range, or a later row's too: two stores of one narrow element could otherwise mix their bits.
     fn claim(&mut self, index: NodeId) -> Value {
-        let (Work { context, domain, target, .. }, Team { b, member, size, .. }) =
+        let (GraphWork { context, domain, target, .. }, Team { b, member, size, .. }) =
             (self.work, *self.team);
         let (coordinates, rows) = (&context.coordinates, &domain.rows);
         let id_at = |place: &Place, exists: Value| {
@@ -261,10 +261,16 @@ impl Row<'_> {
             b.add(b.mul(high, coordinates.size(dim)), coordinates.get(self.place, dim, !0).value(b))
         });
         let count = coordinates.launch.word(elements(coordinates.dims, rows));
-        b.for_range(b.add(b.add(number, member), 1), count, size, |later| {
-            let place = &coordinates.run(&coordinates.origin(), rows, later, 1)[0];
-            let is_same = b.eq(id_at(place, b.bool(true)), id);
-            b.set(repeats, b.select(is_same, b.word(1), b.get(repeats)));
+        // A thread alone would wait for each id in turn. Past the last row, it reads that one again.
+        let together = if size == 1 { TERMS_TOGETHER } else { 1 };
+        b.for_range(b.add(b.add(number, member), 1), count, size * together, |first| {
+            for past in 0..together {
+                let later =
+                    if past == 0 { first } else { b.min(b.add(first, past), b.sub(count, 1)) };
+                let place = &coordinates.run(&coordinates.origin(), rows, later, 1)[0];
+                let is_same = b.eq(id_at(place, b.bool(true)), id);
+                b.set(repeats, b.select(is_same, b.word(1), b.get(repeats)));
+            }
         });
         let [repeats, _] =
             self.team.combine([b.get(repeats), b.word(0)], |x, y| [b.or(x[0], y[0]), x[1]]);

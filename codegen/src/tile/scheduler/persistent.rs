@@ -19,7 +19,9 @@ const MAX_PIECES: u32 = 8;
 /// once is roughly square and stays in L2.
 const RASTER_ROWS: u32 = 2048;
 /// Nanoseconds that a worker loses by handing over in the middle of a run.
-const RUNS_DELAY: u32 = 4000;
+const RUNS_DELAY: u32 = 2000;
+/// A fix-up takes as long as so many more partial tiles would.
+const FIX_UP_PIECES: u32 = 9;
 /// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
 const PLACING: u32 = 3000;
 
@@ -31,6 +33,8 @@ pub struct Persistent {
     pub tiles: Formula,
     pub steps: Formula,
     pub split_tiles: Formula,
+    /// Whether workers go on to other tiles after a partial one.
+    pub in_runs: Formula,
     /// What a split tile counts as: its k-tiles, or more if runs are to start with tiles.
     span: Formula,
     /// The length of a worker's run.
@@ -58,7 +62,7 @@ pub struct StreamKCosts {
     /// Of one k-tile, and what that takes longer when its operands miss L2.
     pub step: u32,
     pub miss: u32,
-    /// To hand over one partial tile.
+    /// What each partial tile adds to a fix-up.
     pub fix_up: u32,
 }
 
@@ -79,12 +83,12 @@ impl Persistent {
         let (limit, fix_up) = match stream_k {
             StreamK::Never => (1, 0),
             StreamK::Pieces(limit) => (limit, 0),
-            StreamK::Weighed => (MAX_PIECES, times.fix_up / 2),
+            StreamK::Weighed => (MAX_PIECES, times.fix_up),
         };
         // Equal partial tiles keep workers in step along K, so they share what they read.
         let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
         let piece = steps.ceil_div(&pieces);
-        let in_pieces = &waves * &piece * times.step + (pieces + 2) * fix_up;
+        let in_pieces = &waves * &piece * times.step + (pieces + FIX_UP_PIECES) * fix_up;
         // With a full wave beside the leftover tiles, no tile falls into many partial tiles.
         let leftover = tiles.min(&tiles % &available + &available);
         let shared_steps = (&leftover * &steps).ceil_div(&available);
@@ -94,14 +98,14 @@ impl Persistent {
         let misses = (read_again(0) + read_again(1)).at_least(CACHED_BYTES);
 
         let run = (&tiles * &steps).ceil_div(&available);
-        let in_runs = run * times.step
+        let by_runs = run * times.step
             + misses * &shared_steps * times.miss
-            + (&available / &tiles + 2) * fix_up
+            + (&available / &tiles + 2 + FIX_UP_PIECES) * fix_up
             + RUNS_DELAY;
         let weighed = matches!(stream_k, StreamK::Weighed);
         let runs = (&tiles * MAX_PIECES).at_least(&available)
             & bytes(0).min(bytes(1)).at_most(CACHED_BYTES)
-            & (&in_runs + 1).at_most(whole.min(&in_pieces))
+            & (&by_runs + 1).at_most(whole.min(&in_pieces))
             & (&steps * &available).at_most(1 << 30)
             & u32::from(weighed);
         let cut = (&in_pieces + 1).at_most(&whole);
@@ -109,7 +113,7 @@ impl Persistent {
         let quota = runs.select(shared_steps, &piece);
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
-        let load = whole.min(in_pieces).min(runs.select(in_runs, &whole));
+        let load = whole.min(in_pieces).min(runs.select(by_runs, &whole));
         let height = (RASTER_ROWS / (grid.tile[0] * cluster)).max(1);
         // One wave reads everything at once, so the tiles that share the wider operand go together.
         grid.group =
@@ -120,6 +124,7 @@ impl Persistent {
             tiles,
             steps,
             split_tiles,
+            in_runs: runs,
             span,
             quota,
             workers,

@@ -1,5 +1,6 @@
 //! Joins the partial tiles of a split tile. Each warp leaves its accumulators in the workspace and
-//! counts itself in; the last to do so adds them up in the order of K. None waits for another.
+//! counts itself in; the last to do so adds them up in a fixed order. One of them first looks a few
+//! times whether the others have arrived, to spare itself that. None waits for longer.
 
 use gemmc_bundle::{Arg, Check, Formula};
 use gemmc_ir::{Access, Caching, Op, Shuffle, Space, Special, Type, Value, Var};
@@ -12,6 +13,10 @@ use crate::tile::thread::elect;
 
 /// Words that a thread may have in flight while it adds partial tiles.
 const LOADS_AHEAD: usize = 64;
+/// Each takes a trip to L2.
+const MOST_LOOKS: u32 = 12;
+/// With fewer, looking takes longer than one SM does to add up a whole tile.
+const SPREAD_ACCUMULATORS: u32 = 64;
 
 pub struct FixUp<'a> {
     work: &'a Persistent,
@@ -20,16 +25,17 @@ pub struct FixUp<'a> {
     cluster: u32,
     /// Accumulators in a thread.
     accumulators: u32,
+    has_spare_registers: bool,
     piece_bytes: u32,
     /// Where its part of the workspace starts.
     start: Formula,
 }
 
 impl<'a> FixUp<'a> {
-    /// A block has so many consumer `warps`, whose threads have so many `accumulators` each.
+    /// A block has so many consumer `warps`, whose threads have so many `accumulators` and `registers` each.
     pub fn new(
         work: &'a Persistent,
-        [warps, accumulators]: [u32; 2],
+        [warps, accumulators, registers]: [u32; 3],
         scratch: &mut Scratch,
     ) -> FixUp<'a> {
         let cluster = work.grid.cluster;
@@ -37,7 +43,8 @@ impl<'a> FixUp<'a> {
         // A worker's partial tiles are of different tiles, so their sum with it numbers them all.
         let pieces = work.split_tiles.min(1) * (&work.split_tiles + &work.workers);
         let start = scratch.reserve(pieces * piece_bytes);
-        FixUp { work, warps, cluster, accumulators, piece_bytes, start }
+        let has_spare_registers = registers >= accumulators + 2 * LOADS_AHEAD as u32 + 32;
+        FixUp { work, warps, cluster, accumulators, has_spare_registers, piece_bytes, start }
     }
 
     pub fn need(&self, problem: &Problem) -> Check {
@@ -59,8 +66,13 @@ impl<'a> FixUp<'a> {
                 PartialTile::new(self, launch, b.no_hoist(segment.tile.index), accumulators);
             // A long run's first partial tile comes last, and can often skip the round trip.
             let is_long = launch.word((&self.work.quota * 2).at_least(&self.work.steps + 2));
-            let may_be_last = b.and(b.eq(segment.first, 0), b.ne(is_long, 0));
-            b.when(may_be_last, || b.set(finished, piece.others_have_arrived(false)));
+            let looks = b.select(piece.is_spread, b.word(MOST_LOOKS), is_long);
+            let looks = b.var(b.select(b.eq(piece.turn, 0), looks, 0));
+            let goes_on = || (b.and(b.ne(b.get(looks), 0), b.not(b.get(finished))), ());
+            b.repeat_while(goes_on, |()| {
+                b.set(looks, b.sub(b.get(looks), 1));
+                b.set(finished, piece.others_have_arrived(false));
+            });
             b.when(b.not(b.get(finished)), || {
                 piece.publish();
                 b.set(finished, piece.others_have_arrived(true));
@@ -77,8 +89,16 @@ struct PartialTile<'a> {
     accumulators: &'a [Var],
     workspace: Space,
     piece_bytes: u32,
+    ahead: usize,
     worker: Value,
-    sharers: [Value; 2],
+    /// The first worker that has a partial tile, and how many have.
+    first: Value,
+    pieces: Value,
+    /// Whether each worker starts the sums of other warps, so that all SMs share in adding up.
+    is_spread: Value,
+    /// The partial tile that the sum starts with, and this one's turn in it.
+    start: Value,
+    turn: Value,
     counter: Value,
     /// Offset of this thread's first accumulators in the partial tile that worker 0 would have.
     origin: Value,
@@ -97,13 +117,24 @@ impl<'a> PartialTile<'a> {
         let warp = b.add(b.mul(block, *warps), b.special(Special::SubgroupIndex));
         let lane = b.widen(b.mul(b.special(Special::LaneIndex), 16));
         let origin = b.add(b.mul(b.widen(warp), fix_up.accumulators * 128), lane);
+        let ([first, last], worker) = (work.sharers(launch, tile), work.worker(launch));
+        let is_spread = launch
+            .holds(work.in_runs.equals(0) * u32::from(fix_up.accumulators >= SPREAD_ACCUMULATORS));
+        let pieces = b.add(b.sub(last, first), 1);
+        let start = b.select(is_spread, b.rem(b.special(Special::SubgroupIndex), pieces), 0);
+        let turn = b.sub(b.sub(worker, first), start);
         PartialTile {
             launch,
             accumulators,
             workspace: Space::Buffer(launch.buffer(Arg::Workspace)),
             piece_bytes: fix_up.piece_bytes,
-            worker: work.worker(launch),
-            sharers: work.sharers(launch, tile),
+            ahead: if fix_up.has_spare_registers { 2 * LOADS_AHEAD } else { LOADS_AHEAD },
+            worker,
+            first,
+            pieces,
+            is_spread,
+            start,
+            turn: b.min(turn, b.add(turn, pieces)),
             counter: b.widen(b.add(b.mul(warp, 4), launch.problem.counters.start)),
             origin: b.add(origin, launch.wide(&fix_up.start)),
         }
@@ -135,27 +166,28 @@ impl<'a> PartialTile<'a> {
         let b = &self.launch.b;
         let count = b.or_zeros(b.eq(b.special(Special::LaneIndex), 0), || {
             let args = [self.counter, b.word(count_in.into())];
-            b.inst(Op::AtomicAdd(self.workspace), &args, &[Type::Word]).to_vec()
+            b.inst(Op::AcquiringAdd(self.workspace), &args, &[Type::Word]).to_vec()
         });
         let count = b.shuffle(Shuffle::Index, count[0], 0);
-        b.eq(count, b.sub(self.sharers[1], self.sharers[0]))
+        b.eq(count, b.sub(self.pieces, 1))
     }
 
     fn gather(&self) {
-        let (b, [first, last]) = (&self.launch.b, self.sharers);
+        let b = &self.launch.b;
         b.effect(Op::SubgroupBarrier, &[]);
-        b.effect(Op::DeviceFence, &[]);
         // The first addition commutes, so either of its partial tiles can stay in registers.
-        let stays = b.lt(b.sub(self.worker, first), 2);
+        let stays = b.lt(self.turn, 2);
         for &sum in self.accumulators {
             b.set(sum, b.select(stays, b.get(sum), 0.0));
         }
-        let together = (LOADS_AHEAD / self.accumulators.len()).clamp(1, 4) as u32;
-        let end = b.select(stays, last, b.add(last, 1));
-        b.for_range(first, end, together, |position| {
+        let together = (self.ahead / self.accumulators.len()).clamp(1, 4) as u32;
+        let end = b.select(stays, b.sub(self.pieces, 1), self.pieces);
+        b.for_range(0, end, together, |position| {
             let piece = |ahead: u32| {
                 let at = b.add(position, ahead);
-                let worker = b.select(b.and(stays, b.le(self.worker, at)), b.add(at, 1), at);
+                let turn = b.select(b.and(stays, b.le(self.turn, at)), b.add(at, 1), at);
+                let number = b.add(turn, self.start);
+                let worker = b.add(self.first, b.min(number, b.sub(number, self.pieces)));
                 (self.offset(worker), if ahead == 0 { b.bool(true) } else { b.lt(at, end) })
             };
             for (accumulators, skipped) in

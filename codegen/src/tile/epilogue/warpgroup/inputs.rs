@@ -42,7 +42,7 @@ impl Inputs {
         staging: Option<&Staging>,
         pipeline: &Pipeline,
     ) -> Option<Inputs> {
-        let staging = staging.filter(|_| !shape.ping_pong)?;
+        let staging = staging.filter(|_| shape.partners() == shape.groups)?;
         let mut inputs =
             Inputs { tensors: Vec::new(), staging: staging.clone(), shape: *shape, per_stage: 0 };
         inputs.per_stage = pipeline.stage_bytes / inputs.row_of_chunks();

@@ -75,13 +75,14 @@ impl TileStore {
     /// Of shared memory.
     pub fn bytes(&self) -> u32 {
         let staged = self.staging.as_ref().map_or(0, |staging| staging.buffers * CHUNK_BYTES);
-        4 * self.shape.groups * if self.scatter.is_some() { Scatter::BYTES } else { staged }
+        self.shape.storing_warps() * if self.scatter.is_some() { Scatter::BYTES } else { staged }
     }
 
     /// Gives it `room` bytes from `offset` on, of which it takes what it has use for.
     pub fn place(&mut self, offset: u32, room: u32) {
         if let Some(staging) = &mut self.staging {
-            staging.buffers = staging.chunks().min(room / (4 * self.shape.groups * CHUNK_BYTES));
+            staging.buffers =
+                staging.chunks().min(room / (self.shape.storing_warps() * CHUNK_BYTES));
             staging.offset = offset;
         }
         self.scatter.iter_mut().for_each(|scatter| scatter.offset = offset);

@@ -9,11 +9,11 @@ use super::multiply::Share;
 use super::operands::{SkinnyOperands, TILE_ROWS};
 use super::reduce::{Pass, SkinnyAccumulators};
 use crate::index::Index;
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::tile::banks::BANKS_BYTES;
 use crate::tile::graph::domain::Domain;
 use crate::tile::graph::reduce::Team;
-use crate::tile::graph::work::Work;
+use crate::tile::graph::work::GraphWork;
 use crate::tile::thread::{WARP_SIZE, thread_index};
 
 /// With it, eight warps take a row of 4096 in one trip to memory.
@@ -32,10 +32,10 @@ pub fn reduction_bytes(it: &SkinnyOperands) -> u32 {
 
 /// The consumers of each block make its token's activations, at `row`. They wait for the previous
 /// launch on the way, and `meet` is their barrier. Gives what that needs.
-pub fn run_before(share: &Share, part: Fused, row: Value, meet: &dyn Fn()) -> Vec<Check> {
+pub fn run_before(share: &Share, part: GeneralPart, row: Value, meet: &dyn Fn()) -> Vec<Check> {
     let (launch, b) = (share.mma.launch, &share.mma.launch.b);
     let kept = part.target.param().map(|id| (id, row));
-    let work = Work::new(launch, Domain::new(part).by_lines(), RUN, kept);
+    let work = GraphWork::new(launch, Domain::new(part).by_lines(), RUN, kept);
     let place = work.place(&launch.problem.rows, &share.range.token_point(b.word(0)));
     let team = Team::new(b, WARP_SIZE * share.mma.shape.warps, meet);
     work.row(&team, (&place, b.bool(true)), || launch.wait_for_previous());
@@ -44,7 +44,7 @@ pub fn run_before(share: &Share, part: Fused, row: Value, meet: &dyn Fn()) -> Ve
 }
 
 /// The consumers share out the results that a pass has left among its `sums`. Gives what that needs.
-pub fn run_after(sums: &SkinnyAccumulators, part: Fused, pass: Pass) -> Vec<Check> {
+pub fn run_after(sums: &SkinnyAccumulators, part: GeneralPart, pass: Pass) -> Vec<Check> {
     let (share, mut needs) = (sums.share, Vec::new());
     let (launch, b, shape) = (share.mma.launch, &share.mma.launch.b, share.mma.shape);
     let (product, first_row) = (launch.problem.kernel, share.first_row(pass.first));
@@ -58,7 +58,7 @@ pub fn run_after(sums: &SkinnyAccumulators, part: Fused, pass: Pass) -> Vec<Chec
             let tile_row = b.add(first_row, b.mul(tile, TILE_ROWS));
             let line = b.sub(sums.result(tile, token, b.word(0)), b.mul(tile_row, 4));
             let kept = part.input_of(product).map(|id| (id, line));
-            let work = Work::new(launch, Domain::new(part), 1, kept);
+            let work = GraphWork::new(launch, Domain::new(part), 1, kept);
             let point = share.range.row_point(&Index::of(row)).and(&share.range.token_point(token));
             let (place, coordinates) =
                 (work.place(&product.result_dims, &point), &work.context.coordinates);

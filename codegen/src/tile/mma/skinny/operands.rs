@@ -8,7 +8,7 @@ use gemmc_ir::{Half, MatrixUnit};
 use crate::arch::AtomKind;
 use crate::decode::Lines;
 use crate::index::gcd;
-use crate::lower::general::Fused;
+use crate::lower::general::GeneralPart;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
 use crate::tile::atom::MmaAtom;
@@ -70,7 +70,7 @@ impl<'p> SkinnyOperands<'p> {
         let suits = problem.columns.len() == 1
             && runs_along_k(&tokens)
             && problem.dots.iter().all(is_like_first);
-        let is_made_before = |part: Fused| {
+        let is_made_before = |part: GeneralPart| {
             let Some(id) = part.target.param() else { return false };
             let uses = problem.kernel.inputs().filter(|it| it.0 == id || it.1 == Some(id));
             tokens.buffers == Source::param(problem.kernel, id).buffers

@@ -24,11 +24,13 @@ pub struct SkinnyTiling {
 impl SkinnyTiling {
     pub const MOST_STAGES: u32 = 16;
 
-    pub fn name(&self) -> String {
+    /// Products that share a launch have a name in common, which leaves out the span of each.
+    pub fn name(&self, is_shared: bool) -> String {
         let SkinnyTiling { tokens, warps, span, .. } = self;
+        let span = if is_shared { String::new() } else { format!("x{span}") };
         let ragged = if self.ragged { "-ragged" } else { "" };
         let deal = if self.k_order == 0 { String::new() } else { format!("-deal{}", self.k_order) };
-        format!("stream-{tokens}x{span}-w{warps}{ragged}{deal}")
+        format!("stream-{tokens}{span}-w{warps}{ragged}{deal}")
     }
 
     /// Blocks that must fit on an SM together.

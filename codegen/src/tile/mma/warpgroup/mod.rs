@@ -8,6 +8,7 @@ pub mod operands;
 pub mod packed;
 pub mod promote;
 pub mod scales;
+pub mod slices;
 pub mod stages;
 mod synchronous;
 pub mod tiling;

@@ -76,7 +76,11 @@ impl<'p> StageLayout<'p> {
             return None;
         }
         // Stages of about 16 KiB keep a pipeline long, and its barriers rare.
-        let lines = if decodes { 1 << (128 / shape.columns).max(1).ilog2() } else { depth };
+        let lines = if decodes && shape.slices == 1 {
+            1 << (128 / shape.columns).max(1).ilog2()
+        } else {
+            depth
+        };
         let wanted = (lines * line).max(operands.least_depth());
         let stage_k = gcd(depth.into(), wanted.into()) as u32;
 

@@ -40,6 +40,8 @@ pub struct WarpgroupTiling {
     pub cluster: u32,
     /// The warpgroups take whole tiles in turn, so that one multiplies while the other stores.
     pub ping_pong: bool,
+    /// So many warpgroups, a power of two, have the same rows and take the k-tiles in turn.
+    pub slices: u32,
     /// The columns are grouped by the matrix that their ids choose.
     pub routed: bool,
     /// The most partial tiles that a tile is cut into along K, unless that is to be weighed at launch.
@@ -64,15 +66,21 @@ impl WarpgroupTiling {
             stages: None,
             cluster: 1,
             ping_pong: false,
+            slices: 1,
             routed: false,
             pieces: None,
             blocks_per_sm: 1,
         }
     }
 
-    /// Warpgroups that work on one tile.
+    /// Warpgroups that work on one k-tile.
     pub fn partners(&self) -> u32 {
-        if self.ping_pong { 1 } else { self.groups }
+        if self.ping_pong { 1 } else { self.groups / self.slices }
+    }
+
+    /// Warps that store results.
+    pub fn storing_warps(&self) -> u32 {
+        4 * self.groups / self.slices
     }
 
     pub fn rows(&self) -> u32 {
@@ -104,7 +112,9 @@ impl WarpgroupTiling {
 
     /// Which of the tile's MMA rows is this warpgroup's first.
     pub fn first_mma_row(&self, b: &Builder) -> Value {
-        b.mul(if self.partners() == 1 { b.word(0) } else { b.div(warp_index(b), 4) }, self.mma_rows)
+        let group = b.div(warp_index(b), 4);
+        let is_shared = self.partners() < self.groups;
+        b.mul(if is_shared { b.rem(group, self.partners()) } else { group }, self.mma_rows)
     }
 
     /// Runs one of the instructions that order `wgmma`s. Other atoms need none.
