@@ -166,7 +166,8 @@ fn other_libraries_checkpoints_decode_as_they_do() {
         ("gptq_int4_actorder", "gptq"),
         ("ct_int4_sym", "ct_int4_sym"),
         ("mlx_affine3", "mlx<u3>"),
-        ("bnb_nf4", "bnb --dims N=16"),
+        ("bnb_nf4", "bnb"),
+        ("bnb_nf4_nested", "bnb_nested"),
     ] {
         dequantize(file, &format!("--format {format}")).succeeds();
         let out = open(&folder, "out");

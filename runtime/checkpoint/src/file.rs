@@ -54,22 +54,32 @@ impl TensorFile {
         let (present, absent): (Vec<_>, _) = paths.into_iter().partition(|path| path.exists());
         let mut file = TensorFile { path, shards: Vec::new(), absent, index: Index::default() };
         present.into_iter().try_for_each(|shard| file.add(shard))?;
-        for (name, stored) in Vec::from_iter(file.nested_offsets()) {
+        let offsets = file.index.tensors.keys().filter_map(|name| file.nested_offset(name));
+        for (name, stored) in Vec::from_iter(offsets) {
             file.index.tensors.entry(name).or_insert(stored);
         }
         Ok(file)
     }
 
-    /// Each number that bitsandbytes keeps in JSON, named like the tensors beside it.
-    fn nested_offsets(&self) -> impl Iterator<Item = (String, Stored)> {
-        self.index.tensors.keys().filter_map(|name| {
-            let (stem, _) = name.split_once("quant_state.bitsandbytes__")?;
-            let state: serde_json::Value =
-                serde_json::from_slice(self.tensor(name).ok()?.1).ok()?;
-            let parsed = Some((state.get("nested_offset")?.as_f64()? as f32).to_le_bytes());
-            let stored = Stored::new(Vec::new(), StoredKind::Dense(Elem::F32), 4, 0);
-            Some((format!("{stem}nested_offset"), Stored { parsed, ..stored }))
-        })
+    /// The JSON that bitsandbytes keeps beside a tensor of codes.
+    fn quant_state(&self, codes: &str) -> Option<serde_json::Value> {
+        let names = ["nf4", "fp4"].map(|it| format!("{codes}.quant_state.bitsandbytes__{it}"));
+        let name = names.iter().find(|name| self.index.tensors.contains_key(*name))?;
+        serde_json::from_slice(self.tensor(name).ok()?.1).ok()
+    }
+
+    /// The shape that a tensor of codes had before it was packed, if its `quant_state` says.
+    pub fn unpacked_shape(&self, codes: &str) -> Option<Vec<u64>> {
+        self.quant_state(codes)?.get("shape")?.as_array()?.iter().map(|it| it.as_u64()).collect()
+    }
+
+    fn nested_offset(&self, codes: &str) -> Option<(String, Stored)> {
+        let offset = self.quant_state(codes)?.get("nested_offset")?.as_f64()? as f32;
+        let stored = Stored::new(Vec::new(), StoredKind::Dense(Elem::F32), 4, 0);
+        Some((
+            format!("{codes}.nested_offset"),
+            Stored { parsed: Some(offset.to_le_bytes()), ..stored },
+        ))
     }
 
     /// The checkpoint in `folder` that is named as transformers names a model's weights.

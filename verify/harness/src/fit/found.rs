@@ -17,7 +17,7 @@ pub struct Found {
 }
 
 /// Those that have a tensor for each of `format`'s buffers, and whose prefix `picks` takes. Unless
-/// `dims` says otherwise, N is one of the tensors' sizes, and K fills the last block.
+/// the file or `dims` says otherwise, N is one of the tensors' sizes, and K fills the last block.
 pub fn matrices_in(
     file: &TensorFile,
     (program, format): (&Program, &Format),
@@ -37,7 +37,12 @@ pub fn matrices_in(
             continue;
         }
         let refuse = |why| Err(Error::Input(format!("`{name}` as {}: {why}", format.name)));
-        let shape = match &Vec::from_iter(group.shapes(format, dims))[..] {
+        let stated = file.unpacked_shape(name).map(|it| Vec::from_iter(it.into_iter().map(Some)));
+        let shapes = match stated {
+            Some(stated) => Vec::from_iter(group.shape_in(format, &stated)),
+            None => Vec::from_iter(group.shapes(format, dims)),
+        };
+        let shape = match &shapes[..] {
             [only] => only.clone(),
             [] => {
                 return refuse(

@@ -160,10 +160,8 @@ impl Reader<'_> {
         let (&columns, outer) = stored.shape.split_last()?;
         let with_depth = |k: Option<u64>| Some([outer, &[k?]].concat());
         let last_size = |name| beside(name)?.shape.last().copied();
-        let state = ["nf4", "fp4"].map(|it| format!("weight.quant_state.bitsandbytes__{it}"));
-        if let Some(state) = state.iter().find(|name| beside(name).is_some()) {
-            let state: serde_json::Value = serde_json::from_slice(bytes_of(state)?).ok()?;
-            return state["shape"].as_array()?.iter().map(|size| size.as_u64()).collect();
+        if let Some(shape) = self.file.unpacked_shape(&format!("{module}.{part}")) {
+            return Some(shape);
         }
         match (part, &stored.kind) {
             ("blocks", _) => {
