@@ -1,11 +1,8 @@
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias, final
 
-# Address, type, shape, strides in elements, CUDA card if any, and whether it may be written.
-_Array: TypeAlias = tuple[int, str, Sequence[int], Sequence[int], int | None, bool]
 _Layout: TypeAlias = tuple[str, int]
-_Packed: TypeAlias = tuple[Format, Sequence[int], _Layout | None, Iterable[object]]
 _Kind: TypeAlias = Literal["scalar", "dense", "packed", "repacked", "size"]
 
 VERSION: str

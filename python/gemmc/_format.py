@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from ._arrays import Array, adopt
 
 if TYPE_CHECKING:
-    from ._core import _Layout, _Packed
+    from ._core import _Layout
     from ._kernel import Kernel
     from ._program import Program
 
@@ -151,7 +151,7 @@ class Packed:
     def _on_host(self) -> Packed:
         return self._with({k: adopt(k, v)[1].to_host(v) for k, v in self.buffers.items()})
 
-    def _parts(self) -> _Packed:
+    def _parts(self) -> tuple[object, tuple[int, ...], _Layout | None, Iterable[Array]]:
         """What a kernel reads of it."""
         return self.format._core, self.shape, self.layout, self.buffers.values()
 

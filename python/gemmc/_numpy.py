@@ -1,17 +1,13 @@
 """numpy's arrays, as the compiled module takes and makes them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from ._core import _Array
 
-
-def describe(name: str, array: Any) -> _Array:
+def describe(name: str, array: Any) -> tuple[int, str, Sequence[int], list[int], None, bool]:
+    """Address, type, shape, strides in elements, CUDA card, and whether it may be written."""
     if not array.flags.aligned:
         raise ValueError(f"`{name}` is not aligned to its elements")
     strides = [stride // (array.itemsize or 1) for stride in array.strides]

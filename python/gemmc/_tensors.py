@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,23 +12,27 @@ import torch
 from . import _core
 
 _core.use_torch(torch.Tensor, sys.modules[__name__])
+_C: Any = torch._C
 _TYPES = {name: it for name, it in vars(torch).items() if isinstance(it, torch.dtype)}
 
 # The handle of the current stream, as torch's own compiler fetches it. A build for the CPU has none.
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_stream = getattr(_C, "_cuda_getCurrentRawStream", None)
 was_written = torch.autograd.graph.increment_version
 is_grad_enabled = torch.is_grad_enabled
 
 
-@cache
-def _device(card: int | None) -> torch.device:
-    return torch.device("cpu") if card is None else torch.device("cuda", card)
+@lru_cache(1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def empty(shape: tuple[int, ...], dtype: str, card: int | None) -> tuple[Any, int]:
-    # torch parses sizes faster than a list of them.
-    sizes: Any = shape or [()]
-    tensor = torch.empty(*sizes, dtype=_TYPES[dtype], device=_device(card))
+    if card is not None and card == _C._cuda_getDevice():
+        # As torch's own compiler allocates, in a third of the time.
+        tensor = _C._dynamo.guards._empty_strided_cuda(shape, _strides(shape), _TYPES[dtype])
+    else:
+        place = "cpu" if card is None else f"cuda:{card}"
+        tensor = torch.empty(shape, dtype=_TYPES[dtype], device=place)
     return tensor, tensor.data_ptr()
 
 

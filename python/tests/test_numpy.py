@@ -116,7 +116,10 @@ MISTAKES = {
     "`x` has the strides [-128, 1]": (ValueError, lambda: LINEAR(X[::-1], W)),
     "`w` must be a Packed of three_bit, not ndarray": (TypeError, lambda: LINEAR(X, X)),
     "`w` must be three_bit, not q4_0": (TypeError, lambda: LINEAR(X, Q4_0.quantize(X))),
-    "`by` must be a number, not str": (TypeError, lambda: SCALED(X, AWQ.quantize(normal(8, 128)), "2")),
+    "`by` must be a number, not str": (
+        TypeError,
+        lambda: SCALED(X, AWQ.quantize(normal(8, 128)), "2"),
+    ),
     "`w` is missing": (TypeError, lambda: LINEAR(X)),
     "got `x` twice": (TypeError, lambda: LINEAR(X, W, x=X)),
     "no repacked parameter `w`": (ValueError, lambda: LINEAR.repack("w", W)),
