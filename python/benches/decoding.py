@@ -1,5 +1,5 @@
 """Two ways to generate with a compiled model and a static cache. Each gives a function that makes so
-many more tokens, and has the host wait for each."""
+many tokens."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,13 +13,9 @@ CACHE_LENGTH = 256
 
 def whole(model: Any, prompt: Any) -> Callable[[int], Any]:
     """`generate` compiles all layers into one CUDA graph, which takes minutes."""
-    cache = StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-
-    def generate(count: int) -> None:
-        cache.reset()
-        model.generate(prompt, do_sample=False, past_key_values=cache, max_new_tokens=count)
-
-    return generate
+    # Given a cache of the caller's, it would wait for each step before it starts the next.
+    options = {"do_sample": False, "cache_implementation": "static", "max_cache_len": CACHE_LENGTH}
+    return lambda count: model.generate(prompt, max_new_tokens=count, **options)
 
 
 def by_layers(model: Any, prompt: Any) -> Callable[[int], Any]:
@@ -46,6 +42,7 @@ def by_layers(model: Any, prompt: Any) -> Callable[[int], Any]:
         step()
 
     def generate(count: int) -> None:
+        cache.reset()
         for _ in range(count):
             graph.replay()
             token.item()

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-PROMPT, TOKENS = 2048, 64
+PROMPT, TOKENS = 2048, 128
 NAMES = "Q4_K_M", "bf16"
 
 

@@ -83,6 +83,11 @@ impl Torch {
                  the kernel under `torch.no_grad()` or in a `torch.autograd.Function`"
             )));
         }
+        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(value_error(format!(
+                "`{name}` is a negated view: pass its `resolve_neg()`"
+            )));
+        }
         let mut tensor = MaybeUninit::uninit();
         // SAFETY: the object is of the class that gave the function, which fills `tensor` if it gives 0.
         let tensor = match unsafe { (self.read)(object.as_ptr(), tensor.as_mut_ptr()) } {
@@ -134,7 +139,9 @@ fn refuse<T>(name: &str, tensor: &Bound<PyAny>, cause: Option<PyErr>) -> PyResul
             PyTypeError::new_err(format!("`{name}` must be a dense tensor, not {layout}"))
         }
         Some(cause) if device == "cpu" || device.starts_with("cuda") => {
-            value_error(format!("`{name}` cannot be read: {}", cause.value(tensor.py())))
+            // A backtrace follows its first line.
+            let cause = cause.value(tensor.py()).to_string();
+            value_error(format!("`{name}` cannot be read: {}", cause.lines().next().unwrap_or("")))
         }
         _ => value_error(format!("`{name}` is on {device}, not on the CPU or an NVIDIA card")),
     })

@@ -43,6 +43,12 @@ def test_a_bare_kernel_refuses_what_it_cannot_serve():
         PROGRAM.kernel("linear")(tensor(3, 64).requires_grad_(), W)
     with pytest.raises(ValueError, match="`x` is on meta"):
         PROGRAM.kernel("linear")(tensor(3, 64).to("meta"), W)
+    with pytest.raises(TypeError, match="`x` must be a dense tensor"):
+        PROGRAM.kernel("linear")(tensor(3, 64).to_sparse(), W)
+    with pytest.raises(TypeError, match="`x` must be float16, not float64"):
+        PROGRAM.kernel("linear")(tensor(3, 64).double(), W)
+    with pytest.raises(ValueError, match="`x` is a negated view"):
+        PROGRAM.kernel("linear")(torch._neg_view(tensor(3, 64)), W)
 
 
 def test_any_kernel_is_an_operator_with_symbolic_rows():
