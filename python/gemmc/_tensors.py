@@ -23,7 +23,7 @@ is_grad_enabled = torch.is_grad_enabled
 
 @lru_cache(1024)
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(math.prod(filter(None, shape[axis + 1 :])) for axis in range(len(shape)))
 
 
 def empty(shape: tuple[int, ...], dtype: str, card: int | None) -> tuple[Any, int]:

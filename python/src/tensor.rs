@@ -1,4 +1,4 @@
-//! Reads a tensor of torch's through DLPack's C interface. Its attributes would take ten times as long.
+//! Reads a tensor of torch's through DLPack's C interface. Its attributes would take several times as long.
 
 use crate::array::{Described, dtype};
 use crate::{error, value_error};

@@ -1,7 +1,7 @@
 //! Finds the value that a pure operation already has.
 //!
 //! Lowering asks this far more than anything else, and `gemm!` runs it unoptimised, where a
-//! `HashMap` takes ten times as long.
+//! `HashMap` takes several times as long.
 
 use crate::{Alu, Special, Type, Value};
 

@@ -37,9 +37,7 @@ class Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Any:
-        # Finding a module by its attribute would be a tenth of the call.
-        weight: Any = self._modules["weight"]
-        return weight.forward(input, self.bias)
+        return self.weight.forward(input, self.bias)
 
 
 class Embedding(nn.Embedding):
