@@ -31,7 +31,7 @@ pub fn expand(input: TokenStream) -> Result<TokenStream> {
             &request.declared,
             &archs,
             named_targets(),
-            KEEPS_IR
+            simulated(&archs)
         )
     );
     let make = |known: &[String]| compile(&request, &archs, &cache, known);
@@ -83,7 +83,7 @@ fn compile(
                     spec: name.into(),
                     archs: archs.iter().map(|&arch| arch.into()).collect(),
                     named: named_targets(),
-                    keeps_ir: KEEPS_IR,
+                    simulated: simulated(archs),
                 };
                 orders.push((order, kernel));
                 specs.push(spec);
@@ -204,7 +204,16 @@ fn architectures() -> Result<Vec<&'static str>, Error> {
     }
 }
 
-const KEEPS_IR: bool = cfg!(feature = "sim");
+/// IR doubles a build's size. Only the one that `sim` prefers has it, unless `GEMMC_ARCHS` chose them.
+fn simulated(archs: &[&str]) -> Vec<String> {
+    let preferred = [gemmc_build::Arch::SIMULATED.name];
+    let kept = match archs {
+        _ if !cfg!(feature = "sim") => &[],
+        _ if named_targets().is_empty() && archs.contains(&preferred[0]) => &preferred[..],
+        _ => archs,
+    };
+    kept.iter().map(|&arch| arch.into()).collect()
+}
 
 fn braced(tokens: TokenStream) -> TokenTree {
     Group::new(Delimiter::Brace, tokens).into()

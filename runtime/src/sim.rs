@@ -182,6 +182,10 @@ impl Backend for Simulator {
     }
 
     fn load(&self, arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
+        if step.program.ir.is_empty() {
+            let why = "it has no IR; for `gemm!`, name its architecture in GEMMC_ARCHS";
+            return Err(Error::driver("simulator", why));
+        }
         let function = Function::from_bytes(&step.program.ir);
         let function = function.map_err(|why| Error::driver("reading the IR", why))?;
         let launched = (step.threads, step.cluster, step.shared_bytes);

@@ -38,7 +38,7 @@ fn the_program_compiles_for_the_macro_only_what_that_would_have() {
     let program = &text.open().unwrap();
     let spec = program.default_instances()[0].name.clone();
     let kernel = &program.instance(&spec).unwrap();
-    let order = Order { text, spec, archs, named: Vec::new(), keeps_ir: false };
+    let order = Order { text, spec, archs, named: Vec::new(), simulated: Vec::new() };
     let send = || order.send(&order.key(program, kernel), folder.prepare(""));
     assert!(send().unwrap() == order.fill(program, kernel).unwrap());
     fs::write(folder.path("k.gemm"), SMALL.replace("dot(", "-dot(")).unwrap();

@@ -45,8 +45,8 @@ pub struct Order {
     pub archs: Vec<String>,
     /// The targets that the user named, on each of which a slow kernel is worth a warning.
     pub named: Vec<String>,
-    /// Only the simulator reads a program's IR.
-    pub keeps_ir: bool,
+    /// The architectures that keep their IR, which only the simulator reads.
+    pub simulated: Vec<String>,
 }
 
 #[derive(Default)]
@@ -64,7 +64,7 @@ impl Order {
     pub fn key(&self, program: &Program, kernel: &Kernel) -> String {
         let warnings = Warnings::default();
         let (source, tuning) = (program.source_of(&kernel.name), self.text.tuning(&warnings));
-        let (asked, warnings) = ((&self.archs, &self.named, self.keeps_ir), warnings.0);
+        let (asked, warnings) = ((&self.archs, &self.named, &self.simulated), warnings.0);
         let all = format!("{:?}", (COMPILER, kernel, source, tuning, warnings, asked));
         cache::hash(&[all.as_bytes()]).to_hex().to_string()
     }
@@ -77,9 +77,9 @@ impl Order {
         let slow = || slow_kernels(kernels, &archs, &self.named);
         let (bundle, slow) = rayon::join(|| compiler.bundle(program, kernels, &archs), slow);
         let mut bundle = bundle?;
-        if !self.keeps_ir {
-            let builds = bundle.kernels.iter_mut().flat_map(|kernel| &mut kernel.builds);
-            builds.flat_map(|build| build.programs_mut(|_| true)).for_each(|it| it.ir.clear());
+        let builds = bundle.kernels.iter_mut().flat_map(|kernel| &mut kernel.builds);
+        for build in builds.filter(|build| !self.simulated.contains(&build.arch)) {
+            build.programs_mut(|_| true).for_each(|program| program.ir.clear());
         }
         let bundle = compiler.encode(&bundle)?;
         for slow in slow? {
