@@ -13,7 +13,7 @@ use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::tile::feed::pack;
 use crate::tile::quantize::{Quantizer, Rounding, largest_in_team};
-use crate::tile::thread::{WARP_SIZE, across_lanes};
+use crate::tile::thread::{WARP_SIZE, across_lanes, sync_block};
 
 /// The lanes that share a group of codes, so that each stores 16 bytes. K is a multiple of 256, so
 /// the runs of a row fill whole warps.
@@ -125,6 +125,12 @@ fn for_each_run(
     let (b, in_row) = (&launch.b, problem.k() / run);
     // Besides whole teams, this brings the device's own conversions to `f16`.
     b.configure(|function| function.subgroup_size = Some(WARP_SIZE));
+    // A block looks up too little to pay for copying a large table.
+    let mut tables = Matrix::bind(&launch, source, &Point::default());
+    if (1..=PREPASS_THREADS).contains(&Matrix::codebook_bytes(source)) {
+        tables.stage_codebooks();
+        sync_block(b);
+    }
     let all = product(&outer) * &in_row;
     let first = b.mul(b.special(Special::BlockIndex), PREPASS_THREADS);
     let task = b.add(first, b.special(Special::ThreadIndex));
@@ -134,7 +140,9 @@ fn for_each_run(
         let number = Index::of(b.rem(task, in_row));
         let point = |i| row.with(problem.kernel.summed, number.clone() * run + i);
         let points: Vec<Point> = (0..run).map(point).collect();
-        work(&launch, &mut Matrix::bind(&launch, source, &row).decoder(), number, &points);
+        let mut matrix = Matrix::bind(&launch, source, &row);
+        matrix.share_codebooks(&tables);
+        work(&launch, &mut matrix.decoder(), number, &points);
     });
     scratch.before.push(launch.finish(all.ceil_div(PREPASS_THREADS)));
 }
