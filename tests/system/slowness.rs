@@ -24,7 +24,7 @@ fn each_warning_names_the_cause_and_its_advice_ends_it() {
     for (params, body, target, said, [from, to]) in [
         (one("f32", "q4_k"), plain, "", "no tensor core: `x` is `f32`", ["(x,", "(x as f16,"]),
         (one("f16", "bf16"), plain, "", "`f16` by `bf16`", ["(x,", "(x as bf16,"]),
-        (one("bf16", "q4_0"), plain, "cuda,vulkan", "core on vulkan:", ["(x,", "(x as f16,"]),
+        (one("f32", "f32"), "dot(x as tf32, w)", "cuda,vulkan", "on vulkan:", ["tf32", "f16"]),
         (one("q8_0", "q4_0"), plain, "", "both `x` and `w` have", ["x: q8_0", "x: f16"]),
         (one("f16", "q8_0"), "dot(quantize(x, i8, K), w)", "", "for few rows", ["K),", "32),"]),
         (one("f16", "iq2_xs"), "dot(x as tf32, w)", "", "in `tf32`", ["tf32", "f16"]),

@@ -255,6 +255,7 @@ pub const VULKAN: Arch = Arch {
         cooperative(F16, [16; 3], 32),
         cooperative(F16, [8, 16, 16], 16),
         cooperative(F16, [8; 3], 8),
+        cooperative(BF16, [16; 3], 32),
         Atom::new(AtomKind::Probed, F16, [16, 8, 16], 32),
         Atom::new(AtomKind::Workgroup, F16, [32, 32, 32], 256),
     ],

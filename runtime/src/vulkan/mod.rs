@@ -4,6 +4,7 @@
 //! Kernels then launch into its command buffers through [`stream`], on its buffers through [`view`].
 
 mod adapt;
+mod bfloat16;
 mod commands;
 mod context;
 mod heaps;

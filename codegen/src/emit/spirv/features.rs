@@ -1,7 +1,6 @@
 //! Which optional device features a function's operations call for.
 
 use gemmc_bundle::Feature;
-use gemmc_element::Elem;
 use gemmc_ir::{Alu, FragmentOp, Function, Half, Op, Special};
 
 /// What a Vulkan device must offer to run `function`.
@@ -46,7 +45,7 @@ pub fn features(function: &Function) -> Vec<Feature> {
         }
         _ => {}
     });
-    if function.fragments.iter().any(|fragment| fragment.elem == Elem::F16) {
+    if function.fragments.iter().any(|fragment| Half::of(fragment.elem).is_some()) {
         need(Feature::HalfArithmetic);
     }
     if uses_subgroups {

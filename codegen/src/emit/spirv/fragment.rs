@@ -10,7 +10,7 @@ use gemmc_ir::{
 use rspirv::dr::Operand;
 use rspirv::spirv::{
     Capability, CooperativeMatrixLayout, CooperativeMatrixOperands, CooperativeMatrixUse,
-    MemoryAccess, Op, Scope,
+    FPEncoding, MemoryAccess, Op, Scope,
 };
 
 impl Emitter<'_> {
@@ -28,6 +28,13 @@ impl Emitter<'_> {
         };
         Ok(match elem {
             Elem::F16 => m.half(),
+            // Only loaded and multiplied, since a driver may round a conversion as it likes.
+            Elem::BF16 => {
+                m.extend("SPV_KHR_bfloat16");
+                m.require(Capability::BFloat16TypeKHR);
+                m.require(Capability::BFloat16CooperativeMatrixKHR);
+                m.declare(Op::TypeFloat, None, operands![16u32, FPEncoding::BFloat16KHR])
+            }
             Elem::F32 => m.scalar(Type::F32),
             Elem::Int(bits @ (8 | 32)) => integer(bits, 1),
             Elem::UInt(bits @ (8 | 32)) => integer(bits, 0),

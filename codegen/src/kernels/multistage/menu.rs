@@ -177,10 +177,14 @@ pub fn own(problem: &Problem, space: Space) -> Vec<(String, Request)> {
         let medium = Request { is_general: rank == 0, ..sized(method, MEDIUM) };
         variants.push((format!("{}.medium", prefix(method)), medium));
     }
-    let (prefix, best) =
-        optional.first().map_or(("tiled".into(), &base), |best| (prefix(best), best));
-    let others = large(problem, best).into_iter();
-    variants.extend(others.map(|(size, request)| (format!("{prefix}.{size}"), request)));
+    // Many devices have no matrices, but few lack `dot4`.
+    let best = optional.first().unwrap_or(&base);
+    let plain =
+        (best.atom.unit() == Unit::Matrix || optional.is_empty()).then(|| ("tiled".into(), &base));
+    for (prefix, method) in optional.first().map(|it| (prefix(it), it)).into_iter().chain(plain) {
+        let sizes = large(problem, method).into_iter();
+        variants.extend(sizes.map(|(size, request)| (format!("{prefix}.{size}"), request)));
+    }
     if space == Space::Wide {
         variants.extend(wide(problem, best));
     }

@@ -76,6 +76,18 @@ fn an_enabler_gives_the_same_chain_each_time() {
         let first = enabler.create_info().p_next.cast::<vk::BaseInStructure>();
         // SAFETY: each link is null, or points at a structure of the enabler.
         let chain = unsafe { std::iter::successors(first.as_ref(), |it| it.p_next.as_ref()) };
-        assert_eq!(chain.take(10).count(), 5);
+        assert_eq!(chain.take(10).count(), 6);
+    }
+}
+
+#[test]
+fn matrices_of_bf16_need_their_feature() {
+    let shape = Feature::CooperativeMatrix { shape: [16; 3], input: Elem::BF16 };
+    for is_offered in [false, true] {
+        let (report, mut offered) = capable();
+        offered.v12 = offered.v12.vulkan_memory_model(true).vulkan_memory_model_device_scope(true);
+        offered.bfloat16 = bfloat16::Features::new(is_offered);
+        let features = report.features(&offered, vec![shape.clone()], false);
+        assert_eq!(features.contains(&shape), is_offered);
     }
 }
