@@ -25,9 +25,8 @@ pub const PRICES: [(&str, [u32; 4]); 8] = [
     ("gemv", [1000, 1000, 62, 1000]),
     ("wgmma", [1067, 1000, 31, 1000]),
     ("mma", [1067, 1000, 31, 1000]),
-    // Its rival is a tile of `dot4`s, whose estimates are about three fifths of its times.
-    ("arranged", [600, 600, 1000, 600]),
-    ("nv2", [950, 950, 1, 950]),
+    ("arranged", [1000, 1000, 1000, 1000]),
+    ("nv2", [950, 890, 1, 1680]),
     ("tiled", [1250, 1000, 1, 1000]),
     ("general", [1000, 1000, 1000, 1000]),
 ];

@@ -260,14 +260,15 @@ pub const VULKAN: Arch = Arch {
         Atom::new(AtomKind::Workgroup, F16, [32, 32, 32], 256),
     ],
     tuning: Tuning {
+        prices: &[("gemv", [1000, 1000, 170, 1490]), ("tiled", [1200, 920, 60, 1490])],
         large_fma_bytes: None,
         quantizes_in_teams: true,
         copies_constants: false,
         checks_bounds: true,
         ..SM_75.tuning
     },
-    card: SM_80.card,
-    rates: Rates { memory_bytes: 1500, lane_instructions: 200, matrix_fmas: 1300 },
+    card: card("H100", 132),
+    rates: Rates { memory_bytes: 3000, lane_instructions: 200, matrix_fmas: 1300 },
     ..SM_75
 };
 

@@ -151,8 +151,7 @@ fn work(problem: &Problem, shape: Shape, blocks: &Formula) -> Formula {
         };
     let block = problem.k() * (m * n) / rates.matrix_fmas
         + problem.k() * instructions / rates.lane_instructions;
-    // Codes compete with `arranged`, whose prices are lower.
-    blocks.ceil_div(sm_count()) * if shape.method == Method::Codes { block * 2 / 3 } else { block }
+    blocks.ceil_div(sm_count()) * block
 }
 
 fn numerics(problem: &Problem) -> Numerics {

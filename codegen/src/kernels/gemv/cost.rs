@@ -1,10 +1,11 @@
 //! The resources that a variant takes, as measured on an H100 under CUDA and Vulkan together.
 
 use gemmc_bundle::Formula;
+use gemmc_ir::Half;
 
 use super::kernel::Block;
 use crate::cost::{Model, Resources};
-use crate::decode::{Matrix, Unpacking, instructions_per_weight};
+use crate::decode::{Matrix, Packing, Unpacking, instructions_per_weight};
 use crate::lower::problem::{dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::mma::simt::shape::{SimtPlan, Tier, quantizes_in_teams};
@@ -17,9 +18,15 @@ const LATE_FETCH: u32 = 1800;
 /// What a wave of blocks waits for in each step, and takes to start and end.
 const STEP_LATENCY: u32 = 400;
 const WAVE: u32 = 500;
+/// What a step waits for at least, where that goes with its instructions.
+const LEAST_LATENCY: u32 = 130;
+/// The threads for which an SM issues an instruction in one clock.
+const SM_LANES: u32 = 128;
 
-/// What a split variant takes for each output, and to add up its parts of K.
-const OUTPUT_INSTRUCTIONS: u32 = 35;
+/// What Vulkan takes for each byte of a table that a block copies, reading its constants lane by lane.
+const TABLE_INSTRUCTIONS: u32 = 20;
+
+/// What a split variant takes to add up its parts of K.
 const MEETING: u32 = 3500;
 const MOST_PARTS: u32 = 16;
 const LEAST_SAVED_STEPS: u32 = 4;
@@ -40,9 +47,18 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let parts = parts(plan, block);
     let share = (block.grid.tiles() * &parts).ceil_div(sm_count());
     let waves = share.ceil_div(blocks_per_sm(plan, block));
-    let step = &waves * STEP_LATENCY + &share * step_time(plan, block);
-    let outputs = if shape.split { shape.outputs() * OUTPUT_INSTRUCTIONS } else { 0 };
-    let ends = waves * WAVE + share * (outputs / rates.lane_instructions);
+    let [lanes, matrix] = step_time(plan, block);
+    let is_vulkan = problem.arch.tuning.checks_bounds;
+    // On Vulkan a wave also loses most of the time that one warp would take alone, so long steps gain
+    // nothing. Those of `dot4` are short, and wait for their tokens to be quantized.
+    let latency = match is_vulkan && shape.tier != Tier::Dot4 {
+        true => (lanes * SM_LANES / shape.threads() * 3 / 4).max(LEAST_LATENCY),
+        false => STEP_LATENCY,
+    };
+    let step = &waves * latency + &share * (lanes + matrix);
+    let tables: u32 = problem.dots.iter().map(|[_, w]| Matrix::codebook_bytes(w)).sum();
+    let copying = u32::from(is_vulkan) * tables * TABLE_INSTRUCTIONS / rates.lane_instructions;
+    let ends = waves * WAVE + share * copying;
     let steps = problem.k().ceil_div(shape.step_depth()).ceil_div(&parts) * step + ends;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
     let late = LATE_FETCH * u32::from(problem.arch.has.dependent_launch);
@@ -73,35 +89,48 @@ fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
         (Tier::Matrix, 1) => 384,
         (Tier::Matrix, _) => 256,
         _ if shape.split && (plan.atom.is_none() || shape.rows * shape.tokens > 32) => 256,
+        (Tier::Subgroups, _) if arch.tuning.checks_bounds && shape.tokens > 1 => 384,
         _ if shape.direct => 1024,
         _ => 512,
     };
     (shared / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
 }
 
-/// Nanoseconds that one step of one block keeps its SM busy.
-fn step_time(plan: &SimtPlan, block: &Block) -> u32 {
+/// Nanoseconds that one step of one block keeps its SM's lanes busy, and its tensor core.
+fn step_time(plan: &SimtPlan, block: &Block) -> [u32; 2] {
     let (problem, shape, rates) = (plan.problem, plan.shape, &plan.problem.arch.rates);
-    let Some(atom) = plan.atom else { return step_instructions(plan) / rates.lane_instructions };
     let weights = shape.block_rows() * shape.step_depth();
-    let unpack =
-        |[_, w]: &[Source; 2]| instructions_per_weight(problem, w, Unpacking::Values(atom.half));
-    let unpacking = (problem.dots.iter().map(unpack).sum::<f32>() * weights as f32) as u32;
-    let staging = 3 * block.staged_bytes() + 2 * shape.tokens * shape.step_depth();
+    let unpacking = problem.dots.iter().map(|[_, w]| unpacking(plan, w)).sum::<f32>();
+    let unpacking = (unpacking * weights as f32) as u32;
+    let Some(atom) = plan.atom else {
+        return [(unpacking + multiplying(plan)) / rates.lane_instructions, 0];
+    };
+    let staging = 2 * (block.staged_bytes() + shape.tokens * shape.step_depth());
     let products = weights * shape.tokens.max(atom.tokens()) * problem.dots.len() as u32;
-    (unpacking + staging) / rates.lane_instructions + products / rates.matrix_fmas
+    [(unpacking + staging) / rates.lane_instructions, products / rates.matrix_fmas]
 }
 
-fn step_instructions(plan: &SimtPlan) -> u32 {
-    let (dots, shape) = (&plan.problem.dots, plan.shape);
-    // For four weights: those that unpack a format, and those for each token.
-    let (unpack, multiply) = [(28, 9), (16, 5), (8, 3), (8, 3), (80, 0)][shape.tier as usize];
-    let unpacked = dots.iter().filter(|[_, w]| w.dense_elem().is_none_or(|elem| elem.bits() < 16));
+/// The instructions that unpack one weight.
+fn unpacking(plan: &SimtPlan, w: &Source) -> f32 {
+    let (has, count) = (plan.problem.arch.has, |how| instructions_per_weight(plan.problem, w, how));
     // A table in shared memory was measured only on Vulkan, and beside asynchronous copies.
-    let is_measured = plan.problem.arch.has.async_copy || plan.problem.arch.has.optional_features;
-    let looks_up = |w: &Source| is_measured && Matrix::codebook_bytes(w) > 0;
-    let of_four = unpacked.map(|[_, w]| unpack + 12 * u32::from(looks_up(w))).sum::<u32>()
-        + dots.len() as u32 * multiply * shape.tokens;
+    let looks_up =
+        f32::from((has.async_copy || has.optional_features) && Matrix::codebook_bytes(w) > 0);
+    match (plan.atom, plan.shape.tier) {
+        (Some(atom), _) => count(Unpacking::Values(atom.half)) + 3.0 * looks_up,
+        (_, Tier::Matrix) => 12.0 + 3.0 * looks_up,
+        _ if w.dense_elem().is_some_and(|elem| elem.bits() >= 16) => 0.0,
+        (_, Tier::Subgroups) if has.optional_features && w.analysis.has_exact_codes(Half::F16) => {
+            3.5 + count(Unpacking::Codes(Packing::Halves(Half::F16))) / 2.0 + looks_up
+        }
+        (_, tier) => [7.0, 4.0, 2.0, 2.0][tier as usize] + 3.0 * looks_up,
+    }
+}
+
+/// The instructions of a step that bring in the tokens, and multiply by them without an atom.
+fn multiplying(plan: &SimtPlan) -> u32 {
+    let (dots, shape) = (&plan.problem.dots, plan.shape);
+    let of_four = dots.len() as u32 * [9, 5, 3, 3, 0][shape.tier as usize] * shape.tokens;
     let weights = shape.block_rows() * of_four / 4;
     let per_token = match !shape.prepared && dots.iter().any(|[x, _]| x.is_quantized()) {
         // Each group of a direct variant loads the token for itself.

@@ -1,6 +1,7 @@
 //! The shapes of the direct variants.
 
-use super::menu::{BASELINE_THREADS, Oriented};
+use super::operands::Oriented;
+use super::shapes::BASELINE_THREADS;
 use crate::lower::source::Source;
 use crate::tile::mma::simt::shape::{LONGEST_PIECE, SimtTiling, Tier, WeightRoute, loaded_words};
 

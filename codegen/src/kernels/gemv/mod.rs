@@ -10,6 +10,8 @@ mod cost;
 mod direct;
 mod kernel;
 mod menu;
+mod operands;
+mod shapes;
 mod split;
 
 use crate::lower::Variant;
@@ -25,7 +27,8 @@ use crate::tile::mma::simt::cooperative::Matrices;
 use crate::tile::mma::simt::shape::{SimtPlan, SimtTiling, Tier};
 use crate::tile::scheduler::split_k::SplitK;
 use kernel::Block;
-use menu::{MOST_TOKENS, Oriented, Traits};
+use menu::MOST_TOKENS;
+use operands::Oriented;
 
 pub struct Gemv;
 
@@ -74,12 +77,7 @@ fn candidate<'p>(problem: &'p Problem<'p>, shape: SimtTiling) -> Candidate<'p> {
     })
 }
 
-impl<'p> Oriented<'p> {
-    fn new(problem: &Problem<'p>) -> Option<Oriented<'p>> {
-        let problem = problem.with_weights_second();
-        Some(Oriented { traits: Traits::of(&problem)?, problem })
-    }
-
+impl Oriented<'_> {
     fn lower(&self, shape: SimtTiling) -> Option<Variant> {
         let (problem, mut scratch) = (&self.problem, Scratch::new(&self.problem));
         let mut plan = SimtPlan::new(problem, self.traits.layout, shape);

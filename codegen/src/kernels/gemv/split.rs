@@ -1,11 +1,14 @@
 //! The split variants. A block has so many rows that reading the tokens costs it little, and where
 //! such blocks are too few to fill the device, they share out K.
 
-use super::menu::{MOST_TOKENS, Oriented};
-use crate::tile::mma::simt::shape::{SimtTiling, Tier, WeightRoute};
+use super::menu::MOST_TOKENS;
+use super::operands::Oriented;
+use crate::tile::mma::simt::shape::{SimtTiling, Tier, WeightRoute, loaded_words};
 
 const BLOCK_ROWS: u32 = 64;
 const STEP_DEPTH: u32 = 256;
+/// The registers that may wait for their loads, if two large blocks are to share an SM.
+const MOST_FETCHED_WORDS: u32 = 48;
 
 impl Oriented<'_> {
     /// For each tier and number of tokens, the shapes that fit, best first.
@@ -45,12 +48,15 @@ impl Oriented<'_> {
         let tall = SimtTiling { groups: 2 * groups, ..usual };
         // Twice the bytes are in flight, for which only the fewest tokens leave the registers.
         let long = SimtTiling { rows: 2 * rows, lanes: 2 * lanes, groups: groups / 2, ..usual };
-        let is_light = !self.has_wide_weights() && self.problem.dots.len() == 1;
+        let is_light = || match &self.problem.dots[..] {
+            [[_, w]] => long.rows * loaded_words(&self.problem, w, depth) <= MOST_FETCHED_WORDS,
+            _ => false,
+        };
         match natural.tokens {
             // With nothing to decode, tiles are faster.
             64.. if self.has_wide_weights() => Vec::new(),
             64.. => vec![tall, usual],
-            ..32 if reads_along_rows && !staged && is_light => vec![long, usual],
+            ..32 if reads_along_rows && !staged && is_light() => vec![long, usual],
             _ => vec![usual, tall],
         }
     }

@@ -7,7 +7,7 @@ use gemmc_ir::MatrixUnit;
 use super::plan::Plan;
 use crate::arch::AtomKind;
 use crate::cost::{Model, Resources};
-use crate::decode::{Unpacking, instructions_per_weight};
+use crate::decode::{Matrix, Unpacking, instructions_per_weight};
 use crate::lower::problem::{all_hold, dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::epilogue_instructions;
@@ -33,6 +33,13 @@ fn narrow_loads(plan: &Plan, source: &Source) -> u32 {
     })
 }
 
+/// What a weight takes more on Vulkan where its table is left among the constants, which are read
+/// lane by lane.
+fn scattered_lookups(plan: &Plan, source: &Source) -> u32 {
+    let is_left = !plan.stages_codebooks && Matrix::codebook_bytes(source) > 0;
+    30 * u32::from(is_left && plan.problem.arch.tuning.checks_bounds)
+}
+
 /// Nanoseconds that one step keeps an SM busy.
 fn step_time(plan: &Plan) -> u32 {
     let (rates, atom) = (&plan.problem.arch.rates, &plan.tiling.method.atom);
@@ -44,14 +51,17 @@ fn step_time(plan: &Plan) -> u32 {
         _ => (products / 2 * atom.elem.bytes() / rates.matrix_fmas, 0),
     };
     let scaling = plan.tiling.method.group.map_or(0, |group| 6 * products / group);
+    // Where no instruction rounds to `bf16`.
+    let rounding = 8 * u32::from(atom.elem == Elem::BF16 && !plan.problem.arch.has.bf16);
     let staging = plan.shared_tiles.iter().map(|shared_tile| {
         let elements = shared_tile.size[0] * shared_tile.size[1] / shared_tile.group.unwrap_or(1);
         let readers = plan.tiling.warps[1 - shared_tile.operand.side];
-        let converting = match shared_tile.operand.source.dense_elem() {
+        let source = &shared_tile.operand.source;
+        let converting = match source.dense_elem() {
             _ if shared_tile.is_copied => 0,
             _ if shared_tile.group.is_some() => 16,
             Some(_) => 1,
-            None => 6 + narrow_loads(plan, &shared_tile.operand.source),
+            None => 6 + rounding + narrow_loads(plan, source) + scattered_lookups(plan, source),
         };
         elements * converting + elements * shared_tile.layout.bytes * (1 + readers) / 3
     });
@@ -61,7 +71,7 @@ fn step_time(plan: &Plan) -> u32 {
     // Measured on Vulkan, where every load is checked against its bounds.
     if atom.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
         matrix / 2 + 2 * lanes
-    } else if atom.elem == Elem::F32 && plan.problem.arch.tuning.checks_bounds {
+    } else if atom.kind == AtomKind::Simt && plan.problem.arch.tuning.checks_bounds {
         lanes + staging * 3 / 2 / rates.lane_instructions
     } else if atom.kind == AtomKind::Mma(MatrixUnit::Nvidia)
         && plan.problem.arch.has_atom(AtomKind::Wgmma)

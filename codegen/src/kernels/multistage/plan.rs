@@ -115,8 +115,10 @@ impl<'p> Plan<'p> {
         let room = plan.staged_bytes().max(request.room / 2);
         plan.epilogue_tile = EpilogueTile::fit(&plan.tiling, room);
         let codebooks = plan.operands.all.iter().map(|o| Matrix::codebook_bytes(&o.source)).sum();
-        plan.stages_codebooks =
-            (1..=request.room.saturating_sub(plan.shared_bytes())).contains(&codebooks);
+        // A tile that has outgrown its room loses nothing by taking more.
+        let limits = [request.room, problem.arch.max_shared_bytes].into_iter();
+        let spare = limits.filter_map(|limit| limit.checked_sub(plan.shared_bytes())).next();
+        plan.stages_codebooks = (1..=spare.unwrap_or(0)).contains(&codebooks);
         plan.choose_split(request, scratch);
         let (asked, limit) = (plan.shared_bytes(), problem.arch.max_shared_bytes);
         if asked > limit {
