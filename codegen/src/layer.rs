@@ -44,6 +44,7 @@ pub fn frame<'k>(kernel: &'k Kernel, part: &'k Part) -> Cow<'k, Product> {
             dims: kernel.all_dims.names.clone(),
             params: [&kernel.params[..], &kernel.temporaries].concat(),
             shared: (0..kernel.params.len()).filter(is_repacked).collect(),
+            sections: Default::default(),
             result_elem: elem,
             result_dims: dims,
             dots: Vec::new(),
@@ -59,6 +60,16 @@ pub fn frame<'k>(kernel: &'k Kernel, part: &'k Part) -> Cow<'k, Product> {
 pub fn reader(kernel: &Kernel, param: ParamId) -> Cow<'_, Product> {
     let reader = kernel.parts.iter().find(|part| part.reads().contains(&param));
     frame(kernel, reader.unwrap_or(&kernel.parts[0]))
+}
+
+/// A product with ids lets no launch start before all earlier ones have ended. So a later product
+/// with the same ids may read them at once, as long as that one runs.
+pub fn settled_ids(kernel: &Kernel, part: usize) -> Option<Check> {
+    let ids_of = |part: &Part| part.product()?.dots[0].operands.iter().find_map(|it| it.ids);
+    let ids = ids_of(&kernel.parts[part]).filter(|&ids| ids < kernel.params.len())?;
+    let earlier = kernel.parts[..part].iter().find(|it| ids_of(it) == Some(ids))?;
+    let Output { name, dims, .. } = kernel.output(earlier.target);
+    Some(Check { holds: elements(&kernel.all_dims, &dims).at_least(1), text: format!("{name} has elements") })
 }
 
 /// What the names of a part's variants start with.

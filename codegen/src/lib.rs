@@ -15,6 +15,7 @@ pub mod lower;
 pub mod math;
 mod plan;
 pub mod repack;
+mod sections;
 mod signature;
 pub mod slowness;
 #[cfg(test)]

@@ -6,6 +6,7 @@ use crate::lower::general::GeneralPart;
 use crate::lower::problem::{Problem, dim};
 use crate::lower::{Variant, stored};
 use crate::repack::{self, Gather};
+use crate::sections::Sectioned;
 use crate::slowness::{Profile, Reason};
 use crate::{Arch, Error, Target, bindings, kernels};
 use gemmc_bundle::{Build, Formula, NO_RULE, Operator};
@@ -119,15 +120,25 @@ pub fn plan_picked(
     pick: &dyn Fn(&[&str]) -> Vec<usize>,
 ) -> Result<Build, Error> {
     let frames = Vec::from_iter(kernel.parts.iter().map(|part| layer::frame(kernel, part)));
-    let mut problems = Vec::from_iter(frames.iter().map(|frame| Problem::new(frame, arch)));
+    let problem = |(part, frame)| Problem {
+        settled_ids: layer::settled_ids(kernel, part),
+        ..Problem::new(frame, arch)
+    };
+    let mut problems = Vec::from_iter(frames.iter().map(|it| &**it).enumerate().map(problem));
+    let sectioned = Sectioned::all(kernel);
+    let sectioned = Vec::from_iter(sectioned.iter().map(|it| (it, it.problem(arch))));
     let gathers = Vec::from_iter(problems.iter_mut().map(Gather::prepare));
     let alone = problems.iter().zip(&gathers).map(|(it, gather)| gather.is_none().then_some(it));
     let fusions = Fusion::all(kernel, &Vec::from_iter(alone));
     let of_part = |part, offering| part_jobs(kernel, part, &problems[part], options, offering);
     let jobs = (0..problems.len()).map(|part| of_part(part, offering.clone()));
     let mut jobs = Vec::from_iter(jobs.collect::<Result<Vec<_>, _>>()?.into_iter().flatten());
-    for fusion in &fusions {
-        let (part, candidates) = (fusion.parts.start, fusion.candidates(offering.clone()));
+    let mut spanning = Vec::from_iter(fusions.iter().map(|it| (it.parts.start, it.candidates(offering.clone()))));
+    for (both, problem) in &sectioned {
+        let own = FAMILIES[offering.clone()].iter().flat_map(|it| it.own(problem, options.space));
+        spanning.push((both.part, own.map(|it| both.place(it)).collect()));
+    }
+    for (part, candidates) in spanning {
         let job = |candidate| Job { part, rule: None, candidate, takes_any: false, copies: false };
         jobs.extend(candidates.into_iter().map(job));
     }

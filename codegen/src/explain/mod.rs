@@ -194,6 +194,7 @@ fn product(format: &Arc<Format>, repacked: bool, precision: Precision) -> Produc
     Product {
         name: String::new(),
         shared: Vec::new(),
+        sections: Default::default(),
         dims: ["M", "K", "N"].map(String::from).into(),
         params: vec![
             param(Storage::Dense(activation), [0, 1]),

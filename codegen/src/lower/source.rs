@@ -7,7 +7,7 @@ use crate::index::gcd;
 use crate::repack::Repacking;
 use gemmc_bundle::{Arg, Check, Formula, Input, Tensor};
 use gemmc_dsl::model::{
-    Conversion, DimId, Format, Operand, Output, ParamId, Product, Size, Storage,
+    Conversion, DimId, Format, Operand, Output, ParamId, Product, Section, Size, Storage,
 };
 use gemmc_element::Elem;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ pub struct Source {
     pub lane_run: Option<u32>,
     /// Even a table that registers could hold is read from memory, as no permutation can look it up.
     pub reads_small_tables: bool,
+    /// The tensor that it is a section of.
+    pub whole: Option<Arc<Source>>,
 }
 
 /// One buffer of a source.
@@ -92,6 +94,9 @@ impl Source {
     /// A tensor parameter, as declared.
     pub fn param(kernel: &Product, id: ParamId) -> Source {
         let (param, tensor) = (&kernel.params[id], Tensor::Param(id as u32));
+        if let Some(section) = kernel.sections.get(&id) {
+            return Source::param(kernel, section.of).section(section, &param.dims);
+        }
         let source = match &param.storage {
             Storage::Dense(elem) => Source::dense(&param.name, tensor, *elem, &param.dims),
             Storage::Packed { format, repacked } => {
@@ -107,6 +112,44 @@ impl Source {
             }
         };
         Source { is_const: param.is_const, ..source }
+    }
+
+    /// A format's needs [`Source::rows_are_aligned`].
+    fn section(self, &Section { axis, index, count, is_interleaved, .. }: &Section, dims: &[DimId]) -> Source {
+        let (first, step) = match is_interleaved {
+            true => (Formula::from(index), count),
+            false => (dim(dims[axis]) * index, 1),
+        };
+        let mut own = Source { dims: dims.to_vec(), ..self.clone() };
+        if let Some(strides) = &mut own.strides {
+            own.buffers[0].offset = &first * &strides[axis];
+            strides[axis] = &strides[axis] * step;
+        }
+        for buffer in 0..self.buffers.len() {
+            let Some(row) = self.row_bits(buffer).map(|bits| self.size(bits)) else { continue };
+            let pitch = &row + self.gap(buffer, axis);
+            let others = self.matrix_bytes(buffer) - own.matrix_bytes(buffer);
+            let of_stack = |at: usize| self.gap(buffer, at) + product(&dims[at + 1..axis]) * &others * 8;
+            own.buffers[buffer].gaps = (0..axis).map(of_stack).chain([&pitch * step - row]).collect();
+            own.buffers[buffer].offset = &first * pitch / 8;
+        }
+        Source { whole: Some(self.into()), ..own }
+    }
+
+    /// The needs that each of a format's rows is as well aligned as its first.
+    pub fn rows_are_aligned(&self) -> Vec<Check> {
+        let need = |(buffer, home): (usize, &Home)| {
+            let pitch = self.size(self.row_bits(buffer)?) + home.gaps.last()?;
+            let text = format!("the rows of {} start at multiples of {} bytes", self.name, home.align);
+            Some(Check { holds: pitch.is_multiple_of(8 * home.align), text })
+        };
+        self.buffers.iter().enumerate().filter_map(need).collect()
+    }
+
+    /// Whether a dense tensor's elements are neighbours along its last dimension.
+    pub fn has_runs(&self) -> bool {
+        let last = self.strides.as_ref().and_then(|strides| strides.last()?.constant());
+        last == self.dense_elem().map(|elem| elem.bytes().into())
     }
 
     pub fn result(kernel: &Product) -> Source {
@@ -152,6 +195,7 @@ impl Source {
             is_const: false,
             lane_run: None,
             reads_small_tables: false,
+            whole: None,
         }
     }
 
@@ -178,6 +222,7 @@ impl Source {
             is_const: false,
             lane_run: None,
             reads_small_tables: false,
+            whole: None,
         }
     }
 

@@ -2,13 +2,10 @@
 
 use super::Cutter;
 use crate::model::{
-    Conversion, DimId, DimSet, Dims, Dot, EpilogueLeaf, Expr, FACTORS, Graph, Node, NodeId,
+    Conversion, DimId, DimSet, Dims, Dot, EpilogueLeaf, Expr, FACTORS, Graph, MOST_DOTS, Node, NodeId,
     Operand, Output, ParamId, Precision, Product, TensorOp, Type, Unary,
 };
 use gemmc_element::Elem;
-
-/// Each has accumulators of its own.
-const MOST_DOTS: usize = 8;
 
 pub(super) struct Plan {
     root: NodeId,
@@ -160,13 +157,14 @@ impl Cutter<'_> {
         let dots = plan.dots.iter().filter_map(|&id| self.dot(id, &result_dims)).collect();
         let epilogue = self.epilogue(&plan, &result_dims);
         let (name, schedule) = (self.kernel.name.clone(), self.kernel.schedule.clone());
-        let (dims, params, shared) = Default::default();
+        let (dims, params, shared, sections) = Default::default();
         let summed = plan.summed;
         Product {
             name,
             dims,
             params,
             shared,
+            sections,
             result_elem,
             result_dims,
             dots,

@@ -10,6 +10,9 @@ use std::collections::BTreeMap;
 pub const FACTORS: [Elem; 7] =
     [Elem::F32, Elem::F16, Elem::BF16, Elem::E4M3, Elem::E5M2, Elem::Int(8), Elem::UInt(8)];
 
+/// Of a product. Each has accumulators of its own.
+pub const MOST_DOTS: usize = 8;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Part {
     pub target: Target,
@@ -53,6 +56,8 @@ pub struct Product {
     pub params: Vec<Param>,
     /// The `repacked` ones whose layout must suit other parts too.
     pub shared: Vec<ParamId>,
+    /// Those that are not tensors of their own.
+    pub sections: BTreeMap<ParamId, Section>,
     pub result_elem: Elem,
     pub result_dims: Vec<DimId>,
     pub dots: Vec<Dot>,
@@ -61,6 +66,17 @@ pub struct Product {
     /// The result before rounding. All of its nodes are floats or bools.
     pub epilogue: Graph<EpilogueLeaf>,
     pub schedule: Schedule,
+}
+
+/// One of `count` equal shares of a tensor along one of its axes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Section {
+    pub of: ParamId,
+    pub axis: usize,
+    pub index: u32,
+    pub count: u32,
+    /// The shares take turns along the axis. Otherwise each follows the one before.
+    pub is_interleaved: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -29,7 +29,8 @@ impl PackedTile {
     /// Whether one TMA copy can bring it, which takes evenly aligned lines.
     pub fn has_tensor_map(&self, source: &Source) -> Formula {
         let is_stack = source.strides.is_none() || source.dims.len() == 2;
-        (self.stride.is_multiple_of(COPY_BYTES) & self.stride.at_least(1))
+        let offset = &source.buffers[self.buffer].offset;
+        ((&self.stride | offset).is_multiple_of(COPY_BYTES) & self.stride.at_least(1))
             * self.has_even_gaps(source)
             * self.all_lines(source).max(&self.stride).at_most(MAX_EXTENT)
             * u32::from(is_stack && self.lines.max(self.pitch / 4) <= MAX_BOX)

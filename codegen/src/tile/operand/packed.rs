@@ -67,6 +67,7 @@ impl PackedTile {
         };
         let align = gcd(run_bytes.into(), least.into()) as u32;
         let line_bytes = source.line_bytes(&layout, dims[along]);
+        let whole = source.whole.as_deref().unwrap_or(source);
         let position = source.dims.iter().position(|&id| id == dims[outer_side]);
         let (stride, sizes) = match &source.strides {
             Some(strides) => (
@@ -81,10 +82,11 @@ impl PackedTile {
             // A copy is rounded outwards, which must not take it out of the buffer.
             None => (
                 &line_bytes + source.gap(buffer, source.dims.len() - 2) / 8,
-                vec![source.span(buffer)],
+                vec![whole.span(buffer)],
             ),
         };
-        let aligned = source.address_is_aligned(buffer, COPY_BYTES).holds;
+        let aligned = whole.address_is_aligned(buffer, COPY_BYTES).holds;
+        let aligned = source.whole.iter().fold(aligned, |all, _| all & source.buffers[buffer].offset.is_multiple_of(align));
         let gaps = source.buffers[buffer].gaps.iter();
         let aligned = gaps.fold(aligned, |all, gap| all & gap.is_multiple_of(8 * align));
         let longest = if source.row_bits(buffer).is_some() { &stride } else { &line_bytes };
