@@ -69,7 +69,10 @@ pub fn settled_ids(kernel: &Kernel, part: usize) -> Option<Check> {
     let ids = ids_of(&kernel.parts[part]).filter(|&ids| ids < kernel.params.len())?;
     let earlier = kernel.parts[..part].iter().find(|it| ids_of(it) == Some(ids))?;
     let Output { name, dims, .. } = kernel.output(earlier.target);
-    Some(Check { holds: elements(&kernel.all_dims, &dims).at_least(1), text: format!("{name} has elements") })
+    Some(Check {
+        holds: elements(&kernel.all_dims, &dims).at_least(1),
+        text: format!("{name} has elements"),
+    })
 }
 
 /// What the names of a part's variants start with.

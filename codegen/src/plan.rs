@@ -133,7 +133,8 @@ pub fn plan_picked(
     let of_part = |part, offering| part_jobs(kernel, part, &problems[part], options, offering);
     let jobs = (0..problems.len()).map(|part| of_part(part, offering.clone()));
     let mut jobs = Vec::from_iter(jobs.collect::<Result<Vec<_>, _>>()?.into_iter().flatten());
-    let mut spanning = Vec::from_iter(fusions.iter().map(|it| (it.parts.start, it.candidates(offering.clone()))));
+    let mut spanning =
+        Vec::from_iter(fusions.iter().map(|it| (it.parts.start, it.candidates(offering.clone()))));
     for (both, problem) in &sectioned {
         let own = FAMILIES[offering.clone()].iter().flat_map(|it| it.own(problem, options.space));
         spanning.push((both.part, own.map(|it| both.place(it)).collect()));

@@ -61,7 +61,8 @@ impl<'k> Sectioned<'k> {
         let DimSize::Const(count) = all.sizes[digits[0]] else { return None };
 
         let output = kernel.output(next.target);
-        let is_kept = |&dim: &DimId| output.dims.contains(if dim == whole { &digits[1] } else { &dim });
+        let is_kept =
+            |&dim: &DimId| output.dims.contains(if dim == whole { &digits[1] } else { &dim });
         let is_awkward = |id: ParamId| {
             matches!(kernel.tensor(id).storage, Storage::Packed { repacked: true, .. })
                 || id < kernel.params.len() && kernel.may_alias_result(id)
@@ -143,9 +144,10 @@ impl Maker<'_> {
             Some(match leaf {
                 EpilogueLeaf::Dot(dot) => EpilogueLeaf::Dot(maker.dot(dot, at)?),
                 EpilogueLeaf::Param(param) => EpilogueLeaf::Param(maker.tensor(param, at)?),
-                EpilogueLeaf::Routed { param, ids } => {
-                    EpilogueLeaf::Routed { param: maker.tensor(param, at)?, ids: maker.tensor(ids, None)? }
-                }
+                EpilogueLeaf::Routed { param, ids } => EpilogueLeaf::Routed {
+                    param: maker.tensor(param, at)?,
+                    ids: maker.tensor(ids, None)?,
+                },
                 EpilogueLeaf::Dim(_) => leaf,
             })
         })
@@ -199,7 +201,8 @@ impl Maker<'_> {
             return Some(id);
         }
         let axis = whole.dims.iter().position(|&dim| dim == self.whole)?;
-        let is_chosen_along = axis == 0 && self.before.inputs().any(|it| it.0 == id && it.1.is_some());
+        let is_chosen_along =
+            axis == 0 && self.before.inputs().any(|it| it.0 == id && it.1.is_some());
         let suits = match &whole.storage {
             Storage::Dense(_) => true,
             Storage::Packed { format, .. } => axis + 2 == whole.dims.len() && has_free_rows(format),

@@ -379,6 +379,9 @@ impl fmt::Display for Obstacle<'_> {
                     major + 4
                 )
             }
+            Obstacle::Feature(Feature::Family(major)) => {
+                write!(f, "needs a card of compute capability {major}.x")
+            }
             Obstacle::Feature(feature) => write!(f, "needs {feature:?}, which the device lacks"),
             Obstacle::Limit(what, used, most) => write!(f, "needs {used} {what} (at most {most})"),
             Obstacle::Need(text) => write!(f, "needs that {text}"),

@@ -117,7 +117,13 @@ impl Machine {
             _ => false,
         };
         let integers = (0..args.args.len()).filter(|&at| is_given(&launch.step.args[at])).collect();
-        Ok(Job { program: module.program.clone(), args, stale, is_first: launch.is_first, integers })
+        Ok(Job {
+            program: module.program.clone(),
+            args,
+            stale,
+            is_first: launch.is_first,
+            integers,
+        })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {

@@ -68,6 +68,15 @@ pub enum MatrixUnit {
     Rdna4,
     /// MFMA, wave64. Its lanes lie the same on gfx90a, gfx942 and gfx950.
     Cdna3,
+    /// `mma.sync` that multiplies each `group` along K by a scale of this type, on both sides.
+    BlockScaled { scale: Elem, group: u8 },
+}
+
+impl MatrixUnit {
+    /// Whether a word of scales for A and one for B follow the operands.
+    pub fn takes_scales(self) -> bool {
+        matches!(self, MatrixUnit::BlockScaled { .. })
+    }
 }
 
 /// The way in which a device's tensor cores add float products to an accumulator.

@@ -167,7 +167,7 @@ impl Arch {
     /// The tensor core whose lane layouts are known, if any.
     pub fn matrix_unit(&self) -> Option<MatrixUnit> {
         self.atoms.iter().find_map(|atom| match atom.kind {
-            AtomKind::Mma(unit) => Some(unit),
+            AtomKind::Mma(unit) if !unit.takes_scales() => Some(unit),
             _ => None,
         })
     }

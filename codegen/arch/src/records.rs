@@ -4,7 +4,7 @@ use crate::amd::*;
 use crate::{
     Arch, Atom, AtomKind, Capabilities, Card, MatrixUnit, Rates, Rounding, Target, Tuning,
 };
-use gemmc_element::Elem::{self, BF16, E4M3, F16, F32, TF32};
+use gemmc_element::Elem::{self, BF16, E2M1, E4M3, E8M0, F16, F32, TF32};
 
 impl Arch {
     pub const ALL: [&'static Arch; 20] = [
@@ -47,6 +47,10 @@ pub(crate) const I8: Elem = Elem::Int(8);
 
 const fn mma_sync(elem: Elem, shape: [u32; 3]) -> Atom {
     Atom::new(AtomKind::Mma(MatrixUnit::Nvidia), elem, shape, 32)
+}
+
+const fn block_scaled(elem: Elem, k: u32, scale: Elem, group: u8) -> Atom {
+    Atom::new(AtomKind::Mma(MatrixUnit::BlockScaled { scale, group }), elem, [16, 8, k], 32)
 }
 
 const fn wgmma(elem: Elem, k: u32) -> Atom {
@@ -226,7 +230,17 @@ pub const SM_120: Arch = Arch {
     capability: 120,
     card: card("RTX 5090", 170),
     max_shared_bytes: SM_86.max_shared_bytes,
-    atoms: MMA_SYNC,
+    atoms: &[
+        block_scaled(E2M1, 64, E8M0, 32),
+        block_scaled(E2M1, 64, E4M3, 16),
+        block_scaled(E4M3, 32, E8M0, 32),
+        MMA_SYNC[0],
+        MMA_SYNC[1],
+        MMA_SYNC[2],
+        MMA_SYNC[3],
+        MMA_SYNC[4],
+        MMA_SYNC[5],
+    ],
     tuning: SM_86.tuning,
     rates: Rates { memory_bytes: 1650, lane_instructions: 310, matrix_fmas: 620 },
     ..SM_100

@@ -234,6 +234,7 @@ impl Verifier<'_> {
         let [m, n, k] = mma.shape.map(u32::from);
         let copies = if mma.unit == MatrixUnit::Rdna3 { 2 } else { 1 };
         let inputs = copies * (m + n) * k * mma.a.bits() / 32 / lanes;
+        let inputs = inputs + 2 * u32::from(mma.unit.takes_scales());
         let sum = if mma.a.is_float() { F32 } else { Word };
         let sums: Types = smallvec![sum; (m * n / lanes) as usize];
         Ok(((0..inputs).map(|_| Word).chain(sums.clone()).collect(), sums))

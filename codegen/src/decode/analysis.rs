@@ -134,6 +134,11 @@ impl Analysis {
 
     /// The aligned run of rows that share their scales; 0 for all of them.
     pub fn scale_rows(&self) -> u64 {
+        self.form.scale.map_or(0, |scale| self.row_period(scale))
+    }
+
+    /// The aligned run of rows over which a node is constant; 0 for all of them.
+    pub(super) fn row_period(&self, id: NodeId) -> u64 {
         let mut periods: Vec<u64> = Vec::new();
         for node in &self.graph.nodes {
             periods.push(match &node.expr {
@@ -141,7 +146,7 @@ impl Analysis {
                 expr => expr.operands().fold(0, |period, id| gcd(period, periods[id])),
             });
         }
-        self.form.scale.map_or(0, |scale| periods[scale])
+        periods[id]
     }
 
     /// The field of codes, if that is a row-major matrix of bytes which the value only scales.

@@ -7,6 +7,7 @@
 
 mod analysis;
 mod bits;
+mod blocks;
 mod codes;
 mod cost;
 mod evaluate;
@@ -21,6 +22,7 @@ mod packed;
 mod tests;
 
 pub use analysis::{Analysis, Code};
+pub use blocks::Blocks;
 pub use cost::{Unpacking, instructions_per_weight};
 pub use evaluate::Decoder;
 pub use halves::HalfFactors;

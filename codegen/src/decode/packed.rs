@@ -312,12 +312,16 @@ impl Decoder<'_> {
     }
 
     /// The stored bits of elements that fill one word: one, two or four of a dense tensor, or the
-    /// 8-bit float codes of a format.
+    /// 8-bit or 4-bit float codes of a format.
     pub fn raw(&mut self, points: &[Point]) -> Value {
         let node = self.analysis.form.code;
         let lanes: Vec<Bits> =
             points.iter().map(|point| self.stored_at(point, node, None)).collect();
-        gather(self.b, &lanes, 0)
+        if lanes.len() <= 4 {
+            return gather(self.b, &lanes, 0);
+        }
+        let nibbles = lanes.iter().zip(0..).map(|(lane, at)| lane.shl(4 * at));
+        nibbles.fold(Bits::default(), |word, nibble| word.join(&nibble)).value(self.b)
     }
 }
 

@@ -45,7 +45,10 @@ pub fn tool_version(arch: &Arch) -> u32 {
 pub(crate) fn features(function: &Function, arch: &Arch) -> Vec<Feature> {
     match arch.target {
         Target::Spirv => spirv::features(function),
-        Target::Ptx => Vec::from_iter(ptx::newer_version(function, arch).map(Feature::Ptx)),
+        Target::Ptx => {
+            let version = ptx::newer_version(function, arch).map(Feature::Ptx);
+            version.into_iter().chain(ptx::family(function, arch).map(Feature::Family)).collect()
+        }
         Target::Msl => msl::features(function),
         Target::Amdgpu => Vec::new(),
     }

@@ -2,7 +2,7 @@
 //! A dense tensor is a format of one field, so the families need not tell the two apart.
 
 use super::problem::{dim, product};
-use crate::decode::{Analysis, Code, Lines};
+use crate::decode::{Analysis, Blocks, Code, Lines};
 use crate::index::gcd;
 use crate::repack::Repacking;
 use gemmc_bundle::{Arg, Check, Formula, Input, Tensor};
@@ -115,7 +115,11 @@ impl Source {
     }
 
     /// A format's needs [`Source::rows_are_aligned`].
-    fn section(self, &Section { axis, index, count, is_interleaved, .. }: &Section, dims: &[DimId]) -> Source {
+    fn section(
+        self,
+        &Section { axis, index, count, is_interleaved, .. }: &Section,
+        dims: &[DimId],
+    ) -> Source {
         let (first, step) = match is_interleaved {
             true => (Formula::from(index), count),
             false => (dim(dims[axis]) * index, 1),
@@ -129,8 +133,10 @@ impl Source {
             let Some(row) = self.row_bits(buffer).map(|bits| self.size(bits)) else { continue };
             let pitch = &row + self.gap(buffer, axis);
             let others = self.matrix_bytes(buffer) - own.matrix_bytes(buffer);
-            let of_stack = |at: usize| self.gap(buffer, at) + product(&dims[at + 1..axis]) * &others * 8;
-            own.buffers[buffer].gaps = (0..axis).map(of_stack).chain([&pitch * step - row]).collect();
+            let of_stack =
+                |at: usize| self.gap(buffer, at) + product(&dims[at + 1..axis]) * &others * 8;
+            own.buffers[buffer].gaps =
+                (0..axis).map(of_stack).chain([&pitch * step - row]).collect();
             own.buffers[buffer].offset = &first * pitch / 8;
         }
         Source { whole: Some(self.into()), ..own }
@@ -140,7 +146,8 @@ impl Source {
     pub fn rows_are_aligned(&self) -> Vec<Check> {
         let need = |(buffer, home): (usize, &Home)| {
             let pitch = self.size(self.row_bits(buffer)?) + home.gaps.last()?;
-            let text = format!("the rows of {} start at multiples of {} bytes", self.name, home.align);
+            let text =
+                format!("the rows of {} start at multiples of {} bytes", self.name, home.align);
             Some(Check { holds: pitch.is_multiple_of(8 * home.align), text })
         };
         self.buffers.iter().enumerate().filter_map(need).collect()
@@ -252,6 +259,17 @@ impl Source {
             _ => analysis.byte_codes().filter(|it| it.shift == 0).map(|_| Elem::Int(8))?,
         };
         Some((elem, Some(analysis.group).filter(|&group| group > 0)))
+    }
+
+    /// Its codes and scales, if a block-scaled MMA might take them.
+    pub fn blocks(&self) -> Option<Blocks> {
+        match self.conversion {
+            Some(Conversion::Quantize { elem, group, scale }) => {
+                Some(Blocks { code: elem, scale, group: group? })
+            }
+            Some(Conversion::Cast(_)) => None,
+            None => self.analysis.blocks(),
+        }
     }
 
     /// A format's codes as a dense tensor, if they are stored as one and need only scaling.

@@ -29,14 +29,15 @@ pub struct MmaAtom {
 impl MmaAtom {
     pub fn new(atom: &Atom) -> MmaAtom {
         let &Atom { kind, elem, shape, lanes } = atom;
-        let words = shape[2] * elem.bytes() / 4;
+        let words = shape[2] * elem.bits() / 32;
         let shared_by = |groups: u32| {
             let lanes = [(16, [1, 0]), (groups, [0, words / groups])];
             [Layout::run_of(lanes, (words / groups, [0, 1])); 2]
         };
         let by_column = |groups, rows| Layout::run_of([(16, [0, 1]), groups], rows);
         let (operands, accumulators) = match kind {
-            AtomKind::Mma(MatrixUnit::Nvidia) | AtomKind::Probed => (
+            AtomKind::Mma(MatrixUnit::Nvidia | MatrixUnit::BlockScaled { .. })
+            | AtomKind::Probed => (
                 [0, 1].map(|side| Layout::nvidia_operand(shape[side], words)),
                 Layout::nvidia_accumulators(shape[0], shape[1]),
             ),
@@ -71,8 +72,10 @@ impl MmaAtom {
 
     /// All that a warp can load from shared memory and multiply, fastest first. The last is `fma`.
     pub fn of_warps(arch: &Arch) -> Vec<MmaAtom> {
-        let is_loaded =
-            |atom: &&Atom| matches!(atom.kind, AtomKind::Mma(_) | AtomKind::Cooperative);
+        let is_loaded = |atom: &&Atom| match atom.kind {
+            AtomKind::Mma(unit) => !unit.takes_scales(),
+            kind => kind == AtomKind::Cooperative,
+        };
         let grid = [4, arch.subgroup_size.unwrap_or(WARP_SIZE) / 4];
         let pairs = (arch.has.dot2 && arch.atoms.is_empty()).then_some(Elem::F16);
         let own = [Some(Elem::Int(8)), pairs, Some(Elem::F32)].into_iter().flatten();
@@ -112,6 +115,7 @@ impl MmaAtom {
     }
 
     /// `accumulators` plus the product of a lane's registers of A and B, which hold `elems`.
+    /// Where the atom takes scales, A's and B's follow the registers of B.
     pub fn apply(
         &self,
         b: &Builder,

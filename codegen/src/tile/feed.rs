@@ -4,7 +4,8 @@ use gemmc_bundle::Numerics;
 use gemmc_element::Elem;
 use gemmc_ir::{Alu, Builder, Half, Value};
 
-use crate::decode::Decoder;
+use super::quantize::widened_codes;
+use crate::decode::{Decoder, half_pair};
 use crate::index::Point;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
@@ -86,6 +87,19 @@ pub fn promote(
         Some(outer) => b.fma(with_offset(b.mul(product, scale)), outer, accumulator),
         None => with_offset(b.fma(product, scale, accumulator)),
     }
+}
+
+/// Eight `e2m1` codes in one word, from two words that have them as `e4m3`.
+pub fn nibbles(b: &Builder, bytes: &[Value]) -> Value {
+    // This takes their exponents to the bottom of an `f16`'s, where a half is a subnormal too.
+    let lowering = half_pair(b, Half::F16, [1.0 / 16384.0; 2]);
+    let byte = |pair: Value| {
+        let low = b.alu(Alu::PairMul(Half::F16), &[pair, lowering]);
+        let both = b.or(b.and(b.shr(low, 9), 0x0007_0007), b.and(b.shr(low, 12), 0x0008_0008));
+        b.and(b.or(both, b.shr(both, 12)), 0xff)
+    };
+    let pairs = bytes.iter().flat_map(|&word| widened_codes(b, Elem::E4M3, word));
+    pairs.zip(0..).fold(b.word(0), |word, (pair, at)| b.or(word, b.shl(byte(pair), 8 * at)))
 }
 
 /// Rounds `F32`s to `elem` and packs them into words.

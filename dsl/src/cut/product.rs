@@ -2,8 +2,8 @@
 
 use super::Cutter;
 use crate::model::{
-    Conversion, DimId, DimSet, Dims, Dot, EpilogueLeaf, Expr, FACTORS, Graph, MOST_DOTS, Node, NodeId,
-    Operand, Output, ParamId, Precision, Product, TensorOp, Type, Unary,
+    Conversion, DimId, DimSet, Dims, Dot, EpilogueLeaf, Expr, FACTORS, Graph, MOST_DOTS, Node,
+    NodeId, Operand, Output, ParamId, Precision, Product, TensorOp, Type, Unary,
 };
 use gemmc_element::Elem;
 

@@ -134,6 +134,8 @@ pub enum Feature {
     NvidiaLanes,
     /// A CUDA driver that compiles this version of PTX, such as 84 for 8.4. Each has up to 8.0.
     Ptx(u32),
+    /// An NVIDIA card whose compute capability has this major number.
+    Family(u32),
 }
 
 /// One launch of one program over a one-dimensional grid.

@@ -150,7 +150,8 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
     let number = unsafe { fetch!(cuDriverGetVersion())? };
     // CUDA 12.4 brought PTX 8.4.
     let newest_ptx = (number / 1000 - 4) * 10 + number % 1000 / 10;
-    let features = Some((81..=newest_ptx as u32).map(Feature::Ptx).collect());
+    let versions = (81..=newest_ptx as u32).map(Feature::Ptx);
+    let features = Some(versions.chain([Feature::Family(major)]).collect());
     let driver = format!("CUDA {}", sys::version_text(number));
     Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors, bandwidth })
 }

@@ -75,8 +75,11 @@ fn attributes(function: &Function) -> Program {
         program.releases_early |= inst.op == Op::ReleaseNext && !follows_wait;
         follows_wait = inst.op == Op::WaitForPrevious;
         program.waits_for_previous |= follows_wait;
-        program.is_for_nvidia |=
-            matches!(inst.op, Op::Hopper(_) | Op::Mma(Mma { unit: MatrixUnit::Nvidia, .. }));
+        program.is_for_nvidia |= matches!(
+            inst.op,
+            Op::Hopper(_)
+                | Op::Mma(Mma { unit: MatrixUnit::Nvidia | MatrixUnit::BlockScaled { .. }, .. })
+        );
         let (space, bytes) = match inst.op {
             Op::Store(access) => (access.space, access.bytes.into()),
             Op::AtomicAdd(space) | Op::AcquiringAdd(space) => (space, 4),

@@ -43,11 +43,21 @@ pub(super) fn newer_version(function: &Function, arch: &Arch) -> Option<u32> {
                 Some(86)
             }
             Op::Alu(Alu::E4m3ToHalves | Alu::PackFp8(_)) if arch.capability == 89 => Some(81),
+            Op::Mma(it) if it.unit.takes_scales() => Some(88),
             Op::Mma(it) if matches!(it.a, Elem::E4M3 | Elem::E5M2) => Some(84),
             _ => None,
         })
     });
     version
+}
+
+/// The major compute capability of the only cards that run `function`, where later ones cannot.
+pub(super) fn family(function: &Function, arch: &Arch) -> Option<u32> {
+    let mut is_specific = false;
+    function.for_each_inst(|inst| {
+        is_specific |= matches!(inst.op, Op::Mma(it) if it.unit.takes_scales())
+    });
+    is_specific.then_some(arch.capability / 10)
 }
 
 fn lacks(arch: &Arch, alu: Alu) -> bool {
@@ -265,7 +275,10 @@ impl<'f> Printer<'f> {
         let (major, minor) = (self.version / 10, self.version % 10);
         // The oldest card that can run it is named, so that architectures share what code they can.
         let (oldest, newest) = self.arch.cards.clone().into_inner();
-        let only = if oldest == newest { "a" } else { "" };
+        let (oldest, only) = match family(self.function, self.arch) {
+            Some(major) => (10 * major, "f"),
+            None => (oldest, if oldest == newest { "a" } else { "" }),
+        };
         let mut text = format!(".version {major}.{minor}\n.target sm_{oldest}{only}\n");
         text += ".address_size 64\n\n";
         if self.function.shared_bytes > 0 {

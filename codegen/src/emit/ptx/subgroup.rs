@@ -3,7 +3,7 @@
 use super::{Class, Operand, Printer, vector};
 use crate::Error;
 use gemmc_element::Elem;
-use gemmc_ir::{Mma, Shuffle, Space, Value};
+use gemmc_ir::{MatrixUnit, Mma, Shuffle, Space, Value};
 
 impl Printer<'_> {
     pub(super) fn shuffle(&mut self, how: Shuffle, value: Operand, lane: Operand, result: Operand) {
@@ -42,9 +42,23 @@ impl Printer<'_> {
         let args = self.in_registers(args);
         let (a, rest) = args.split_at((m * k * mma.a.bits() / 1024) as usize);
         let (b, c) = rest.split_at(rest.len() - sums.len());
-        let registers = [sums, a, b, c].map(vector).join(", ");
+        let (b, scales) = b.split_at((n * k * mma.b.bits() / 1024) as usize);
+        let mut registers = [sums, a, b, c].map(vector).join(", ");
+        // Each word's first byte counts, of the first lanes in each quad.
+        scales.iter().for_each(|scales| registers += &format!(", {scales}, {{0, 0}}"));
+        let (kind, scale) = match mma.unit {
+            MatrixUnit::BlockScaled { scale, group } => {
+                let kind = if mma.a.bits() == 4 { "mxf4nvf4" } else { "mxf8f6f4" };
+                let count = k / u32::from(group);
+                (format!(".kind::{kind}.block_scale.scale_vec::{count}X"), format!(".u{scale}"))
+            }
+            _ => Default::default(),
+        };
         let (sum, a, b) = (sum_type(mma.a), input_type(mma.a), input_type(mma.b));
-        put!(self, "mma.sync.aligned.m{m}n{n}k{k}.row.col.{sum}.{a}.{b}.{sum} {registers}");
+        put!(
+            self,
+            "mma.sync.aligned.m{m}n{n}k{k}.row.col{kind}.{sum}.{a}.{b}.{sum}{scale} {registers}"
+        );
         Ok(())
     }
 }

@@ -131,7 +131,7 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
     let cycle = WARPGROUP_SIZE as f32 / rates.lane_instructions as f32;
     let loading = (0.15 + 0.5 / shape.mma_rows as f32) * cycle;
     let column = 1100.0 / rates.matrix_fmas as f32 + loading;
-    let weights = (MMA_K_BYTES / operands.elem_bytes() / 2) as f32;
+    let weights = (operands.depth_of(MMA_K_BYTES) / 2) as f32;
     let decoding =
         if plan.layout.decodes() { decoding_instructions(&plan.layout) * weights } else { 0.0 };
     // A warp that is alone on its scheduler has no other to fill its stalls.
@@ -142,7 +142,7 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
 /// One k-tile of so many `columns`. The tensor core, decoding and fetching hide each other in part.
 fn step(plan: &Plan, columns: u32) -> f32 {
     let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
-    let mma_k = MMA_K_BYTES / operands.elem_bytes();
+    let mma_k = operands.depth_of(MMA_K_BYTES);
     let products = operands.dots.len() as u32 * shape.rows() / WGMMA_M * plan.layout.depth / mma_k;
     let unpacking = match operands.feed {
         Feed::Halves(half) => Unpacking::Values(half),

@@ -11,7 +11,7 @@ use crate::lower::launch::Launch;
 use crate::lower::source::Source;
 use crate::tile::mma::warpgroup::gather::Gather;
 use crate::tile::mma::warpgroup::multiply::{Decoded, Round, WarpgroupMma};
-use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, PackedOperand, PackedPosition};
+use crate::tile::mma::warpgroup::packed::{PRODUCERS, PackedOperand, PackedPosition};
 use crate::tile::mma::warpgroup::promote::Promotion;
 use crate::tile::mma::warpgroup::scales::ScaleLoader;
 use crate::tile::mma::warpgroup::slices::Slice;
@@ -355,6 +355,7 @@ impl<'a> Consumer<'a> {
                 self.short_step(decoded, work, b.no_hoist(end))
             });
         }
+        mma.apply_matrix_scales(work);
     }
 
     /// `wgmma` reads through the async proxy, which `cp.async` does not write through.
@@ -448,26 +449,27 @@ impl<'a> Consumer<'a> {
     fn short_step(&self, decoded: &[Option<Decoded<'a>>], work: &WorkTile, step: Value) {
         let &Consumer { b, layout, mma, tiles, packed } = self;
         let (k, promoted_k) = (Index::of(step) * layout.depth, layout.operands.promotion);
-        let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), K_ALIGN);
-        let (per_stage, codes) = (layout.stage_k / K_ALIGN, packed.map(PipelineState::wait));
+        let grain_k = layout.operands.grain();
+        let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), grain_k);
+        let (per_stage, codes) = (layout.stage_k / grain_k, packed.map(PipelineState::wait));
         // The rows from the `number`-th run of so many grains on.
         let rows = |number: Value, grains: u32| {
             let skipped =
-                Index::below(number, layout.depth / K_ALIGN / grains) * (grains * K_ALIGN);
+                Index::below(number, layout.depth / grain_k / grains) * (grains * grain_k);
             mma.rows(decoded, work, (&k, Some(skipped)), codes)
         };
         b.for_range(0, grains, per_stage, |first| {
             let (stage, mut promotion) = (self.wait(), Promotion::new(b, layout, tiles));
             let last =
-                b.sub(b.div(b.mul(b.sub(grains, first), K_ALIGN), promoted_k.unwrap_or(1)), 1);
+                b.sub(b.div(b.mul(b.sub(grains, first), grain_k), promoted_k.unwrap_or(1)), 1);
             let mut of_stage = rows(b.div(first, per_stage), per_stage);
             mma.offsets_round(&mut of_stage, (0, Some(last)), stage, &mut promotion);
             promotion.finish();
             b.for_range(first, b.min(b.add(first, per_stage), grains), 1, |grain| {
                 let (mut rows, depth) =
-                    (rows(grain, 1), promoted_k.map_or(K_ALIGN, |it| it.min(K_ALIGN)));
-                for along in (0..K_ALIGN).step_by(depth as usize) {
-                    let within = b.add(b.mul(b.sub(grain, first), K_ALIGN), along);
+                    (rows(grain, 1), promoted_k.map_or(grain_k, |it| it.min(grain_k)));
+                for along in (0..grain_k).step_by(depth as usize) {
+                    let within = b.add(b.mul(b.sub(grain, first), grain_k), along);
                     let round = Round { along, depth, within, ends_stage: false };
                     let fragments = mma.decode_all(&round, &mut rows);
                     if promoted_k.is_some() {

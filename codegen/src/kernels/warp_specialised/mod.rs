@@ -242,7 +242,7 @@ fn best<'p>(
             packed
                 .source
                 .dense_elem()
-                .is_some_and(|elem| elem.bytes() > plan.layout.operands.elem_bytes())
+                .is_some_and(|elem| elem.bytes() > plan.layout.operands.elems[0].bytes())
         };
         let wide = plan.layout.packed_operands().filter(is_wide).count()
             + usize::from(plan.layout.has_wide_a_operands());

@@ -57,7 +57,7 @@ impl<'p> Plan<'p> {
         let stated = if shape.routed { Routing::grouped(problem)? } else { problem.clone() };
         let problem = if shape.swapped { stated.transposed() } else { stated };
         let operands = WarpgroupOperands::new(&problem, &shape)?;
-        let least = (LINE_BYTES / operands.elem_bytes()).max(operands.least_depth());
+        let least = operands.depth_of(LINE_BYTES).max(operands.least_depth());
         let depths = match shape.depth {
             Some(depth) => vec![depth],
             None => preferred_depths(&problem, &operands, &shape),
@@ -197,11 +197,8 @@ impl Registers {
         let StageLayout { shape, operands, .. } = layout;
         let accumulators =
             shape.mma_rows * operands.dots.len() as u32 + u32::from(operands.promotion.is_some());
-        let fragments = shape.mma_rows
-            * operands.a_operands.len() as u32
-            * layout.round_k
-            * operands.elem_bytes()
-            / MMA_K_BYTES;
+        let fragments = shape.mma_rows * operands.a_operands.len() as u32 * layout.round_k
+            / operands.depth_of(MMA_K_BYTES);
         let decoding = if layout.decodes() || layout.has_wide_a_operands() {
             (8 * fragments).min(32)
         } else {
@@ -249,8 +246,7 @@ impl Registers {
                 || shape.stores_directly && columns > 192;
         }
         let has_sums = layout.factors.iter().any(|factors| factors.len() > 1);
-        let is_deep =
-            layout.depth * operands.elem_bytes() > LINE_BYTES << u32::from(layout.decodes());
+        let is_deep = layout.depth > operands.depth_of(LINE_BYTES) << u32::from(layout.decodes());
         match operands.promotion {
             Some(_) => shape.mma_rows * shape.columns > if has_sums { 32 } else { 48 },
             None => columns >= 128 && (is_deep || is_transposed),
@@ -269,7 +265,7 @@ fn preferred_depths(
     operands: &WarpgroupOperands,
     shape: &WarpgroupTiling,
 ) -> Vec<u32> {
-    let line = LINE_BYTES / operands.elem_bytes();
+    let line = operands.depth_of(LINE_BYTES);
     let formats = operands.a_operands.iter().filter(|a_operand| a_operand.dense_elem().is_none());
     let units = formats.flat_map(|source| {
         let dims = source.matrix_dims().map_or([0, problem.kernel.summed], |(_, dims)| dims);

@@ -59,7 +59,8 @@ impl<'l> Evaluator<'l> {
     pub fn promise_runs(&mut self, elements: u32) -> Vec<Check> {
         let last = self.result.dims.last().copied();
         let sources = self.inputs.values_mut().chain([&mut self.result]);
-        let sources = sources.filter(|source| source.dims.last().copied() == last && source.has_runs());
+        let sources =
+            sources.filter(|source| source.dims.last().copied() == last && source.has_runs());
         let promise = |source: &mut Source| {
             let bytes = source.dense_elem().map_or(1, Elem::bytes) * elements;
             source.promise(0, bytes.min(16))

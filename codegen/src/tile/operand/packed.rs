@@ -86,7 +86,10 @@ impl PackedTile {
             ),
         };
         let aligned = whole.address_is_aligned(buffer, COPY_BYTES).holds;
-        let aligned = source.whole.iter().fold(aligned, |all, _| all & source.buffers[buffer].offset.is_multiple_of(align));
+        let aligned = source
+            .whole
+            .iter()
+            .fold(aligned, |all, _| all & source.buffers[buffer].offset.is_multiple_of(align));
         let gaps = source.buffers[buffer].gaps.iter();
         let aligned = gaps.fold(aligned, |all, gap| all & gap.is_multiple_of(8 * align));
         let longest = if source.row_bits(buffer).is_some() { &stride } else { &line_bytes };

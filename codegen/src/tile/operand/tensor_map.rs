@@ -86,6 +86,14 @@ impl TensorView {
         self
     }
 
+    /// The same where so many elements along `inner` share each of its own.
+    pub fn packed(mut self, packing: u32) -> TensorView {
+        if packing > 1 {
+            self.map.extents[0] = &self.map.extents[0] / packing;
+        }
+        self
+    }
+
     pub fn unswizzled(mut self) -> TensorView {
         self.map.swizzle_bytes = 0;
         self

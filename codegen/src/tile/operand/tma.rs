@@ -26,6 +26,8 @@ pub struct TmaTile {
     pub view: TensorView,
     transposed: bool,
     elem_bytes: u32,
+    /// Elements that share a byte. The view counts them as one.
+    packing: u32,
     boxes: u32,
     lines: u32,
     /// Blocks that each copy a share of every box to them all.
@@ -42,20 +44,23 @@ impl TmaTile {
         [sharers, unit]: [u32; 2],
     ) -> Option<TmaTile> {
         let elem_bytes = source.dense_elem()?.bytes();
-        let per_line = LINE_BYTES / elem_bytes;
+        let (per_line, packing) =
+            (LINE_BYTES / elem_bytes, 8u32.div_ceil(source.dense_elem()?.bits()));
         let tma_tile = |transposed: bool, dims: [&[DimId]; 2], along: u32, lines: u32| {
             let fits = along.is_multiple_of(per_line) && lines.is_multiple_of(8 * sharers);
-            let view = TensorView::in_units(source, dims, [per_line, lines / sharers], unit)?;
+            let view = TensorView::in_units(source, dims, [per_line, lines / sharers], unit)?
+                .packed(packing);
             (fits && lines / sharers <= MAX_BOX).then_some(TmaTile {
                 view,
                 transposed,
                 elem_bytes,
+                packing,
                 boxes: along / per_line,
                 lines,
                 sharers,
             })
         };
-        tma_tile(false, [&[k], side], depth, count)
+        tma_tile(false, [&[k], side], depth / packing, count)
             .or_else(|| tma_tile(true, [side, &[k]], count, depth).filter(|_| elem_bytes == 2))
     }
 
@@ -76,7 +81,7 @@ impl TmaTile {
     ) {
         let b = &launch.b;
         let own = b.add(b.mul(line, LINE_BYTES), b.mul(b.xor(chunk, b.rem(line, 8)), COPY_BYTES));
-        let first = b.add(k, b.mul(chunk, COPY_BYTES / self.elem_bytes));
+        let first = b.add(b.div(k, self.packing), b.mul(chunk, COPY_BYTES / self.elem_bytes));
         for index in 0..self.boxes {
             let to = b.add(b.add(stage.data, own), index * self.lines * LINE_BYTES);
             let along = b.add(first, index * LINE_BYTES / self.elem_bytes);
@@ -167,7 +172,8 @@ impl TmaTile {
         let b = &launch.b;
         let rank = b.rem(b.special(Special::BlockIndex), self.sharers);
         let line = b.mul(rank, self.lines / self.sharers);
-        let (inner, outer) = if self.transposed { (first, k) } else { (k, first) };
+        let (inner, outer) =
+            if self.transposed { (first, k) } else { (b.div(k, self.packing), first) };
         let share = |index: u32| {
             let corner = [b.add(inner, index * LINE_BYTES / self.elem_bytes), b.add(outer, line)];
             let offset = b.mul(b.add(line, index * self.lines), LINE_BYTES);

@@ -14,7 +14,7 @@ use crate::lower::problem::{Problem, dim};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
 use crate::math::tf32_parts;
-use crate::tile::feed::pack;
+use crate::tile::feed::{nibbles, pack};
 use crate::tile::quantize::{Quantizer, Rounding, magnitude_bits, widened_codes};
 use crate::tile::scheduler::routing::Routing;
 use crate::tile::thread::across_lanes;
@@ -36,6 +36,8 @@ pub struct Quantized {
     pub sums: Vec<Source>,
     /// The dimensions along which factors are contiguous, and interleaved.
     along: Vec<DimId>,
+    /// The type of the scales, if each `f32` of `scales` is in truth a word of four of them.
+    scale_bytes: Option<Elem>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,8 +51,10 @@ pub enum GroupSums {
 /// What [`quantize_arranged`] writes.
 #[derive(Clone, Copy)]
 pub struct Arrangement<'a> {
-    /// Codes as `f16`. Groups must then be multiples of four.
-    pub halves: bool,
+    /// Codes as `f16` or `e2m1`, in place of bytes. Groups must then be multiples of four, or of eight.
+    pub codes: Option<Elem>,
+    /// Scales as a block-scaled MMA takes them.
+    pub in_blocks: bool,
     pub sums: GroupSums,
     /// The dimensions along which scales are contiguous, and interleaved. With none, a row's are.
     pub factors_along: &'a [DimId],
@@ -68,7 +72,8 @@ pub fn quantize_operand(
     let groups = group_count(problem, group);
     let codes = rows.reserve_runs(scratch, elem, problem.k());
     let scales = rows.reserve(scratch, Elem::F32, (&groups * 4).round_up(16));
-    let quantized = Quantized { codes, scales, group, sums: Vec::new(), along: Vec::new() };
+    let quantized =
+        Quantized { codes, scales, group, sums: Vec::new(), along: Vec::new(), scale_bytes: None };
     scratch.before.push(quantizing(problem, &rows, &quantized, (source, elem), [1, SHORT_PIECE]));
     Some(quantized)
 }
@@ -83,8 +88,9 @@ pub fn quantize_arranged(
 ) -> Option<Quantized> {
     let (elem, group) = source.scaled_bytes()?;
     let is_along_rows = !arrangement.factors_along.is_empty();
-    let (rows, groups) = (Rows::new(problem, source, None), group_count(problem, group));
-    let stored = if arrangement.halves { Elem::F16 } else { elem };
+    let scale_bytes = source.blocks().filter(|_| arrangement.in_blocks).map(|it| it.scale);
+    let groups = group_count(problem, group).ceil_div(scale_bytes.map_or(1, |_| IN_WORD));
+    let (rows, stored) = (Rows::new(problem, source, None), arrangement.codes.unwrap_or(elem));
     let in_place = source.stored_bytes().filter(|codes| codes.holds(stored));
     let codes = in_place.unwrap_or_else(|| rows.reserve_runs(scratch, stored, problem.k()));
     let is_inner = |(id, _): &(DimId, Formula)| arrangement.factors_along.contains(id);
@@ -111,8 +117,14 @@ pub fn quantize_arranged(
             [(); 2].map(|()| rows.reserve(scratch, Elem::F32, (&groups * 4).round_up(16))).into()
         }
     };
-    let quantized =
-        Quantized { codes, scales, group, sums, along: arrangement.factors_along.into() };
+    let quantized = Quantized {
+        codes,
+        scales,
+        group,
+        sums,
+        along: arrangement.factors_along.into(),
+        scale_bytes,
+    };
     scratch.before.push(quantizing(
         problem,
         &rows,
@@ -191,9 +203,18 @@ fn quantizing(
         Quantizer::new(b, Rounding::of(source), largest)
     });
     let scale = quantizer.as_ref().map_or_else(|| row.scale(&start), |it| it.scale);
-    let word = |quad: &[Value; 4]| match &quantizer {
-        Some(quantizer) => quantizer.codes(b, *quad),
-        None => pack(b, elem, quad)[0],
+    let scale_byte = to.scale_bytes.map(|elem| match elem {
+        _ if quantizer.is_none() => row.block_scale(&start),
+        Elem::E8M0 => b.shr(b.bitcast(scale), 23),
+        _ => pack(b, elem, &[scale])[0],
+    });
+    // The MMA's scales have no sign, so the codes take it.
+    let sign = scale_byte
+        .filter(|_| to.scale_bytes == Some(Elem::E4M3))
+        .map_or(b.word(0), |it| b.and(it, 0x80));
+    let word = |quad: &[Value; 4]| {
+        let codes = quantizer.map_or_else(|| pack(b, elem, quad)[0], |it| it.codes(b, *quad));
+        b.xor(codes, b.mul(sign, 0x0101_0101))
     };
 
     let total = b.var(b.float(0.0));
@@ -207,6 +228,10 @@ fn quantizing(
             if to.codes.dense_elem() == Some(Elem::F16) {
                 let halves = codes.iter().flat_map(|&word| widened_codes(b, elem, word));
                 return row.write(&to.codes, k, &halves.collect::<Vec<_>>(), 2 * run);
+            }
+            if to.codes.dense_elem() == Some(Elem::E2M1) {
+                let words = Vec::from_iter(codes.chunks(2).map(|bytes| nibbles(b, bytes)));
+                return row.write(&to.codes, &k.div_rem(b, 2).0, &words, run / 2);
             }
             if size.is_multiple_of(IN_WORD) {
                 return row.write(&to.codes, k, &codes, run);
@@ -232,6 +257,9 @@ fn quantizing(
         let place = launch.unflatten(&to.along, &Index::of(interleaved(b, flat)));
         let mut moved = row.clone();
         moved.to = row.to.and(&place);
+        if let Some(byte) = scale_byte {
+            return moved.write_byte(&to.scales, group, b.xor(byte, sign));
+        }
         for (home, factor, moves) in factors.into_iter().chain([(&to.scales, scale, true)]) {
             if moves { &moved } else { &row }.write(
                 home,

@@ -60,7 +60,7 @@ impl<'a> Rows<'a> {
 
     /// Rows of `depth` elements, with room for a whole last run.
     pub fn reserve_runs(&self, scratch: &mut Scratch, elem: Elem, depth: Formula) -> Source {
-        self.reserve(scratch, elem, depth.round_up(LONG_PIECE) * elem.bytes())
+        self.reserve(scratch, elem, (depth.round_up(LONG_PIECE) * elem.bits() / 8).round_up(16))
     }
 
     pub fn locate<'l>(&self, launch: &'l Launch<'l>, flat: Value) -> Row<'l> {
@@ -133,6 +133,22 @@ impl Row<'_> {
     pub fn scale(&self, k: &Index) -> Value {
         let at = self.from.with(self.launch.problem.kernel.summed, k.clone());
         Matrix::bind(self.launch, &self.source, &at).decoder().scale(&at)
+    }
+
+    /// The byte that a block-scaled MMA takes of it, with any sign.
+    pub fn block_scale(&self, k: &Index) -> Value {
+        let at = self.from.with(self.launch.problem.kernel.summed, k.clone());
+        Matrix::bind(self.launch, &self.source, &at).decoder().block_scales(&[at])
+    }
+
+    /// Writes one byte of a tensor of words. `position` counts bytes along K.
+    pub fn write_byte(&self, result: &Source, position: Value, byte: Value) {
+        let (b, mut result) = (&self.launch.b, result.clone());
+        let point = self.to.with(self.launch.problem.kernel.summed, Index::of(b.div(position, 4)));
+        result.buffers[0].align = 1;
+        let mut matrix = Matrix::bind(self.launch, &result, &point);
+        matrix.regions[0].base = b.add(matrix.regions[0].base, b.widen(b.rem(position, 4)));
+        matrix.store(&point, &[byte], 1);
     }
 
     pub fn write(&self, result: &Source, k: &Index, words: &[Value], bytes: u32) {

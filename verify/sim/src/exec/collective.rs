@@ -3,12 +3,12 @@
 use super::Machine;
 use super::subgroup::Subgroup;
 use crate::fault::Outcome;
-use crate::matrix::{Multiplier, Packed};
+use crate::matrix::{Multiplier, Packed, scale_lane};
 use crate::order::WHOLE_SUBGROUP;
 use crate::port::{Port, WritablePort};
 use crate::program::Call;
 use crate::registers::{Datum, Mask, ROW_LANES, Reg, Registers, Row, lanes};
-use gemmc_ir::{Mma, Shuffle};
+use gemmc_ir::{MatrixUnit, Mma, Shuffle};
 
 impl Subgroup {
     pub(super) fn shuffle(&mut self, call: &Call, how: Shuffle, size: usize) -> Outcome {
@@ -160,11 +160,30 @@ impl Machine<'_> {
             pack(regs, operand, places, packed);
             args = rest;
         }
+        let (scales, args) = args.split_at(args.len() - call.results.len());
         self.multiplier.sums.resize(maps.sums.len(), 0);
         for (&sum, places) in args.iter().zip(maps.sums.chunks(maps.lanes)) {
             give_sums(regs, sum, &mut self.multiplier, (0, places));
         }
-        self.multiplier.multiply(self.operands.each_ref(), [mma.a, mma.b]);
+        if let MatrixUnit::BlockScaled { scale, group } = mma.unit {
+            let scales = [0, 1].map(|at| {
+                let side = usize::from(mma.shape[at]);
+                let of_lines =
+                    |lanes: &[u32]| (0..side).map(|line| lanes[scale_lane(line)]).collect();
+                Packed {
+                    words: of_lines(regs.values(scales[at])),
+                    poison: of_lines(regs.poison(scales[at])),
+                    side,
+                }
+            });
+            self.multiplier.multiply_scaled(
+                (&self.operands, [mma.a, mma.b]),
+                &scales,
+                (scale, group.into()),
+            );
+        } else {
+            self.multiplier.multiply(self.operands.each_ref(), [mma.a, mma.b]);
+        }
         for ((&result, &sum), places) in
             call.results.iter().zip(args).zip(maps.sums.chunks(maps.lanes))
         {

@@ -1,6 +1,6 @@
 //! Which lane and register holds which element of a matrix instruction.
 //!
-//! These follow "Matrix Fragments for mma" in NVIDIA's PTX ISA, and the tables that AMD's Matrix
+//! These follow "Matrix Fragments for mma" and "Block Scaling" in NVIDIA's PTX ISA, and the tables that AMD's Matrix
 //! Instruction Calculator prints. They share nothing with the compiler's records, so that one
 //! mistake cannot confirm itself.
 
@@ -34,6 +34,12 @@ impl LaneMaps {
     }
 }
 
+/// The lane that gives a block-scaled instruction the scales of a row of `a` or a column of `b`, with
+/// thread selectors of 0. It is in the quad that has that line's elements.
+pub fn scale_lane(line: usize) -> usize {
+    4 * (line % 8) + line / 8
+}
+
 /// The row of `a` or column of `b`, and the word along k.
 fn operand_place(
     unit: MatrixUnit,
@@ -44,8 +50,10 @@ fn operand_place(
 ) -> (usize, usize) {
     let (group, in_group) = (lane / 4, lane % 4);
     match unit {
-        MatrixUnit::Nvidia if side == 16 => (group + 8 * (reg % 2), in_group + 4 * (reg / 2)),
-        MatrixUnit::Nvidia => (group, in_group + 4 * reg),
+        MatrixUnit::Nvidia | MatrixUnit::BlockScaled { .. } if side == 16 => {
+            (group + 8 * (reg % 2), in_group + 4 * (reg / 2))
+        }
+        MatrixUnit::Nvidia | MatrixUnit::BlockScaled { .. } => (group, in_group + 4 * reg),
         MatrixUnit::Rdna3 => (lane % 16, reg),
         MatrixUnit::Rdna4 => (lane % 16, 4 * (reg / 2) + 2 * (lane / 16) + reg % 2),
         MatrixUnit::Cdna3 => (lane % side, lane / side * (words_deep * side / 64) + reg),
@@ -55,7 +63,9 @@ fn operand_place(
 /// The row and column.
 fn sum_place(unit: MatrixUnit, columns: usize, reg: usize, lane: usize) -> (usize, usize) {
     match unit {
-        MatrixUnit::Nvidia => (lane / 4 + 8 * (reg / 2), 2 * (lane % 4) + reg % 2),
+        MatrixUnit::Nvidia | MatrixUnit::BlockScaled { .. } => {
+            (lane / 4 + 8 * (reg / 2), 2 * (lane % 4) + reg % 2)
+        }
         MatrixUnit::Rdna3 => (2 * reg + lane / 16, lane % 16),
         MatrixUnit::Rdna4 => (8 * (lane / 16) + reg, lane % 16),
         MatrixUnit::Cdna3 => (4 * (lane / columns) + reg, lane % columns),

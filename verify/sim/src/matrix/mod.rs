@@ -2,9 +2,10 @@
 
 mod lane_maps;
 mod rounding;
+mod scaled;
 
 use gemmc_ir::Rounding;
-pub use lane_maps::LaneMaps;
+pub use lane_maps::{LaneMaps, scale_lane};
 
 use crate::arithmetic::narrow::{widen, widen_e4m3};
 use gemmc_element::Elem;

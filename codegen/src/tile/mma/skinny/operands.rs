@@ -167,7 +167,8 @@ impl<'p> SkinnyOperands<'p> {
     /// Whether the weights may be read while the previous launch still runs.
     pub fn can_fetch_early(&self) -> bool {
         let has_ids = self.problem.settled_ids.is_some() && !self.is_grouped;
-        let is_ready = |it: &Source| it.is_ready() || has_ids && it.is_const && it.ids == self.weights[0].ids;
+        let is_ready =
+            |it: &Source| it.is_ready() || has_ids && it.is_const && it.ids == self.weights[0].ids;
         self.problem.arch.has.dependent_launch
             && self.tokens.ids.is_none()
             && self.weights.iter().all(is_ready)

@@ -20,6 +20,8 @@ const QUAD_RUN: u32 = QUAD * LANE_RUN;
 pub struct RegisterA {
     /// For each k-step.
     pub words: Vec<[Value; 4]>,
+    /// For each k-step too, where the MMA takes them.
+    pub scales: Vec<Value>,
     /// Of each of the thread's two rows, where they are left to the promotion.
     pub factors: [Factors; 2],
 }
@@ -88,15 +90,21 @@ impl<'a> ADecoder<'a> {
     /// The `depth` elements from `along` on. `starts_group` says whether their offset is to count.
     pub fn decode(&mut self, along: u32, depth: u32, starts_group: Value) -> RegisterA {
         let (b, operands) = (self.b, &self.layout.operands);
-        let slices = (along..along + depth).step_by(32 / operands.elem_bytes() as usize);
+        let (slices, mut scales) =
+            ((along..along + depth).step_by(operands.atom.shape[2] as usize), Vec::new());
         let slice = |along: u32| {
-            let [upper, lower] = [0, 1].map(|row| self.words(row, along));
+            let mut rows = [0, 1].map(|row| self.words(row, along));
+            scales.extend(
+                operands.block_group().map(|group| self.block_scales(along, group, &mut rows)),
+            );
+            let [upper, lower] = rows;
             interleaved([[upper[0], upper[1]], [lower[0], lower[1]]])
         };
         let words = slices.map(slice).collect();
         let factors = [0, 1].map(|row| {
             let (scale, offset) = match self.dealt.filter(|_| operands.promotion.is_some()) {
                 Some(group) => self.fetch(row, along / group, group),
+                _ if !scales.is_empty() => (b.float(1.0), None),
                 None => {
                     let point = self.point(row, Index::constant(along));
                     operands.feed.factors(b, self.decoder(row), &point)
@@ -105,7 +113,28 @@ impl<'a> ADecoder<'a> {
             let offset = offset.filter(|_| operands.offsets_depth.is_none());
             (scale, offset.map(|offset| b.select(starts_group, offset, 0.0)))
         });
-        RegisterA { words, factors }
+        RegisterA { words, scales, factors }
+    }
+
+    /// A k-step's scales, of the upper row in even lanes and of the lower in odd ones. Their signs
+    /// go to the `words` of both rows.
+    fn block_scales(&mut self, along: u32, group: u32, words: &mut [Vec<Value>; 2]) -> Value {
+        let (b, depth) = (self.b, self.layout.operands.atom.shape[2]);
+        let [upper, lower] = [0, 1].map(|row| {
+            let groups = (along..along + depth).step_by(group as usize);
+            let points = Vec::from_iter(groups.map(|k| self.point(row, Index::constant(k))));
+            let scales = self.decoder(row).block_scales(&points);
+            if !self.decoder(row).has_signed_scales() {
+                return scales;
+            }
+            for (word, first) in words[row].iter_mut().zip([0, depth / 2]) {
+                let own = (self.quad_lane() * (depth / 8) + first).div_rem(b, group).0;
+                let sign = b.and(b.shr(scales, (own * 8 + 7).value(b)), 1);
+                *word = b.xor(*word, b.mul(sign, 0x8888_8888));
+            }
+            b.and(scales, 0x7f7f_7f7f)
+        });
+        b.select(b.eq(b.rem(self.lane, 2), 0), upper, lower)
     }
 
     /// The offsets of eight groups from `along` on, as two k-steps of `tf32` that add up to them.
@@ -121,13 +150,13 @@ impl<'a> ADecoder<'a> {
             tf32_parts(b, offset.unwrap_or(b.float(0.0)))
         });
         let words = [0, 1].map(|part| parts.map(|parts| b.bitcast(parts[part]))).into();
-        RegisterA { words, factors: [(b.float(1.0), None); 2] }
+        RegisterA { words, scales: Vec::new(), factors: [(b.float(1.0), None); 2] }
     }
 
     /// A row's two words of one k-step.
     fn words(&mut self, row: usize, along: u32) -> Vec<Value> {
         let (b, operands) = (self.b, &self.layout.operands);
-        let per_word = 4 / operands.elem_bytes();
+        let per_word = operands.depth_of(4);
         let (run, second, along, past) = match self.lane_runs {
             true => (LANE_RUN, per_word, along / QUAD_RUN * QUAD_RUN, along % QUAD_RUN / QUAD),
             false => (per_word, QUAD * per_word, along, 0),

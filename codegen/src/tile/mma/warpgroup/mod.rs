@@ -1,6 +1,7 @@
 //! Products by warpgroups, on `wgmma` or `mma.sync`. B is a swizzled tile, as TMA brings it. A is
 //! another such tile, or is decoded in registers from its packed bytes.
 
+mod blocks;
 pub mod decode;
 pub mod gather;
 pub mod multiply;

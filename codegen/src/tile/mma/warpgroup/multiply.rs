@@ -312,7 +312,7 @@ impl<'a> WarpgroupMma<'a> {
     }
 
     fn slices(&self, round: &Round) -> usize {
-        (round.depth * self.layout.operands.elem_bytes() / MMA_K_BYTES) as usize
+        (round.depth / self.layout.operands.atom.shape[2]) as usize
     }
 
     /// Starts one product instruction. `fragment` is its A operand, unless that is a TMA tile.
@@ -326,7 +326,7 @@ impl<'a> WarpgroupMma<'a> {
     ) {
         let (b, layout) = (&self.launch.b, self.layout);
         let Site { dot: [a_operand, b_operand], mma_row, slice, first_column } = site;
-        let skipped = b.mul(within, layout.operands.elem_bytes());
+        let skipped = layout.operands.bytes_of(b, within);
         let along = b.add(skipped, slice as u32 * MMA_K_BYTES);
         let operand = |tma_tile: &TmaTile, start: Value, offset: u32| {
             b.add(start, b.div(b.add(tma_tile.offset_of(b, along), offset), 16))

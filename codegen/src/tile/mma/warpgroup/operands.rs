@@ -6,12 +6,13 @@
 use gemmc_bundle::Numerics;
 use gemmc_dsl::model::Precision;
 use gemmc_element::Elem;
-use gemmc_ir::Half;
+use gemmc_ir::{Builder, Half, MatrixUnit, Value};
 
+use super::blocks;
 use super::packed::K_ALIGN;
 use super::scales::{BySide, Scales};
 use super::tiling::WarpgroupTiling;
-use crate::arch::Atom;
+use crate::arch::{Atom, AtomKind};
 use crate::decode::Code;
 use crate::index::gcd;
 use crate::lower::problem::Problem;
@@ -32,7 +33,7 @@ pub struct OperandB {
     /// If it was quantized: each group's scale, and then its [`GroupSums`] if an A operand has an
     /// offset.
     pub factors: Vec<Source>,
-    /// `None` for the whole row.
+    /// The depth that a word of them covers; `None` for the whole row.
     pub group: Option<u32>,
 }
 
@@ -83,7 +84,12 @@ impl WarpgroupOperands {
             false => sides.each_ref().map(|side| vec![None; side.len()]),
         };
         let [a_operands, b_operands] = sides;
+        let scaled = blocks::atom_for(problem, shape, [&a_operands, &b_operands]);
+        let scaled = scaled.filter(|_| problem.common_precision() == Some(Precision::Codes));
         let (elems, feed, promotion) = match problem.common_precision()? {
+            _ if let Some((_, elems)) = scaled => {
+                (elems, if elems[0] == Elem::E2M1 { Feed::Raw(8) } else { Feed::Fp8 }, None)
+            }
             Precision::Single => return None,
             Precision::Half(elem) => ([elem; 2], Feed::Halves(Half::of(elem)?), None),
             // The tensor cores truncate to `tf32` by themselves.
@@ -100,7 +106,8 @@ impl WarpgroupOperands {
         };
         let suits =
             |atom: &&Atom| atom.takes(elems) && atom.shape[2] * atom.elem.bytes() == MMA_K_BYTES;
-        let atom = *problem.arch.atoms_of(shape.atom).find(suits)?;
+        let atom =
+            scaled.map(|it| it.0).or(problem.arch.atoms_of(shape.atom).find(suits).copied())?;
         // Weights are never dequantized into memory, which would take the format's point away.
         let by_weights = |weights: &Source| {
             let is_format = weights.dense_elem().is_none() || apart;
@@ -110,7 +117,8 @@ impl WarpgroupOperands {
             let is_activation = b_operand.dense_elem().is_some()
                 || !b_operand.is_const && a_operands.iter().all(by_weights);
             let is_scaled = b_operand.is_quantized() || b_operand.dense_elem().is_none();
-            is_activation && b_operand.ids.is_none() && (promotion.is_some() || !is_scaled)
+            let takes_scales = promotion.is_some() || scaled.is_some();
+            is_activation && b_operand.ids.is_none() && (takes_scales || !is_scaled)
         };
         if a_operands.iter().any(Source::is_quantized)
             || !b_operands.iter().all(suits)
@@ -134,7 +142,8 @@ impl WarpgroupOperands {
         };
         let offsets_depth = offsets_depth.filter(pays);
         let arrangement = Arrangement {
-            halves: feed == Feed::HalfCodes,
+            codes: Some(elems[1]).filter(|elem| elem.bits() != 8),
+            in_blocks: scaled.is_some(),
             sums: match a_operands.iter().any(|a_operand| a_operand.analysis.has_offset()) {
                 true if offsets_depth.is_some() => GroupSums::Split,
                 true => GroupSums::LikeScales,
@@ -146,7 +155,9 @@ impl WarpgroupOperands {
             Some(_) => {
                 let made = quantize_arranged(&stated, &mut scratch, source, arrangement)?;
                 let factors = [made.scales].into_iter().chain(made.sums).collect();
-                Some(OperandB { codes: made.codes, factors, group: made.group })
+                let group =
+                    made.group.map(|group| if scaled.is_some() { 4 * group } else { group });
+                Some(OperandB { codes: made.codes, factors, group })
             }
             None => {
                 let codes = readable(&stated, &mut scratch, source, elems[1], shape.routed);
@@ -187,8 +198,30 @@ impl WarpgroupOperands {
         self.offsets_depth.or(self.promotion).unwrap_or(0)
     }
 
-    pub fn elem_bytes(&self) -> u32 {
-        self.elems[0].bytes()
+    /// The elements along K in so many bytes, as the tensor core takes them.
+    pub fn depth_of(&self, bytes: u32) -> u32 {
+        self.atom.shape[2] * bytes / MMA_K_BYTES
+    }
+
+    /// The bytes that so many elements along K take.
+    pub fn bytes_of(&self, b: &Builder, depth: Value) -> Value {
+        match self.depth_of(1) {
+            packing @ 2.. => b.div(depth, packing),
+            _ => b.mul(depth, self.elems[0].bytes()),
+        }
+    }
+
+    /// K must be a multiple of this where A is decoded. A last short k-tile advances by it.
+    pub fn grain(&self) -> u32 {
+        K_ALIGN.max(self.atom.shape[2])
+    }
+
+    /// The depth that shares a scale, if the MMA applies that.
+    pub fn block_group(&self) -> Option<u32> {
+        let AtomKind::Mma(MatrixUnit::BlockScaled { group, .. }) = self.atom.kind else {
+            return None;
+        };
+        Some(group.into())
     }
 
     pub fn numerics(&self) -> Numerics {
@@ -224,8 +257,12 @@ fn take_scales(
     let of_b: Option<Vec<_>> = sides[1].iter().map(shared).collect();
     let of_a = |source: &Source| match source.quantization() {
         Some((_, group)) if of_b.is_some() && group.unwrap_or(0).is_multiple_of(PROMOTION_K) => {
-            let plain =
-                Arrangement { halves: false, sums: GroupSums::Unwanted, factors_along: &[] };
+            let plain = Arrangement {
+                codes: None,
+                in_blocks: false,
+                sums: GroupSums::Unwanted,
+                factors_along: &[],
+            };
             let made = quantize_arranged(problem, scratch, source, plain)?;
             Some((made.codes, Some(Scales::Computed(made.scales, group))))
         }

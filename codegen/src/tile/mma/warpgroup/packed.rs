@@ -19,7 +19,7 @@ use crate::tile::shared::padded_pitch;
 
 /// Three warps copy packed tiles.
 pub const PRODUCERS: u32 = 96;
-/// K must be a multiple of this, the depth by which a last short k-tile advances.
+/// What K is a multiple of, at least.
 pub const K_ALIGN: u32 = 32;
 /// A bulk copy is worth starting for a run of this many bytes.
 const BULK_BYTES: u32 = 512;

@@ -5,7 +5,7 @@ use gemmc_element::Elem;
 use gemmc_ir::Value;
 
 use super::operands::WarpgroupOperands;
-use super::packed::{K_ALIGN, PRODUCERS, PackedOperand};
+use super::packed::{PRODUCERS, PackedOperand};
 use super::tiling::WarpgroupTiling;
 use crate::index::gcd;
 use crate::lower::problem::Problem;
@@ -56,7 +56,7 @@ impl<'p> StageLayout<'p> {
         shape: WarpgroupTiling,
         (depth, is_wide): (u32, bool),
     ) -> Option<StageLayout<'p>> {
-        let (k, line) = (problem.kernel.summed, LINE_BYTES / operands.elem_bytes());
+        let (k, line) = (problem.kernel.summed, operands.depth_of(LINE_BYTES));
         let held = if is_wide { Elem::F32 } else { operands.elems[0] };
         let a_tile = |source: &Source, depth: u32| {
             let is_plain = source.holds(held) && (source.ids.is_none() || shape.routed);
@@ -134,7 +134,7 @@ impl<'p> StageLayout<'p> {
         }
         let stage_bytes = stage_bytes.next_multiple_of(STAGE_ALIGN);
 
-        let mma_k = MMA_K_BYTES / operands.elem_bytes();
+        let mma_k = operands.depth_of(MMA_K_BYTES);
         let decoded = shape.mma_rows * operands.a_operands.len() as u32;
         // With a loop for each width, `ptxas` has fewer registers to decode into.
         let steps = if decoded > 1 { 2 } else { 4 } / if shape.routed { 2 } else { 1 };
@@ -148,7 +148,7 @@ impl<'p> StageLayout<'p> {
         };
         let is_in_rows = |it: &OperandA| matches!(it, OperandA::Packed(it) if !it.is_banded());
         let may_run = operands.promotion.is_none()
-            && operands.elem_bytes() == 2
+            && operands.elems[0].bytes() == 2
             && a_operands.iter().all(is_in_rows)
             && b_operands.iter().all(|(tile, _)| tile.is_k_major());
         (may_run || !shape.lane_runs).then(|| StageLayout {
@@ -208,7 +208,9 @@ impl<'p> StageLayout<'p> {
 
     pub fn needs(&self) -> Vec<Check> {
         let mut needs = vec![self.problem.is_not_zero(self.problem.kernel.summed)];
-        needs.extend(self.decodes().then(|| self.problem.depth_is_multiple_of(K_ALIGN)));
+        needs.extend(
+            self.decodes().then(|| self.problem.depth_is_multiple_of(self.operands.grain())),
+        );
         needs.extend(self.tma_tiles().flat_map(|(tma_tile, ..)| tma_tile.view.needs.clone()));
         needs.extend(self.factors.iter().flatten().flat_map(|(made, _)| made.view.needs.clone()));
         let copied = self.tma_tiles().filter(|_| !self.shape.uses_tma(self.problem.arch));

@@ -35,9 +35,8 @@ impl WarpgroupMma<'_> {
     ) {
         let (b, layout, shape) = (&self.launch.b, self.layout, &self.layout.shape);
         let (atom, elems) = (MmaAtom::new(&layout.operands.atom), layout.operands.elems);
-        let along = |step: usize| {
-            b.add(b.mul(within, layout.operands.elem_bytes()), step as u32 * MMA_K_BYTES)
-        };
+        let along =
+            |step: usize| b.add(layout.operands.bytes_of(b, within), step as u32 * MMA_K_BYTES);
         // What a rare short k-tile derives from the lane must not be kept through the main loop.
         let is_whole = b.constant_of(within).is_some();
         let lane = if is_whole { self.lane } else { b.no_hoist(self.lane) };
@@ -67,10 +66,13 @@ impl WarpgroupMma<'_> {
                     let read = |at: usize| {
                         let (tile, offset) = &layout.b_operands[at];
                         let reader = reader(tile, *offset, b.word(0));
-                        match shape.lane_runs && is_whole {
-                            true => reader.b_in_runs(first_column + column, along(first)),
-                            false => reader.b(first_column + column, along(first), count),
-                        }
+                        let (column, depth) =
+                            (first_column + column, b.add(within, first as u32 * atom.shape[2]));
+                        let words = match shape.lane_runs && is_whole {
+                            true => reader.b_in_runs(column, along(first)),
+                            false => reader.b(column, along(first), count),
+                        };
+                        (words, self.column_scales((stage, at), [lane, depth], column, count))
                     };
                     (column as usize / 2, Vec::from_iter((0..layout.b_operands.len()).map(read)))
                 };
@@ -86,8 +88,12 @@ impl WarpgroupMma<'_> {
                         let before = Vec::from_iter(
                             own.iter().map(|&var| if restarts { zero } else { b.get(var) }),
                         );
-                        let words = &words[product.site.dot[1]][2 * step..][..2];
-                        let after = atom.apply(b, elems, [&a[step], words], &before);
+                        let (words, of_column) = &words[product.site.dot[1]];
+                        let of_row = product.decoded.and_then(|it| it.scales.get(first + step));
+                        let scales = of_row.into_iter().chain(of_column.get(step));
+                        let words =
+                            Vec::from_iter(words[2 * step..][..2].iter().chain(scales).copied());
+                        let after = atom.apply(b, elems, [&a[step], &words], &before);
                         own.iter().zip(after).for_each(|(&var, sum)| b.set(var, sum));
                     }
                 }

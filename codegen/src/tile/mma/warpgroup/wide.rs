@@ -43,6 +43,10 @@ impl WideReader<'_> {
             [0, 1, 2, 3].map(|place| b.select(b.eq(odd, 0), read[place], read[place ^ 2]))
         });
         let slice = |at: usize| interleaved([upper, lower].map(|row| [row[at], row[at + 1]]));
-        RegisterA { words: vec![slice(0), slice(2)], factors: [(b.float(1.0), None); 2] }
+        RegisterA {
+            scales: Vec::new(),
+            words: vec![slice(0), slice(2)],
+            factors: [(b.float(1.0), None); 2],
+        }
     }
 }
