@@ -63,9 +63,10 @@ impl<'k> Sectioned<'k> {
         let output = kernel.output(next.target);
         let is_kept =
             |&dim: &DimId| output.dims.contains(if dim == whole { &digits[1] } else { &dim });
+        let is_last = part + 2 == kernel.parts.len();
         let is_awkward = |id: ParamId| {
             matches!(kernel.tensor(id).storage, Storage::Packed { repacked: true, .. })
-                || id < kernel.params.len() && kernel.may_alias_result(id)
+                || is_last && id < kernel.params.len() && kernel.may_alias_result(id)
         };
         let suits = general.index.is_none()
             && general.inputs.len() == 1

@@ -25,6 +25,21 @@ impl Printer<'_> {
         address
     }
 
+    /// The same for an `offset` that is a shared part plus a word that counts units of 16 bytes. Left
+    /// to itself, `ptxas` takes three instructions for each row that is gathered.
+    fn gathered(&mut self, space: Space, offset: Value) -> Option<Operand> {
+        let operands = |value: Value, alu: Alu| {
+            self.definition(value).filter(|it| it.op == Op::Alu(alu)).map(|it| &it.args[..])
+        };
+        let &[x, y] = operands(offset, Alu::Add)? else { return None };
+        let (shared, word) = [(x, y), (y, x)].into_iter().find_map(|(shared, own)| {
+            let &[wide, unit] = operands(own, Alu::Mul)? else { return None };
+            (self.constant(unit)? == 16).then_some((shared, operands(wide, Alu::Widen)?[0]))
+        })?;
+        let (shared, word) = (self.address(space, shared), self.operand(word));
+        Some(self.compute(Class::Bits64, "mad.wide.u32", format_args!("{word}, 16, {shared}")))
+    }
+
     fn location(&mut self, access: &Access, offset: Value) -> String {
         let address = self.address(access.space, offset);
         match access.displacement {
@@ -94,7 +109,8 @@ impl Printer<'_> {
 
     pub(super) fn async_copy(&mut self, buffer: u32, bytes: u8, args: &[Value]) {
         let to = self.address(Space::Shared, args[0]);
-        let from = self.address(Space::Buffer(buffer), args[1]);
+        let space = Space::Buffer(buffer);
+        let from = self.gathered(space, args[1]).unwrap_or_else(|| self.address(space, args[1]));
         let level = if bytes == 16 { "cg" } else { "ca" };
         let sizes = match self.operand(args[2]) {
             valid if valid == Operand::Integer(bytes.into()) => valid.to_string(),

@@ -59,7 +59,7 @@ impl PackedTile {
         let extents = [&self.line_bytes / 4, self.all_lines(source)];
         TensorMap {
             base: home.arg.clone(),
-            offset: home.offset.clone(),
+            offset: &home.offset * &suits,
             elem_bytes: 4,
             extents: extents.map(|extent| (extent * &suits).max(1)).into(),
             strides: vec![(&self.stride * &suits).max(COPY_BYTES)],

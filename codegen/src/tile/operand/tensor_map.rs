@@ -193,12 +193,11 @@ impl TensorView {
         b.sum(b.word(0), units)
     }
 
-    /// Copies the unit that is `along` elements into the row at `start`. Past its end, or unless it
-    /// `exists`, that is zeros.
-    pub fn copy_unit(&self, launch: &Launch, to: Value, [start, along]: [Value; 2], exists: Value) {
+    /// Copies the unit that is `along` elements into the row at `start`. Past its end, that is zeros.
+    pub fn copy_unit(&self, launch: &Launch, to: Value, [start, along]: [Value; 2]) {
         let (b, map) = (&launch.b, &self.map);
         let within = b.add(launch.wide(&map.offset), b.mul(b.widen(along), map.elem_bytes));
-        let exists = b.and(exists, b.lt(along, launch.word(&map.extents[0])));
+        let exists = b.lt(along, launch.word(&map.extents[0]));
         let from = b.add(within, b.mul(b.widen(start), self.unit));
         let copy =
             Op::AsyncCopy { buffer: launch.buffer(map.base.clone()), bytes: self.unit as u8 };

@@ -74,18 +74,17 @@ impl TmaTile {
     pub fn gather(
         &self,
         launch: &Launch,
-        stage: Stage,
+        (stage, offset): (Stage, u32),
         [line, chunk]: [Value; 2],
         [start, k]: [Value; 2],
-        exists: Value,
     ) {
         let b = &launch.b;
         let own = b.add(b.mul(line, LINE_BYTES), b.mul(b.xor(chunk, b.rem(line, 8)), COPY_BYTES));
         let first = b.add(b.div(k, self.packing), b.mul(chunk, COPY_BYTES / self.elem_bytes));
         for index in 0..self.boxes {
-            let to = b.add(b.add(stage.data, own), index * self.lines * LINE_BYTES);
+            let to = b.add(b.add(stage.data, own), offset + index * self.lines * LINE_BYTES);
             let along = b.add(first, index * LINE_BYTES / self.elem_bytes);
-            self.view.copy_unit(launch, to, [start, along], exists);
+            self.view.copy_unit(launch, to, [start, along]);
         }
     }
 
@@ -317,7 +316,7 @@ impl ScaleTile {
         let own = b.add(stage.data, b.mul(interleaved(b, column), 4));
         for line in 0..self.lines {
             let (to, group) = (b.add(own, line * self.line_bytes), b.add(self.line(b, k), line));
-            self.view.copy_unit(launch, to, [start, group], b.bool(true));
+            self.view.copy_unit(launch, to, [start, group]);
         }
     }
 

@@ -40,18 +40,19 @@ impl<'a> Gather<'a> {
         Gather { layout, work, thread, starts: codes.chain(factors).collect() }
     }
 
-    /// Starts its share of a stage from `k` on, as far as the tile is multiplied.
+    /// Starts its share of a stage from `k` on, as far as the tile is multiplied. Rows past the
+    /// last repeat it.
     pub fn load(&self, stage: Stage, k: Value) {
         let &Gather { layout, work, thread, .. } = self;
         let (launch, b, shape) = (work.launch, &work.launch.b, &layout.shape);
         let (count, mut starts) = (work.count(1), self.starts.iter());
-        let own @ [line, _] = [b.div(thread, CHUNKS), b.rem(thread, CHUNKS)];
+        let own = [b.div(thread, CHUNKS), b.rem(thread, CHUNKS)];
         for ((tile, offset), starts) in layout.b_operands.iter().zip(&mut starts) {
             for (&start, first) in starts.iter().zip((0..).step_by(PASS_LINES as usize)) {
                 let narrower = shape.widths().into_iter().rfind(|&it| it <= first).unwrap_or(0);
                 b.when(b.or(b.bool(narrower == 0), b.lt(b.word(narrower), count)), || {
-                    let to = stage.at(b, offset + first * LINE_BYTES);
-                    tile.gather(launch, to, own, [start, k], b.lt(b.add(line, first), count));
+                    let to = (stage, offset + first * LINE_BYTES);
+                    tile.gather(launch, to, own, [start, k]);
                 });
             }
         }
