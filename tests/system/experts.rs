@@ -1,7 +1,9 @@
 //! Layers of experts, and activations that arrive quantized.
 
 use crate::program::Folder;
-use gemmc_build::Compiler;
+use gemmc_bundle::{Feature, Variant};
+use gemmc_codegen::arch::{Arch, SM_80, SM_120};
+use gemmc_codegen::plan_named;
 use gemmc_dsl::Program;
 
 const SOURCE: &str = include_str!("experts.gemm");
@@ -12,15 +14,20 @@ fn passes(args: &str) {
     assert!(report[0]["failed"] == 0 && report[0]["cases"].as_u64() > Some(0), "{report:?}");
 }
 
+/// The variants of an instance whose names have `part`.
+fn variants(instance: &str, arch: &Arch, part: &str) -> Vec<Variant> {
+    let kernel = Program::from_text(SOURCE).unwrap().instance(instance).unwrap();
+    let wanted = |name: &str| name.contains(part);
+    let mut all = plan_named(&kernel, arch, &Default::default(), &wanted).unwrap().variants;
+    all.retain(|it| wanted(&it.name));
+    all
+}
+
 #[test]
 fn a_layers_products_share_their_routing() {
-    let program = Program::from_text(SOURCE).unwrap();
-    let job = (&program.instance("layer").unwrap(), &gemmc_codegen::arch::SM_80);
-    let build = &Compiler::default().plan(&program, &[job]).unwrap()[0];
-    let left_by = |part: &str| {
-        let mut all = build.variants.iter().filter(|it| it.name.starts_with(part));
-        &all.find(|it| it.name.ends_with("routed")).unwrap().steps[0].leaves
-    };
+    let routed = variants("layer", &SM_80, "routed");
+    let left_by =
+        |part: &str| &routed.iter().find(|it| it.name.starts_with(part)).unwrap().steps[0].leaves;
     assert!(!left_by("p1.").is_empty() && left_by("p1.") == left_by("p2."));
     passes("-k layer --device sim:sm_90a --variant *routed --dims T=40,S=2,E=3,K=64,N=32");
 }
@@ -46,6 +53,40 @@ fn activations_in_a_format_take_the_fast_family() {
     }
     let devices = "--device sim:sm_89 --device sim:sm_90a";
     passes(&format!("-k routed_fp8 {devices} --variant *routed --dims T=20,S=2,E=2,N=8,K=288"));
+}
+
+#[test]
+fn gate_and_up_in_one_tensor_share_a_launch_with_their_activation() {
+    let fused = "--variant p1-2.stream-1*ragged --variant p1-2.wgmma-64*routed";
+    passes(&format!("-k interleaved --device sim:sm_90a {fused} --dims T=3,S=2,E=2,F=48,K=320"));
+    passes(
+        "-k joined --device sim:sm_80 --variant p1-2.mma-32x128*swap --dims M=5,F=48,N=24,K=288",
+    );
+    // A row that is left over has no partner, and a format may decode by the row's number.
+    passes(
+        "-k interleaved --device sim:sm_80 --variant p3.tiled.general --dims T=2,S=1,E=2,F=7,K=32",
+    );
+    assert!(variants("with_row_numbers", &SM_80, "p1-2.").is_empty());
+}
+
+#[test]
+fn a_later_product_reads_its_ids_before_the_launch_before_has_ended() {
+    let streams = variants("layer", &gemmc_codegen::arch::SM_90A, ".stream-1x");
+    let is_early = |it: &&Variant| it.needs.iter().any(|need| need.text.ends_with("has elements"));
+    assert!(streams.iter().all(|it| is_early(&it) == it.name.starts_with("p2.")));
+    passes("-k layer --device sim:sm_90a --variant p2.stream-1x* --dims T=1,S=2,E=3,K=32,N=256");
+}
+
+#[test]
+fn scales_in_bytes_on_both_sides_go_to_the_block_scaled_mma() {
+    let formats = ["both_scaled<mxfp8>", "both_scaled<powers>", "both_scaled<two_levels>"];
+    for instance in formats.into_iter().chain(["microscaled", "routed_fp4"]) {
+        let tiles = variants(instance, &SM_120, "mma-32x128x256-swap");
+        assert!(tiles.first().is_some_and(|it| it.features.contains(&Feature::Family(12))));
+    }
+    let tile = "--device sim:sm_120 --variant mma-32x128x256-swap*";
+    passes(&format!("-k both_scaled -k microscaled {tile} --dims M=35,N=24,K=448"));
+    passes(&format!("-k routed_fp4 {tile} --dims T=20,S=2,E=2,N=8,K=320"));
 }
 
 #[test]
