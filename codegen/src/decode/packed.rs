@@ -359,10 +359,30 @@ impl HalfCodes {
 fn widen_lanes(b: &Builder, lanes: &[Bits; 4], fill: u32) -> [Value; 2] {
     let used = lanes.iter().fold(0, |mask, lane| mask | lane.mask());
     if used & 0xff != 0 && used >> 8 != 0 || lanes.iter().all(|lane| lane.0.len() < 2) {
-        return [0, 2].map(|i| gather(b, &lanes[i..i + 2], repeated(fill, 16)));
+        let apart = |pair| gather(b, pair, repeated(fill, 16));
+        let pair =
+            |pair| mask_nibbles(b, pair).filter(|_| fill == 0).unwrap_or_else(|| apart(pair));
+        return [&lanes[..2], &lanes[2..]].map(pair);
     }
     let masked = (fill == 0 && used & 0xff == 0).then(|| mask_high_bytes(b, lanes)).flatten();
     masked.unwrap_or_else(|| interleave_bytes(b, lanes, fill))
+}
+
+/// Where two lanes come from the same nibble of a word's halves, in two slices each, one selection
+/// joins the slices of both nibbles in that byte. The other nibble's lanes then find it done.
+fn mask_nibbles(b: &Builder, lanes: &[Bits]) -> Option<Value> {
+    let [low, high] = lanes[0].0[..] else { return None };
+    let (mask, lower) = (lanes[0].mask(), if low.from % 8 < 4 { 0 } else { 4 });
+    let suits = lanes[1].0[..] == [low, high].map(|slice| Slice { from: slice.from + 16, ..slice })
+        && (low.word, low.from / 4) == (high.word, (high.from + high.len - 1) / 4)
+        && mask & (mask >> 4 | 0xf) == 0;
+    let moved = |slice: Slice| {
+        shift_left(b, slice.word, (slice.to + lower) as i32 - (slice.from + 4) as i32)
+    };
+    let from_high =
+        repeated((ones(high.len) * 0x11) << high.to.checked_sub(4).filter(|_| suits)?, 16);
+    let joined = b.alu(Alu::BitSelect, &[b.word(from_high), moved(high), moved(low)]);
+    Some(b.and(b.shl(joined, 4 - lower), repeated(mask, 16)))
 }
 
 /// Where the lanes' high bytes come from bytes 0, 2, 1 and 3 of one word, in two slices each, one
