@@ -242,7 +242,12 @@ impl Registers {
             }
         }
         if shape.is_async() {
+            // Each short group of `f16` codes takes scales of its own for all columns.
+            let has_short_groups = operands.feed == Feed::HalfCodes
+                && layout.has_scale_tiles()
+                && layout.round_k <= K_ALIGN;
             return is_transposed && is_unaligned && columns > 128
+                || has_short_groups && columns > if layout.depth > 128 { 64 } else { 96 }
                 || shape.stores_directly && columns > 192;
         }
         let has_sums = layout.factors.iter().any(|factors| factors.len() > 1);
