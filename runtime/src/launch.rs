@@ -220,5 +220,9 @@ fn tiled_view<'a>(
         std::array::from_fn(|i| map.extents.get(i).map_or(1, |size| tape.size(facts, size)));
     let strides =
         std::array::from_fn(|i| map.strides.get(i).map_or(0, |size| tape.size(facts, size)));
-    TiledView { map, region, extents, strides }
+    let mut tile = std::array::from_fn(|i| map.tile.get(i).copied().unwrap_or(1));
+    if let Some(lines) = &map.tile_lines {
+        tile[1] = tape.size(facts, lines).min(tile[1].into()) as u32;
+    }
+    TiledView { map, region, extents, strides, tile }
 }

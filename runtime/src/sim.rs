@@ -183,7 +183,7 @@ fn argument(launch: &Launch, arg: &Arg, value: &Value) -> Argument {
             elem_bytes: view.map.elem_bytes,
             extents: view.extents[..view.map.extents.len()].to_vec(),
             strides: view.strides[..view.map.strides.len()].to_vec(),
-            tile: view.map.tile.clone(),
+            tile: view.tile[..view.map.tile.len()].to_vec(),
             swizzle_bytes: view.map.swizzle_bytes,
         }),
     }

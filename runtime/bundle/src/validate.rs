@@ -190,6 +190,7 @@ impl Scope<'_> {
             matches!(map.elem_bytes, 1 | 2 | 4) && matches!(map.swizzle_bytes, 0 | 32 | 64 | 128);
         ensure(shaped && known, "a malformed tensor map")?;
         self.address(&map.base)?;
+        self.formulas(&map.tile_lines)?;
         self.formulas(map.extents.iter().chain(&map.strides).chain([&map.offset]))
     }
 

@@ -98,9 +98,10 @@ impl<P> Variant<P> {
             for arg in &mut step.args {
                 match arg {
                     Arg::U32(formula) | Arg::Wide(formula) => all.push(formula),
-                    Arg::TensorMap(map) => all.extend(
-                        map.extents.iter_mut().chain(&mut map.strides).chain([&mut map.offset]),
-                    ),
+                    Arg::TensorMap(map) => {
+                        all.extend(map.extents.iter_mut().chain(&mut map.strides));
+                        all.extend([&mut map.offset].into_iter().chain(&mut map.tile_lines));
+                    }
                     _ => {}
                 }
             }
@@ -259,6 +260,9 @@ pub struct TensorMap {
     pub strides: Vec<Formula>,
     /// Elements that one copy moves along each dimension.
     pub tile: Vec<u32>,
+    /// Where given, it replaces the second of those.
+    #[serde(default)]
+    pub tile_lines: Option<Formula>,
     /// 0 for none, or 32, 64 or 128.
     pub swizzle_bytes: u32,
 }

@@ -135,7 +135,7 @@ pub enum Value<'a> {
 /// A [`TensorMap`] with its formulas evaluated.
 #[derive(Clone, Copy, Debug)]
 pub struct TiledView<'a> {
-    /// Gives the element size, tile and swizzle, and by the tile's length the rank.
+    /// Gives the element size and swizzle, and by the tile's length the rank.
     pub map: &'a TensorMap,
     /// From the first element to the end of its buffer.
     pub region: Region,
@@ -143,6 +143,8 @@ pub struct TiledView<'a> {
     pub extents: [u64; 5],
     /// In bytes, from the second dimension on.
     pub strides: [u64; 4],
+    /// Elements that one copy moves along each dimension.
+    pub tile: [u32; 5],
 }
 
 /// The backend's own type behind one of these traits.

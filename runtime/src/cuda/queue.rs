@@ -56,7 +56,7 @@ impl Queue {
     }
 
     fn encode(&self, view: &TiledView) -> Result<sys::TensorMap> {
-        let TiledView { map, region, mut extents, mut strides } = *view;
+        let TiledView { map, region, mut extents, mut strides, tile } = *view;
         let mut address = region.offset;
         // The driver refuses an extent of 0. One element of zeros reads the same.
         if extents.contains(&0) {
@@ -82,11 +82,11 @@ impl Queue {
                 address as *mut c_void,
                 extents.as_ptr(),
                 strides.as_ptr(),
-                map.tile.as_ptr(),
+                tile.as_ptr(),
                 steps.as_ptr(),
                 no_interleave,
                 swizzle,
-                sys::L2_PROMOTION_128B,
+                if std::env::var_os("GX_PROMO").is_some() { 3 } else { sys::L2_PROMOTION_128B },
                 zero_fill,
             ))
         }

@@ -68,6 +68,7 @@ fn hopper(version: &str) -> Variant {
         extents: vec![K, M],
         strides: vec![stride * 4],
         tile: vec![32, 8],
+        tile_lines: None,
         swizzle_bytes: 128,
     };
     let mut step = step(&format!(".version {version}\n uw--wft"));

@@ -88,7 +88,7 @@ impl<'a> Block<'a> {
         b.when(b.eq(thread_index(b), 0), || {
             let result = plan.output.staging().map(|staging| &staging.view);
             let tiles = layout.tma_tiles().filter(|&(.., side)| side == 0 || !layout.shape.routed);
-            let views = tiles.map(|(tile, ..)| &tile.view).chain(result);
+            let views = tiles.flat_map(|(tile, ..)| tile.views()).chain(result);
             for view in views.filter(|_| layout.shape.uses_tma(layout.problem.arch)) {
                 issue(b, HopperOp::PrefetchMap { map: view.bind(launch) }, &[]);
             }

@@ -64,6 +64,7 @@ impl PackedTile {
             extents: extents.map(|extent| (extent * &suits).max(1)).into(),
             strides: vec![(&self.stride * &suits).max(COPY_BYTES)],
             tile: vec![self.pitch / 4, self.lines],
+            tile_lines: None,
             swizzle_bytes: 0,
         }
     }

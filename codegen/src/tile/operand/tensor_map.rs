@@ -56,6 +56,7 @@ impl TensorView {
             extents: vec![product(inner), product(outer)],
             strides: vec![pitch],
             tile: tile.to_vec(),
+            tile_lines: None,
             swizzle_bytes: tile[0] * elem.bytes(),
         };
         let mut stack = Vec::new();
@@ -92,6 +93,17 @@ impl TensorView {
             self.map.extents[0] = &self.map.extents[0] / packing;
         }
         self
+    }
+
+    /// The lines of one matrix.
+    pub fn lines(&self) -> &Formula {
+        &self.map.extents[1]
+    }
+
+    /// The same for the tile in which the lines end, whose copies move only those that are there.
+    pub fn edge(&self) -> TensorView {
+        let tile_lines = Some((self.lines() % self.map.tile[1]).max(1));
+        TensorView { map: TensorMap { tile_lines, ..self.map.clone() }, ..self.clone() }
     }
 
     pub fn unswizzled(mut self) -> TensorView {

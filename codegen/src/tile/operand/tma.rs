@@ -24,6 +24,8 @@ pub const MMA_K_BYTES: u32 = 32;
 #[derive(Clone)]
 pub struct TmaTile {
     pub view: TensorView,
+    /// See [`TmaTile::trimmed`].
+    edge: Option<TensorView>,
     transposed: bool,
     elem_bytes: u32,
     /// Elements that share a byte. The view counts them as one.
@@ -52,6 +54,7 @@ impl TmaTile {
                 .packed(packing);
             (fits && lines / sharers <= MAX_BOX).then_some(TmaTile {
                 view,
+                edge: None,
                 transposed,
                 elem_bytes,
                 packing,
@@ -62,6 +65,30 @@ impl TmaTile {
         };
         tma_tile(false, [&[k], side], depth / packing, count)
             .or_else(|| tma_tile(true, [side, &[k]], count, depth).filter(|_| elem_bytes == 2))
+    }
+
+    /// The same without the rows past the matrix, whose lines of a stage keep what they held. TMA takes
+    /// three times as long to fill a line with zeros as to copy it.
+    pub fn trimmed(self) -> TmaTile {
+        TmaTile { edge: self.is_k_major().then(|| self.view.edge()), ..self }
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &TensorView> {
+        [&self.view].into_iter().chain(&self.edge)
+    }
+
+    /// Of so many `lines` from `first` on, those that are copied.
+    fn present(&self, launch: &Launch, first: Value, lines: u32) -> Value {
+        let b = &launch.b;
+        self.edge.as_ref().map_or(b.word(lines), |edge| {
+            let all = launch.word(edge.lines());
+            b.min(b.sub(all, b.min(first, all)), lines)
+        })
+    }
+
+    /// What [`TmaTile::load`] brings of the tile whose first row is `first`.
+    pub fn loaded_bytes(&self, launch: &Launch, first: Value) -> Value {
+        launch.b.mul(self.present(launch, first, self.lines), self.boxes * LINE_BYTES)
     }
 
     /// One of `count` rows that lie anywhere in the source.
@@ -123,12 +150,23 @@ impl TmaTile {
         batch: &Point,
         streamed: bool,
     ) {
-        let (b, map, multicast) = (&launch.b, self.view.bind(launch), self.sharers > 1);
-        for (offset, coordinates) in self.shares(launch, corner, batch) {
-            let mut args = [vec![b.add(stage.data, offset), stage.full], coordinates].concat();
-            args.extend(multicast.then(|| b.word((1 << self.sharers) - 1)));
-            issue(b, HopperOp::TensorLoad { map, multicast, streamed }, &args);
-        }
+        let (b, multicast, own) = (&launch.b, self.sharers > 1, self.lines / self.sharers);
+        let shares = self.shares(launch, corner, batch);
+        let copy = |view: &TensorView| {
+            for (offset, coordinates) in &shares {
+                let mut args =
+                    [&[b.add(stage.data, *offset), stage.full], &coordinates[..]].concat();
+                args.extend(multicast.then(|| b.word((1 << self.sharers) - 1)));
+                issue(
+                    b,
+                    HopperOp::TensorLoad { map: view.bind(launch), multicast, streamed },
+                    &args,
+                );
+            }
+        };
+        let present = self.present(launch, shares[0].1[1], own);
+        let at_edge = || b.when(b.ne(present, 0), || self.edge.iter().for_each(copy));
+        b.branch(b.eq(present, own), || copy(&self.view), at_edge);
     }
 
     /// The same without TMA, by so many `threads`, each with its number.

@@ -85,35 +85,46 @@ impl<'p> StageLayout<'p> {
         let stage_k = gcd(depth.into(), wanted.into()) as u32;
 
         let (mut tma_tile_bytes, mut packed_bytes) = (0, 0);
-        let mut place = |tma_tile: TmaTile| {
+        // The number of activations' rows is anything, and that of the weights' is round.
+        let trims = shape.has_tma_b(problem.arch) && std::env::var("GX_NOTRIM").is_err();
+        let mut place = |tma_tile: TmaTile, side: usize| {
+            let tma_tile = if trims && side == usize::from(shape.swapped) {
+                tma_tile.trimmed()
+            } else {
+                tma_tile
+            };
             let offset = tma_tile_bytes;
             tma_tile_bytes += tma_tile.bytes();
             (tma_tile, offset)
         };
         let mut a_operands = Vec::new();
         for source in &operands.a_operands {
-            a_operands.push(match (a_tile(source, stage_k).map(&mut place), &problem.rows[..]) {
-                (Some((tma_tile, offset)), _) if is_wide => OperandA::Wide(tma_tile, offset),
-                (Some((tma_tile, offset)), _) => OperandA::Tma(tma_tile, offset),
-                (None, &[row]) => {
-                    let tile = [shape.rows(), depth];
-                    OperandA::Packed(PackedOperand::new(
-                        (source, problem.arch),
-                        [row, k],
-                        tile,
-                        &mut packed_bytes,
-                    )?)
-                }
-                _ => return None,
-            });
+            a_operands.push(
+                match (a_tile(source, stage_k).map(|it| place(it, 0)), &problem.rows[..]) {
+                    (Some((tma_tile, offset)), _) if is_wide => OperandA::Wide(tma_tile, offset),
+                    (Some((tma_tile, offset)), _) => OperandA::Tma(tma_tile, offset),
+                    (None, &[row]) => {
+                        let tile = [shape.rows(), depth];
+                        OperandA::Packed(PackedOperand::new(
+                            (source, problem.arch),
+                            [row, k],
+                            tile,
+                            &mut packed_bytes,
+                        )?)
+                    }
+                    _ => return None,
+                },
+            );
         }
         let side = (&problem.columns[..], shape.columns);
         let b_operand = |source| match shape.routed {
             true => TmaTile::gathered(source, shape.columns, (k, stage_k)),
             false => TmaTile::new(source, side, (k, stage_k), [shape.cluster, shape.align]),
         };
-        let b_operands =
-            operands.b_operands.iter().map(|source| b_operand(&source.codes).map(&mut place));
+        let b_operands = operands
+            .b_operands
+            .iter()
+            .map(|source| b_operand(&source.codes).map(|it| place(it, 1)));
         let b_operands = b_operands.collect::<Option<Vec<_>>>()?;
         let (mut stage_bytes, mut factors) = (tma_tile_bytes, vec![Vec::new(); b_operands.len()]);
         for (b_operand, factors) in operands.b_operands.iter().zip(&mut factors) {
@@ -233,9 +244,8 @@ impl<'p> StageLayout<'p> {
         let tma_tiles = || self.tma_tiles().filter(|&(.., side)| sides[side]);
         let scales = || self.factors.iter().flatten().filter(|_| has_scales);
         let bytes = tma_tiles()
-            .map(|(tma_tile, ..)| tma_tile.bytes())
-            .chain(scales().map(|(it, _)| it.bytes()));
-        stage.expect(b, b.word(bytes.sum()));
+            .map(|(tma_tile, _, side)| tma_tile.loaded_bytes(launch, work.origin[side].value(b)));
+        stage.expect(b, b.sum(b.word(scales().map(|(it, _)| it.bytes()).sum()), bytes));
         for (tma_tile, offset, side) in tma_tiles() {
             let corner = [work.origin[side].value(b), k];
             let load = |streamed| {
