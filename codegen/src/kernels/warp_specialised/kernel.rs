@@ -18,7 +18,7 @@ use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::{StageLayout, WIDE_LINE_DEPTH};
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
 use crate::tile::operand::packed::Origin;
-use crate::tile::pipeline::{PipelineState, Stage, publish_barriers};
+use crate::tile::pipeline::{Opening, PipelineState, Stage, publish_barriers};
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
 use crate::tile::scheduler::stream_k::FixUp;
@@ -203,12 +203,15 @@ impl<'a> Block<'a> {
         let &Block { launch, b, layout, .. } = self;
         let Some(state) = self.plan.packed_pipeline.map(|it| it.state(b)) else { return };
         b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
+ let pace: u32 = std::env::var("GX_PACE").map_or(0, |it| it.parse().unwrap());
+ let opening = Opening::new(b, (pace / layout.stage_bytes[1]).max(2));
 
         self.scheduler.for_each(launch, |segment| {
             let origins = self.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
-                self.load_packed(&state, (&segment.tile, step), &origins)
-            });
+                b.when(b.bool(pace > 0), || opening.pace(&state));
+ self.load_packed(&state, (&segment.tile, step), &origins)
+ });
         });
         b.when(b.bool(layout.copies_chunks()), || state.drain());
     }
