@@ -56,7 +56,9 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
     let mut cases = Vec::new();
     let timed = match is_emulated(&device.device) && args.dims.is_empty() {
         true => Ok(()),
-        false => refit::time(&device, &args.dims, &args.how, console, |case| cases.push(case)),
+        false => {
+            refit::time(&device, (&args.dims, true), &args.how, console, |case| cases.push(case))
+        }
     };
     add(&times(&cases))?;
     add(&timed.as_ref().err().map(stopped).unwrap_or_default())?;

@@ -50,7 +50,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
         if is_emulated(&device.device) {
             return Err(Error::Input(format!("{} is no GPU, so its times fit none", device.name)));
         }
-        time(&device, &[], &args.how, console, |case| measured.extend(case))?;
+        time(&device, (&[], false), &args.how, console, |case| measured.extend(case))?;
     }
     let (fit, Measurement { device, arch, .. }) =
         (fit(&measured, &args.how, console)?, &measured[0]);
@@ -73,7 +73,7 @@ pub fn execute(args: &Args, console: &Console) -> Result<()> {
 /// Times every plausible variant on a short survey, or on those of its cases that fit `lists`.
 pub fn time(
     device: &NamedDevice,
-    lists: &[DimList],
+    (lists, baselines): (&[DimList], bool),
     how: &CompileArgs,
     console: &Console,
     report: impl FnMut(Vec<Measurement>),
@@ -96,7 +96,7 @@ pub fn time(
     let options = bench::Options {
         method: Method::QUICK,
         contenders: Contenders::All,
-        baselines: true,
+        baselines,
         after_other: false,
         is_survey: true,
         dense_stand_in: false,
