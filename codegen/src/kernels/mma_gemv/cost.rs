@@ -8,6 +8,10 @@ use crate::lower::problem::{dim, sm_count};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
 use crate::tile::scheduler::routing::experts;
+use crate::tile::thread::WARP_SIZE;
+
+/// What a general part takes for each element of a thread.
+const GENERAL_TURN: u32 = 900;
 
 /// Reading and multiplying overlap, and a launch adds a fixed wait.
 pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Formula {
@@ -17,7 +21,9 @@ pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Fo
     let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
     let waiting =
         grouping + if it.can_fetch_early() { 1200 } else { 3000 } + 50 * u32::from(shape.ragged);
-    let taken_in = 600 * [it.problem.before, it.problem.after].iter().flatten().count() as u32;
+    let results = it.problem.n().ceil_div(&plan.ranges.parts) * it.problem.m().min(shape.tokens);
+    let turns = results.ceil_div(WARP_SIZE * shape.warps) * u32::from(it.problem.after.is_some());
+    let taken_in = (turns + u32::from(it.problem.before.is_some())) * GENERAL_TURN;
     Resources { bytes, work, waiting: waiting + taken_in }.nanoseconds(&it.problem, Model::Stream)
 }
 

@@ -203,15 +203,15 @@ impl<'a> Block<'a> {
         let &Block { launch, b, layout, .. } = self;
         let Some(state) = self.plan.packed_pipeline.map(|it| it.state(b)) else { return };
         b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
- let pace: u32 = std::env::var("GX_PACE").map_or(0, |it| it.parse().unwrap());
- let opening = Opening::new(b, (pace / layout.stage_bytes[1]).max(2));
+        let pace: u32 = std::env::var("GX_PACE").map_or(0, |it| it.parse().unwrap());
+        let opening = Opening::new(b, (pace / layout.stage_bytes[1]).max(2));
 
         self.scheduler.for_each(launch, |segment| {
             let origins = self.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
                 b.when(b.bool(pace > 0), || opening.pace(&state));
- self.load_packed(&state, (&segment.tile, step), &origins)
- });
+                self.load_packed(&state, (&segment.tile, step), &origins)
+            });
         });
         b.when(b.bool(layout.copies_chunks()), || state.drain());
     }

@@ -111,7 +111,8 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![half(swapped(1, 1, 16))],
         // For weights of a few megabytes.
         [half(swapped(2, 1, 16)), swapped(2, 1, 16)].map(sliced).into(),
-        vec![sliced(half(swapped(2, 1, 32)))], vec![sliced(swapped(2, 1, 32))],
+        vec![sliced(half(swapped(2, 1, 32)))],
+        vec![sliced(swapped(2, 1, 32))],
         vec![sliced(swapped(2, 1, 64))],
         [(4, 1, 32), (3, 1, 32), (2, 1, 32)].map(routed).into(),
         [(3, 1, 64), (2, 1, 64)].map(routed).into(),
