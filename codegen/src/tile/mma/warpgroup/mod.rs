@@ -4,6 +4,7 @@
 mod blocks;
 pub mod decode;
 pub mod gather;
+pub mod mainloop;
 pub mod multiply;
 pub mod operands;
 pub mod packed;
