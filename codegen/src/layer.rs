@@ -62,19 +62,6 @@ pub fn reader(kernel: &Kernel, param: ParamId) -> Cow<'_, Product> {
     frame(kernel, reader.unwrap_or(&kernel.parts[0]))
 }
 
-/// A product with ids lets no launch start before all earlier ones have ended. So a later product
-/// with the same ids may read them at once, as long as that one runs.
-pub fn settled_ids(kernel: &Kernel, part: usize) -> Option<Check> {
-    let ids_of = |part: &Part| part.product()?.dots[0].operands.iter().find_map(|it| it.ids);
-    let ids = ids_of(&kernel.parts[part]).filter(|&ids| ids < kernel.params.len())?;
-    let earlier = kernel.parts[..part].iter().find(|it| ids_of(it) == Some(ids))?;
-    let Output { name, dims, .. } = kernel.output(earlier.target);
-    Some(Check {
-        holds: elements(&kernel.all_dims, &dims).at_least(1),
-        text: format!("{name} has elements"),
-    })
-}
-
 /// What the names of a part's variants start with.
 pub fn prefix(kernel: &Kernel, part: usize) -> String {
     if kernel.parts.len() > 1 { format!("p{}.", part + 1) } else { String::new() }

@@ -67,6 +67,25 @@ pub fn tf32_parts(b: &Builder, x: Value) -> [Value; 2] {
     [high, b.sub(x, high)]
 }
 
+/// Rounds `F32`s to `elem` and packs them into words.
+pub fn pack(b: &Builder, elem: Elem, values: &[Value]) -> Vec<Value> {
+    let pairs = |op: Alu| -> Vec<Value> {
+        values.chunks(2).map(|pair| b.alu(op, &[pair[0], pair[pair.len() - 1]])).collect()
+    };
+    match (elem, Half::of(elem)) {
+        (_, Some(half)) => pairs(Alu::PackHalves(half)),
+        (Elem::E4M3 | Elem::E5M2, _) => (pairs(Alu::PackFp8(elem)).chunks(2))
+            .map(|pair| b.permute(pair[0], pair[pair.len() - 1], 0x5410))
+            .collect(),
+        (Elem::Int(8) | Elem::UInt(8), _) => {
+            let byte = |value| b.and(b.alu(Alu::FloatToSigned, &[value]), 0xff);
+            let join = |word, &value| b.or(b.shl(word, 8), byte(value));
+            values.chunks(4).map(|four| four.iter().rev().fold(b.word(0), join)).collect()
+        }
+        _ => values.iter().map(|&value| b.bitcast(round_to(b, elem, value))).collect(),
+    }
+}
+
 fn abs(b: &Builder, x: Value) -> Value {
     b.alu(Alu::Abs, &[x])
 }

@@ -120,11 +120,7 @@ pub fn plan_picked(
     pick: &dyn Fn(&[&str]) -> Vec<usize>,
 ) -> Result<Build, Error> {
     let frames = Vec::from_iter(kernel.parts.iter().map(|part| layer::frame(kernel, part)));
-    let problem = |(part, frame)| Problem {
-        settled_ids: layer::settled_ids(kernel, part),
-        ..Problem::new(frame, arch)
-    };
-    let mut problems = Vec::from_iter(frames.iter().map(|it| &**it).enumerate().map(problem));
+    let mut problems = Vec::from_iter(frames.iter().map(|frame| Problem::new(frame, arch)));
     let sectioned = Sectioned::all(kernel);
     let sectioned = Vec::from_iter(sectioned.iter().map(|it| (it, it.problem(arch))));
     let gathers = Vec::from_iter(problems.iter_mut().map(Gather::prepare));

@@ -83,8 +83,6 @@ struct State {
     memory: gemmc_sim::Memory,
     seed: u64,
     iteration_limit: Option<u64>,
-    /// A launch of this call has held the next back until all that came before the call had ended.
-    is_settled: bool,
 }
 
 impl Machine {
@@ -109,21 +107,7 @@ impl Machine {
             args.scratch = offset + u64::from(COUNTER_BYTES)..offset + bytes;
         }
         let stale = workspace.filter(|_| launch.is_first);
-        let is_given = |arg: &Arg| match *arg {
-            Arg::Buffer { tensor: tensor @ Tensor::Param(param), .. } => {
-                !launch.signature.params[param as usize].is_mut
-                    && launch.signature.elem_of(tensor).is_some_and(|elem| !elem.is_float())
-            }
-            _ => false,
-        };
-        let integers = (0..args.args.len()).filter(|&at| is_given(&launch.step.args[at])).collect();
-        Ok(Job {
-            program: module.program.clone(),
-            args,
-            stale,
-            is_first: launch.is_first,
-            integers,
-        })
+        Ok(Job { program: module.program.clone(), args, stale })
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
@@ -131,13 +115,6 @@ impl Machine {
         if let Some(Region { offset, bytes, .. }) = job.stale.filter(|it| it.bytes > counters) {
             state.memory.forget(offset + counters, bytes - counters).map_err(fault)?;
         }
-        state.is_settled &= !job.is_first;
-        for &at in job.integers.iter().filter(|_| state.is_settled) {
-            if let Argument::Buffer(buffer) = &mut job.args.args[at] {
-                buffer.constant = true;
-            }
-        }
-        state.is_settled |= !job.program.releases_early;
         job.args.seed = state.seed;
         job.args.iteration_limit = state.iteration_limit.unwrap_or(job.args.iteration_limit);
         state.seed = state.seed.wrapping_add(1);
@@ -151,9 +128,6 @@ struct Job {
     args: gemmc_sim::Launch,
     /// A workspace whose scratch must not be read before it is written.
     stale: Option<Region>,
-    is_first: bool,
-    /// The arguments that are the caller's integers, such as ids.
-    integers: Vec<usize>,
 }
 
 fn argument(launch: &Launch, arg: &Arg, value: &Value) -> Argument {

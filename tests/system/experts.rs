@@ -70,14 +70,6 @@ fn gate_and_up_in_one_tensor_share_a_launch_with_their_activation() {
 }
 
 #[test]
-fn a_later_product_reads_its_ids_before_the_launch_before_has_ended() {
-    let streams = variants("layer", &gemmc_codegen::arch::SM_90A, ".stream-1x");
-    let is_early = |it: &&Variant| it.needs.iter().any(|need| need.text.ends_with("has elements"));
-    assert!(streams.iter().all(|it| is_early(&it) == it.name.starts_with("p2.")));
-    passes("-k layer --device sim:sm_90a --variant p2.stream-1x* --dims T=1,S=2,E=3,K=32,N=256");
-}
-
-#[test]
 fn scales_in_bytes_on_both_sides_go_to_the_block_scaled_mma() {
     let formats = ["both_scaled<mxfp8>", "both_scaled<powers>", "both_scaled<two_levels>"];
     for instance in formats.into_iter().chain(["microscaled", "routed_fp4"]) {

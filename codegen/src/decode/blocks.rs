@@ -4,7 +4,7 @@ use super::analysis::{Analysis, Code};
 use super::bits::{Bits, gather};
 use super::evaluate::Decoder;
 use crate::index::Point;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use gemmc_dsl::model::{Binary, Expr, NodeId, Unary};
 use gemmc_element::Elem;
 use gemmc_ir::Value;

@@ -122,22 +122,14 @@ impl<'p> Launch<'p> {
     pub fn wait_for_previous(&self) {
         if self.problem.arch.has.dependent_launch {
             self.b.effect(Op::WaitForPrevious, &[]);
-            if self.holds_next_back() {
-                self.b.effect(Op::ReleaseNext, &[]);
-            }
         }
     }
 
     /// Lets the next launch start, where launches can overlap.
     pub fn release_next(&self) {
-        if self.problem.arch.has.dependent_launch && !self.holds_next_back() {
+        if self.problem.arch.has.dependent_launch {
             self.b.effect(Op::ReleaseNext, &[]);
         }
-    }
-
-    /// Whether the next launch starts only after the wait, which [`crate::layer::settled_ids`] rests on.
-    fn holds_next_back(&self) -> bool {
-        self.problem.kernel.dots.iter().flat_map(|dot| &dot.operands).any(|it| it.ids.is_some())
     }
 
     pub fn finish(self, blocks: Formula) -> Step {

@@ -27,8 +27,6 @@ pub struct Problem<'k> {
     /// The general part that makes an operand, and the one that reads the result, if the launch is to do them too.
     pub before: Option<GeneralPart<'k>>,
     pub after: Option<GeneralPart<'k>>,
-    /// The need under which its ids may be read before the previous launch has ended.
-    pub settled_ids: Option<Check>,
 }
 
 pub fn dim(dim: DimId) -> Formula {
@@ -97,7 +95,6 @@ impl<'k> Problem<'k> {
             counters: 0..COUNTER_BYTES,
             before: None,
             after: None,
-            settled_ids: None,
         }
     }
 

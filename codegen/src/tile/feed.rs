@@ -9,7 +9,7 @@ use crate::decode::{Decoder, half_pair};
 use crate::index::Point;
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
-use crate::math;
+use crate::math::pack;
 
 /// How elements are put in registers.
 #[derive(Clone, Copy, PartialEq)]
@@ -100,23 +100,4 @@ pub fn nibbles(b: &Builder, bytes: &[Value]) -> Value {
     };
     let pairs = bytes.iter().flat_map(|&word| widened_codes(b, Elem::E4M3, word));
     pairs.zip(0..).fold(b.word(0), |word, (pair, at)| b.or(word, b.shl(byte(pair), 8 * at)))
-}
-
-/// Rounds `F32`s to `elem` and packs them into words.
-pub fn pack(b: &Builder, elem: Elem, values: &[Value]) -> Vec<Value> {
-    let pairs = |op: Alu| -> Vec<Value> {
-        values.chunks(2).map(|pair| b.alu(op, &[pair[0], pair[pair.len() - 1]])).collect()
-    };
-    match (elem, Half::of(elem)) {
-        (_, Some(half)) => pairs(Alu::PackHalves(half)),
-        (Elem::E4M3 | Elem::E5M2, _) => (pairs(Alu::PackFp8(elem)).chunks(2))
-            .map(|pair| b.permute(pair[0], pair[pair.len() - 1], 0x5410))
-            .collect(),
-        (Elem::Int(8) | Elem::UInt(8), _) => {
-            let byte = |value| b.and(b.alu(Alu::FloatToSigned, &[value]), 0xff);
-            let join = |word, &value| b.or(b.shl(word, 8), byte(value));
-            values.chunks(4).map(|four| four.iter().rev().fold(b.word(0), join)).collect()
-        }
-        _ => values.iter().map(|&value| b.bitcast(math::round_to(b, elem, value))).collect(),
-    }
 }

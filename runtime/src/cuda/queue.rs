@@ -86,7 +86,7 @@ impl Queue {
                 steps.as_ptr(),
                 no_interleave,
                 swizzle,
-                if std::env::var_os("GX_PROMO").is_some() { 3 } else { sys::L2_PROMOTION_128B },
+                sys::L2_PROMOTION_128B,
                 zero_fill,
             ))
         }

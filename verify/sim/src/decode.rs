@@ -70,11 +70,8 @@ fn attributes(function: &Function) -> Program {
     };
     program.constants.extend([0; SLACK]);
 
-    let mut follows_wait = false;
     function.for_each_inst(|inst| {
-        program.releases_early |= inst.op == Op::ReleaseNext && !follows_wait;
-        follows_wait = inst.op == Op::WaitForPrevious;
-        program.waits_for_previous |= follows_wait;
+        program.waits_for_previous |= inst.op == Op::WaitForPrevious;
         program.is_for_nvidia |= matches!(
             inst.op,
             Op::Hopper(_)

@@ -28,8 +28,6 @@ pub struct Program {
     /// How many variables and values a `Wgmma` may hold on to.
     pub(crate) guards: usize,
     pub(crate) waits_for_previous: bool,
-    /// It may let the next launch start before it has waited.
-    pub releases_early: bool,
     /// It has instructions that only NVIDIA has.
     pub(crate) is_for_nvidia: bool,
     /// The size of the smallest write to shared memory, and to global memory.

@@ -74,17 +74,9 @@ pub fn candidates<'p>(problem: &'p Problem<'p>, part: GeneralPart<'p>) -> Vec<Ca
         Candidate::new(name, move || Ok(variant(problem, &domain, design)))
     };
     let is_long = |own: &Domain| !is_fixed && own.written_run(SHORT_RUN) > 1;
-    let halves = [("", false), ("-half", true)]
-        .into_iter()
-        .take(1 + usize::from(problem.arch.has_room_for_next()));
-    let alone = halves.filter_map(|(suffix, is_half)| {
-        let (own, design) = (
-            domain.by_elements().filter(is_long)?,
-            Design { threads, team: 1, run: SHORT_RUN, is_half },
-        );
-        Some(Candidate::new(format!("each-x{SHORT_RUN}{suffix}"), move || {
-            Ok(variant(problem, &own, design))
-        }))
+    let alone = domain.by_elements().filter(is_long).map(|own| {
+        let design = Design { threads, team: 1, run: SHORT_RUN, is_half: false };
+        Candidate::new(format!("each-x{SHORT_RUN}"), move || Ok(variant(problem, &own, design)))
     });
     designs.into_iter().map(|it| (it, false)).chain(half).map(candidate).chain(alone).collect()
 }

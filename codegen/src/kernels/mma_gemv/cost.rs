@@ -19,8 +19,10 @@ pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Fo
         if it.is_grouped { likely_groups(it, shape) } else { plan.ranges.token_groups.clone() };
     let (bytes, work) = (reading(it, plan, &groups), multiplying(it, shape, plan, &groups));
     let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
-    let waiting =
-        grouping + if it.can_fetch_early() { 1200 } else { 3000 } + 50 * u32::from(shape.ragged);
+    let waiting = grouping
+        + if it.can_fetch_early() { 1200 } else { 3000 }
+        + 50 * u32::from(shape.ragged)
+        + 300 * u32::from(shape.span < it.natural_span());
     let results = it.problem.n().ceil_div(&plan.ranges.parts) * it.problem.m().min(shape.tokens);
     let turns = results.ceil_div(WARP_SIZE * shape.warps) * u32::from(it.problem.after.is_some());
     let taken_in = (turns + u32::from(it.problem.before.is_some())) * GENERAL_TURN;
@@ -70,7 +72,13 @@ fn multiplying(
         ),
     };
     let spans = problem.k().ceil_div(shape.span);
-    let turns = (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps);
+    // Warps are left over where the last k-tile's spans do not divide them.
+    let last = &spans % shape.warps;
+    let in_last = tiles.ceil_div(Formula::from(shape.warps) / last.max(1)) * last.min(1);
+    let turns = match it.weights[0].ids {
+        Some(_) => (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps),
+        None => (&tiles * (&spans / shape.warps) + in_last) * it.weights.len() as u32,
+    };
     // Without bulk copies, the producer takes issue slots too.
     let overhead = if problem.arch.has.bulk_copy { 40 } else { 170 };
     let turn = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * 32

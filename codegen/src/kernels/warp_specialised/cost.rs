@@ -22,12 +22,12 @@ const COLUMN: f32 = 0.32;
 /// For one instruction in each warp of a warpgroup, where the tensor core works beside them.
 const INSTRUCTION: f32 = 1.14;
 /// Bytes a nanosecond that an SM gets from L2, and that its shared memory moves.
-const FETCH_RATE: f32 = 92.0;
+const FETCH_RATE: f32 = 115.0;
 const SHARED_RATE: f32 = 200.0;
 const PREFETCHED_SHARED_RATE: f32 = 235.0;
 /// From the end of the launch before to the first product, and what packed tiles add to that.
 pub const START: u32 = 2700;
-const PACKED_START: u32 = 600;
+const PACKED_START: u32 = 900;
 /// What is added where weights cannot be asked for until their ids have arrived.
 const IDS_START: u32 = 5000;
 /// What is gained at least by fetching the tiles of A, or the tiles of B, before that end.
@@ -49,7 +49,7 @@ impl Times {
     pub fn of(plan: &Plan) -> Times {
         let elements = plan.layout.shape.tile().iter().product::<u32>();
         let accumulators = plan.layout.operands.dots.len() as u32 * elements;
-        let per_thousand = if plan.output.is_staged() { 20 } else { 110 };
+        let per_thousand = if plan.output.is_staged() { 20 } else { 150 };
         let spared = plan
             .output
             .inputs
@@ -136,7 +136,7 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
         if plan.layout.decodes() { decoding_instructions(&plan.layout) * weights } else { 0.0 };
     // A warp that is alone on its scheduler has no other to fill its stalls.
     let alone = if shape.groups == 1 { 1.26 } else { 1.0 };
-    (alone * columns as f32 * column, alone * (decoding + promoting) * 1.65 * cycle)
+    (alone * columns as f32 * column, alone * (decoding + promoting) * 1.3 * cycle)
 }
 
 /// One k-tile of so many `columns`. The tensor core, decoding and fetching hide each other in part.
@@ -172,7 +172,9 @@ fn step(plan: &Plan, columns: u32) -> f32 {
         true => (columns as f32 * COLUMN, beside),
         false => in_warps(plan, columns, promoting as f32),
     };
-    let multiplying = products as f32 * (unit * unit + beside * beside).sqrt();
+    // A warp that starts its own MMAs decodes nothing meanwhile.
+    let bare = if shape.is_async() { 0.0 } else { unit.min(beside) / 5.0 };
+    let multiplying = products as f32 * ((unit * unit + beside * beside).sqrt() + bare);
 
     let stages = plan.layout.depth / plan.layout.stage_k;
     let scales = plan.layout.factors.iter().flatten().map(|(tile, _)| tile.bytes());
@@ -193,13 +195,13 @@ fn step(plan: &Plan, columns: u32) -> f32 {
         None => WGMMA_M,
     };
     let read = products * (columns + a_lines) * MMA_K_BYTES;
-    let alone = if shape.cluster > 1 { 1.0 } else { 1.015 };
+
     let fetch_rate = FETCH_RATE
         * (shape.align as f32 / COPY_BYTES as f32).sqrt()
-        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.62 };
+        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.55 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
     let [slower, faster] =
         [f32::max, f32::min].map(|pick| pick(multiplying, fetched as f32 / fetch_rate));
-    let both = slower + faster * faster * faster / (slower * slower) * 0.27;
-    alone * both.max((written + read) as f32 / shared_rate)
+    let both = slower + faster * faster * faster / (slower * slower) * 0.25;
+    both.max((written + read) as f32 / shared_rate)
 }

@@ -29,6 +29,8 @@ use crate::tile::thread::{
 /// Large stages that are asked for before the first has arrived. More would hold that one up.
 const OPENING_STAGES: u32 = 2;
 const LARGE_STAGE_BYTES: u32 = 48 << 10;
+/// Enough packed tiles to keep memory busy. The first tile of B would wait behind any more.
+const PACKED_OPENING_BYTES: u32 = 36_000;
 /// How many stages before its copy a TMA tile is brought into L2.
 const PREFETCH_STAGES: u32 = 8;
 
@@ -202,13 +204,12 @@ impl<'a> Block<'a> {
         let &Block { launch, b, layout, .. } = self;
         let Some(state) = self.plan.packed_pipeline.map(|it| it.state(b)) else { return };
         b.when(b.bool(!layout.operands.a_operands_are_ready()), || launch.wait_for_previous());
-        let pace: u32 = std::env::var("GX_PACE").map_or(0, |it| it.parse().unwrap());
-        let opening = Opening::new(b, (pace / layout.stage_bytes[1]).max(2));
+        let opening = Opening::new(b, (PACKED_OPENING_BYTES / layout.stage_bytes[1]).max(2));
 
         self.scheduler.for_each(launch, |segment| {
             let origins = self.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
-                b.when(b.bool(pace > 0), || opening.pace(&state));
+                opening.pace(&state);
                 self.load_packed(&state, (&segment.tile, step), &origins)
             });
         });

@@ -143,7 +143,6 @@ fn mma_sync(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![in_warps(2, 1, 32)],
         vec![in_warps(1, 1, 32)],
         vec![sliced(in_warps(2, 1, 16))],
-        vec![sliced(in_warps(2, 2, 32))],
         vec![in_warps(2, 1, 96)],
         vec![in_warps(2, 2, 32)],
         vec![in_warps(2, 1, 64), in_warps(2, 1, 48)],

@@ -11,7 +11,7 @@ use super::evaluate::Evaluator;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::problem::all_hold;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use crate::tile::layout::Layout;
 use crate::tile::scheduler::work::WorkTile;
 use crate::tile::thread::{WARP_SIZE, lane_index, sync_warp};

@@ -12,7 +12,7 @@ use super::integer;
 use crate::decode::{Decoder, Matrix, Region};
 use crate::index::{Index, Point};
 use crate::lower::source::Source;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use crate::{layer, math};
 
 /// Make one for each stretch of straight-line code. Every place given to it must lie inside the

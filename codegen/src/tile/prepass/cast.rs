@@ -11,7 +11,7 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, sm_count};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use crate::tile::scheduler::routing::Routing;
 
 /// Threads that take neighbouring runs of one row.

@@ -15,7 +15,7 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::scratch::{Scratch, workspace};
 use crate::lower::source::Source;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use crate::tile::layout::Layout;
 use crate::tile::thread::{QUAD, WARP_SIZE};
 

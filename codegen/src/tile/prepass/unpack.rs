@@ -11,7 +11,7 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, dim, product};
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
-use crate::tile::feed::pack;
+use crate::math::pack;
 use crate::tile::quantize::{Quantizer, Rounding, largest_in_team};
 use crate::tile::thread::{WARP_SIZE, across_lanes, sync_block};
 

@@ -10,7 +10,8 @@ use crate::lower::launch::Launch;
 use crate::lower::problem::Problem;
 use crate::lower::scratch::Scratch;
 use crate::lower::source::Source;
-use crate::tile::feed::{Feed, pack};
+use crate::math::pack;
+use crate::tile::feed::Feed;
 use crate::tile::prepass::quantized::quantize_operand;
 use crate::{Arch, math};
 

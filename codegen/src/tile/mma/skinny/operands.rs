@@ -107,7 +107,6 @@ impl<'p> SkinnyOperands<'p> {
             && half == Half::F16;
         let piece = if widens_late { 2 * PIECE } else { PIECE };
         let mut needs = vec![tokens.promise(0, (piece * token_bytes).min(16))];
-        needs.extend(problem.settled_ids.clone());
         let mut weights: Vec<Source> = problem.dots.iter().map(|[_, b]| b.clone()).collect();
         let (lines, line_rows) = usable_lines(&problem, &first);
         if lines.contains(&None) && line_rows > 1 {
@@ -166,12 +165,9 @@ impl<'p> SkinnyOperands<'p> {
 
     /// Whether the weights may be read while the previous launch still runs.
     pub fn can_fetch_early(&self) -> bool {
-        let has_ids = self.problem.settled_ids.is_some() && !self.is_grouped;
-        let is_ready =
-            |it: &Source| it.is_ready() || has_ids && it.is_const && it.ids == self.weights[0].ids;
         self.problem.arch.has.dependent_launch
             && self.tokens.ids.is_none()
-            && self.weights.iter().all(is_ready)
+            && self.weights.iter().all(Source::is_ready)
     }
 
     /// Rows of the weights that a block takes all or none of.

@@ -86,7 +86,7 @@ impl<'p> StageLayout<'p> {
 
         let (mut tma_tile_bytes, mut packed_bytes) = (0, 0);
         // The number of activations' rows is anything, and that of the weights' is round.
-        let trims = shape.has_tma_b(problem.arch) && std::env::var("GX_NOTRIM").is_err();
+        let trims = shape.has_tma_b(problem.arch);
         let mut place = |tma_tile: TmaTile, side: usize| {
             let tma_tile = if trims && side == usize::from(shape.swapped) {
                 tma_tile.trimmed()

@@ -5,8 +5,8 @@ use gemmc_ir::{Access, Builder, Space, Special, Value};
 
 use super::decode::RegisterA;
 use super::tiling::{WARP_ROWS, WGMMA_M};
+use crate::math::pack;
 use crate::tile::atom::interleaved;
-use crate::tile::feed::pack;
 use crate::tile::operand::tma::{LINE_BYTES, TmaTile};
 
 /// What the four lanes that share a row read of it together.
