@@ -278,11 +278,8 @@ impl<'a> Chooser<'a> {
     /// The variant that serves the first of `parts`, and perhaps more of them.
     fn winner(&self, parts: Range<u32>, facts: &Facts) -> Option<(usize, Verdict<'a>)> {
         let (variants, part) = (&self.build.variants, parts.start);
-        let applies = |variant: &'a Variant| {
-            variant.parts().end <= parts.end
-                && facts.eval(&variant.when) != 0
-                && self.obstacle_for(variant, facts).is_none()
-        };
+        let is_meant = |it: &Variant| it.parts().end <= parts.end && facts.eval(&it.when) != 0;
+        let can_run = |it: &'a Variant| self.obstacle_for(it, facts).is_none();
         // Variants that end at different parts are weighed with the cheapest way on to the furthest.
         let reach = self.variants_of(part).map(|it| it.1.parts().end).max()?.min(parts.end);
         let (mut onward, mut best) =
@@ -293,8 +290,13 @@ impl<'a> Chooser<'a> {
                     .eval(&it.cost)
                     .saturating_add(onward[(it.parts().end.min(reach) - part) as usize])
             };
-            let candidates = self.variants_of(from).filter(|(_, variant)| applies(variant));
-            best = candidates.map(|(index, it)| (it.rule, total(it), index)).min();
+            let meant = self.variants_of(from).filter(|(_, variant)| is_meant(variant));
+            let mut ranked = SmallVec::<[_; 256]>::from_iter(
+                meant.map(|(index, it)| (it.rule, total(it), index)),
+            );
+            // Looking for an obstacle takes far longer than a cost does, so the cheapest go first.
+            ranked.sort_unstable();
+            best = ranked.into_iter().find(|&(.., index)| can_run(&variants[index]));
             onward[(from - part) as usize] = best.map_or(i64::MAX, |(_, total, _)| total);
         }
         let (rule, _, cheapest) = best?;
@@ -302,7 +304,9 @@ impl<'a> Chooser<'a> {
         let nearest = (self.tuned_near(facts.problem.dims))
             .filter(|(_, entry)| {
                 let variant = &variants[entry.variant as usize];
-                (variant.part, variant.rule) == (part, rule) && applies(variant)
+                (variant.part, variant.rule) == (part, rule)
+                    && is_meant(variant)
+                    && can_run(variant)
             })
             .min_by(|a, b| a.0.total_cmp(&b.0));
         Some(match nearest {
