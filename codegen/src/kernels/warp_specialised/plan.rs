@@ -7,7 +7,7 @@ use crate::lower::source::Source;
 use crate::tile::epilogue::warpgroup::store::TileStore;
 use crate::tile::feed::Feed;
 use crate::tile::mma::warpgroup::operands::WarpgroupOperands;
-use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, lines_of};
+use crate::tile::mma::warpgroup::packed::{K_ALIGN, PRODUCERS, PackedOperand, lines_of};
 use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WarpgroupTiling};
@@ -246,15 +246,17 @@ impl Registers {
             let has_short_groups = operands.feed == Feed::HalfCodes
                 && layout.has_scale_tiles()
                 && layout.round_k <= K_ALIGN;
+            let is_banded = layout.packed_operands().any(PackedOperand::is_banded);
             return is_transposed && is_unaligned && columns > 128
                 || has_short_groups && columns > if layout.depth > 128 { 64 } else { 96 }
+                || shape.blocks_per_sm > 1 && shape.columns > 16 && is_banded
                 || shape.stores_directly && columns > 192;
         }
         let has_sums = layout.factors.iter().any(|factors| factors.len() > 1);
         let is_deep = layout.depth > operands.depth_of(LINE_BYTES) << u32::from(layout.decodes());
         match operands.promotion {
             Some(_) => shape.mma_rows * shape.columns > if has_sums { 32 } else { 48 },
-            None => columns >= 128 && (is_deep || is_transposed),
+            None => columns > 128 || columns == 128 && is_deep || columns >= 96 && is_transposed,
         }
     }
 
