@@ -205,3 +205,15 @@ fn a_store_of_no_rows_reads_nothing() {
         Folder::with("kernel k(v: f32[M, K], slot: i32[M], mut to: f32[L, K]) { to[slot] = v; }");
     folder.gemmc("test k.gemm --device sim:sm_90a --dims M=0,K=8,L=2").succeeds();
 }
+
+#[test]
+fn an_idle_member_of_a_team_does_not_read_an_input_that_may_be_the_result() {
+    let folder = Folder::with(
+        "kernel invented(x: f32[M, K], e0: f32, e1: f32, e3: f16[M, K]) -> f16[M, K] {
+             rms_norm(x + e0 + e1, K, 1e-5) + e3
+         }",
+    );
+    let case = "--variant team-256-x8 --seed 8005351 --drawn 24 --case drawn16";
+    let run = folder.gemmc(&format!("test k.gemm --wide --device sim:metal3 {case}")).succeeds();
+    assert!(run.stdout.contains("1 variants, 1 cases"), "{}", run.stdout);
+}

@@ -58,17 +58,15 @@ impl<'l> Evaluator<'l> {
         Evaluator { known, reduced, ..self.context.evaluator() }
     }
 
-    /// Loads now what `root` takes at `places` themselves, of the `const` tensors or of the others.
-    pub fn fetch(&mut self, root: NodeId, places: &[Place], is_const: bool) {
+    /// Loads now what `root` takes at `places` themselves, of the tensors that it `picks`.
+    pub fn fetch(&mut self, root: NodeId, places: &[Place], picks: impl Fn(ParamId) -> bool) {
         let Context { kernel, general, .. } = self.context;
         let mut is_reached = vec![false; root + 1];
         is_reached[root] = true;
         for id in (0..=root).rev() {
             match (self.tensor(id), &kernel.nodes[id].expr) {
                 _ if !is_reached[id] => {}
-                (Some(tensor), _) if kernel.tensor(tensor).is_const == is_const => {
-                    drop(self.node(id, places))
-                }
+                (Some(tensor), _) if picks(tensor) => drop(self.node(id, places)),
                 (Some(_), _) => {}
                 _ if general.reductions.contains(&id) => {}
                 (_, expr) if matches!(expr.tensor_op(), Some((TensorOp::At(_), _))) => {}

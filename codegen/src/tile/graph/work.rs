@@ -118,15 +118,23 @@ impl<'l> GraphWork<'l> {
 
     /// All of `team` run this. It calls `wait` before it reads anything that is not `const`.
     pub fn row(&'l self, team: &Team, (place, exists): (&Place, Value), wait: impl FnOnce()) {
-        let (Domain { general, inner, .. }, mut evaluator) =
+        let (Domain { kernel, general, inner, target, .. }, mut evaluator) =
             (&self.domain, self.context.evaluator());
         let (mut row, run) =
             (Row { work: self, team, exists, place }, self.domain.written_run(self.run));
         // What the first turn writes from is fetched beside what the reductions need, and once.
         let first = row.first_turn(inner, run);
-        first.iter().for_each(|places| evaluator.fetch(general.value, places, true));
+        // A member without a turn repeats another's loads, so those must not be of the result's buffer.
+        let may_be_written = |id| {
+            target.param().is_none() && id < kernel.params.len() && kernel.may_alias_result(id)
+        };
+        let mut fetch = |is_const: bool| {
+            let picks = |id| kernel.tensor(id).is_const == is_const && !may_be_written(id);
+            first.iter().for_each(|places| evaluator.fetch(general.value, places, picks));
+        };
+        fetch(true);
         wait();
-        first.iter().for_each(|places| evaluator.fetch(general.value, places, false));
+        fetch(false);
         for &id in &general.reductions {
             row.reduce(&mut evaluator, id);
         }
