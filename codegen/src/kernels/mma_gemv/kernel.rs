@@ -172,9 +172,8 @@ impl Block<'_> {
         });
     }
 
-    /// If earlier launches still run, it lets their
-    /// reads go first, and leaves ours for the gap between them, when memory would be idle.
-    /// Otherwise it has the first stages arrive sooner.
+    /// Few bytes in flight let the reads of earlier launches go first, and leave ours for the gap
+    /// between them, when memory would be idle. With no such launch, the first stages arrive sooner.
     fn opening(&self) -> Option<Opening> {
         let (b, operands) = (self.b, self.share.mma.operands);
         let in_flight = match operands.can_fetch_early() {

@@ -195,7 +195,6 @@ fn step(plan: &Plan, columns: u32) -> f32 {
         None => WGMMA_M,
     };
     let read = products * (columns + a_lines) * MMA_K_BYTES;
-
     let fetch_rate = FETCH_RATE * (shape.align + 2) as f32 / (COPY_BYTES + 2) as f32
         * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.55 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };

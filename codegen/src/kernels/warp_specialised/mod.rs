@@ -198,13 +198,10 @@ fn lower(plan: &Plan) -> Variant {
     let habits = [plan.waits_on_latency(), shape.blocks_per_sm > 1];
     let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, costs), habits);
     let mut scratch = operands.scratch.clone();
-    let accumulators = [
-        shape.storing_warps(),
-        operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2,
-        plan.registers.map_or(0, |it| it[1]),
-    ];
+    let registers = plan.registers.map_or(0, |[_, consumer]| consumer);
+    let consumers = [shape.storing_warps(), plan.layout.accumulators(), registers];
     let fix_up = (!matches!(stream_k, StreamK::Never))
-        .then(|| FixUp::new(&scheduler, accumulators, &mut scratch));
+        .then(|| FixUp::new(&scheduler, consumers, &mut scratch));
 
     let launch = Launch::new(problem, shape.threads());
     kernel::build(&launch, plan, &scheduler, fix_up.as_ref());

@@ -83,8 +83,7 @@ impl<'p> Plan<'p> {
         let (decodes, is_wide) = (layout.decodes(), layout.has_wide_a_operands());
         let mut output = TileStore::new(problem, shape);
         let codebooks: u32 = operands.a_operands.iter().map(Matrix::codebook_bytes).sum();
-        let accumulators = operands.dots.len() as u32 * shape.mma_rows * shape.columns / 2;
-        let sums_bytes = Slice::bytes(shape, accumulators);
+        let sums_bytes = Slice::bytes(shape, layout.accumulators());
         let room = room.checked_sub(codebooks + sums_bytes + 2 * MAX_STAGES * BARRIER_BYTES)?;
         let per_step = layout.depth / layout.stage_k;
         let stages =
@@ -123,7 +122,7 @@ impl<'p> Plan<'p> {
             // Where experts have few rows, more warpgroups only hide decoding.
             && (decodes || !shape.routed || shape.groups == 2)
             && (decodes || shape.slices == 1)
-&& !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
+            && !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Plan {
             layout,
             tile_pipeline,

@@ -180,6 +180,11 @@ impl<'p> StageLayout<'p> {
         self.stage_bytes[1] > 0
     }
 
+    /// Of one thread.
+    pub fn accumulators(&self) -> u32 {
+        self.operands.dots.len() as u32 * self.shape.mma_rows * self.shape.columns / 2
+    }
+
     pub fn has_scale_tiles(&self) -> bool {
         self.factors.iter().any(|factors| !factors.is_empty())
     }
