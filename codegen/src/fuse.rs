@@ -117,8 +117,7 @@ impl<'k> Fusion<'k> {
     fn keeps_aliases_apart(&self) -> bool {
         let (kernel, Range { start, end }) = (self.kernel, self.parts.clone());
         let mut reads = kernel.parts[start..end - 1].iter().flat_map(Part::reads);
-        end < kernel.parts.len()
-            || !reads.any(|id| id < kernel.params.len() && kernel.may_alias_result(id))
+        end < kernel.parts.len() || !reads.any(|id| kernel.may_alias_result(id))
     }
 
     /// One for each name that a family of these numbers offers to every member.

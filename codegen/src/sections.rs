@@ -66,7 +66,7 @@ impl<'k> Sectioned<'k> {
         let is_last = part + 2 == kernel.parts.len();
         let is_awkward = |id: ParamId| {
             matches!(kernel.tensor(id).storage, Storage::Packed { repacked: true, .. })
-                || is_last && id < kernel.params.len() && kernel.may_alias_result(id)
+                || is_last && kernel.may_alias_result(id)
         };
         let suits = general.index.is_none()
             && general.inputs.len() == 1

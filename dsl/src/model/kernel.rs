@@ -199,8 +199,9 @@ impl Kernel {
     }
 
     /// Whether a parameter may be the one result's own buffer: the part that writes that reads
-    /// each of its elements only to make the same one.
+    /// each of its elements only to make the same one. A temporary never is.
     pub fn may_alias_result(&self, id: ParamId) -> bool {
+        let Some(param) = self.params.get(id) else { return false };
         let is_in_place = |part: &Part| match &part.work {
             Work::General(general) => general.reads.get(&id) != Some(&false),
             Work::Product(product) => {
@@ -211,7 +212,7 @@ impl Kernel {
             }
         };
         let is_alike = |result: &Output| {
-            self.all_dims.set_of(&result.dims) == self.all_dims.set_of(&self.params[id].dims)
+            self.all_dims.set_of(&result.dims) == self.all_dims.set_of(&param.dims)
         };
         let is_last = |part: &&Part| part.target == Target::Result(0);
         matches!(&self.results[..], [result] if self.parts.len() == 1 || is_alike(result))

@@ -125,9 +125,7 @@ impl<'l> GraphWork<'l> {
         // What the first turn writes from is fetched beside what the reductions need, and once.
         let first = row.first_turn(inner, run);
         // A member without a turn repeats another's loads, so those must not be of the result's buffer.
-        let may_be_written = |id| {
-            target.param().is_none() && id < kernel.params.len() && kernel.may_alias_result(id)
-        };
+        let may_be_written = |id| target.param().is_none() && kernel.may_alias_result(id);
         let mut fetch = |is_const: bool| {
             let picks = |id| kernel.tensor(id).is_const == is_const && !may_be_written(id);
             first.iter().for_each(|places| evaluator.fetch(general.value, places, picks));
