@@ -17,9 +17,14 @@ struct Memory {
     weights: Weights,
     /// Each layer's keys and values.
     caches: Vec<[Buffer; 2]>,
+    prompt: u64,
     context: u64,
+    /// The whole prompt's, so that the host need not wait between batches.
     tokens: Buffer,
     positions: Buffer,
+    /// The last that was generated.
+    token: Buffer,
+    position: Buffer,
     x: Buffer,
     queries: Buffer,
 }
@@ -40,11 +45,17 @@ impl Memory {
         seen.next_multiple_of(SPAN).min(self.context)
     }
 
-    /// The launches that take `rows` tokens, the last of `seen`, and leave the next in `tokens`.
+    /// The launches that take `rows` tokens, the last of `seen`. After the prompt's last token and
+    /// each later one, they leave the next in `token`.
     fn calls(&self, rows: u64, seen: u64) -> gemmc::Result<Vec<Call<'_>>> {
         let Weights { architecture, sizes, eps, frequency, tensors, .. } = &self.weights;
-        let [tokens, position, x, q] =
-            [&self.tokens, &self.positions, &self.x, &self.queries].map(Buffer::view);
+        let [next, next_position, x, q] =
+            [&self.token, &self.position, &self.x, &self.queries].map(Buffer::view);
+        let batch = |list| Buffer::view(list).slice(4 * (seen - rows), 4 * rows);
+        let (tokens, position) = match seen <= self.prompt {
+            true => (batch(&self.tokens)?, batch(&self.positions)?),
+            false => (next, next_position),
+        };
         let call = |kernel: &str, formats: &[&Weight], rows, tensors, result| {
             let formats = Vec::from_iter(formats.iter().map(|weight| &*weight.format)).join(", ");
             let instance =
@@ -82,6 +93,9 @@ impl Memory {
             let ([gate, up, down], gain) = (ffn.map(view), view(own("ffn_norm")));
             calls.push(call("feed_forward", &ffn, rows, vec![x, gain, gate, up, down], x));
         }
+        if seen < self.prompt {
+            return Ok(calls);
+        }
         let (w, row) = (tensors.get("output").unwrap_or(embedding), 4 * sizes["K"]);
         let last = x.slice((rows - 1) * row, row)?;
         calls.push(call(
@@ -89,9 +103,9 @@ impl Memory {
             &[w],
             1,
             vec![last, view(&tensors["output_norm"]), view(w)],
-            tokens,
+            next,
         ));
-        calls.push(call("advance", &[], 1, vec![position], position));
+        calls.push(call("advance", &[], 1, vec![next_position], next_position));
         Ok(calls)
     }
 }
@@ -104,16 +118,20 @@ impl Model {
         let cache = || device.alloc(2 * context * weights.sizes["C"]);
         let memory = Memory {
             caches: (0..weights.layers).map(|_| Ok([cache()?, cache()?])).collect::<Result<_>>()?,
-            tokens: device.alloc(4 * rows)?,
-            positions: device.alloc(4 * rows)?,
+            tokens: device.alloc(4 * prompt)?,
+            positions: device.upload(bytemuck::cast_slice(&Vec::from_iter(0..prompt as u32)))?,
+            token: device.alloc(4)?,
+            position: device.upload(&(prompt as u32 - 1).to_le_bytes())?,
             x: device.alloc(4 * rows * weights.sizes["K"])?,
             queries: device.alloc(2 * rows * weights.sizes["Q"])?,
+            prompt,
             context,
             weights,
         };
         let batches =
             (0..prompt).step_by(BATCH as usize).map(|start| (start, BATCH.min(prompt - start)));
-        let steps = (0..context).step_by(SPAN as usize).map(|start| (start, 1));
+        let steps = (prompt..context).step_by(SPAN as usize).chain([context - 1]);
+        let steps = steps.map(|start| (start, 1));
         let passes = batches.chain(steps).map(|(start, rows)| memory.calls(rows, start + rows));
         let calls =
             Vec::from_iter(passes.collect::<gemmc::Result<Vec<_>>>()?.into_iter().flatten());
@@ -132,26 +150,23 @@ impl Model {
 
     fn token(&self) -> Result<u32> {
         let mut bytes = [0; 4];
-        self.memory.tokens.read(0, &mut bytes)?;
+        self.memory.token.read(0, &mut bytes)?;
         Ok(u32::from_le_bytes(bytes))
     }
 
     /// Takes in the prompt, and gives the token that follows it.
     pub fn read(&mut self, prompt: &[u32]) -> Result<u32> {
-        let Memory { tokens, positions, weights, .. } = &self.memory;
+        let Memory { tokens, weights, .. } = &self.memory;
         if let Some(token) = prompt.iter().find(|&&token| u64::from(token) >= weights.sizes["V"]) {
             return Err(
                 format!("there is no token {token}: the model has {}", weights.sizes["V"]).into()
             );
         }
+        tokens.write(0, bytemuck::cast_slice(prompt))?;
         for batch in prompt.chunks(BATCH as usize) {
-            let numbers = Vec::from_iter((self.seen as u32..).take(batch.len()));
-            tokens.write(0, bytemuck::cast_slice(batch))?;
-            positions.write(0, bytemuck::cast_slice(&numbers))?;
             self.seen += batch.len() as u64;
             self.launch(&self.device.stream(), batch.len() as u64)?;
         }
-        positions.write(0, &(self.seen as u32).to_le_bytes())?;
         self.token()
     }
 
