@@ -42,15 +42,21 @@ impl Analysis {
         Some((own?, shared))
     }
 
-    /// The 8-bit type that holds every value of a node.
-    fn scale_type(&self, id: NodeId) -> Option<Elem> {
+    /// A node, past any choices between it and zero.
+    fn unless_zero(&self, id: NodeId) -> NodeId {
         let is_zero = |arm: NodeId| self.graph[arm].expr == Expr::Float(0.0);
         match self.graph[id].expr {
-            Expr::Select(_, x, y) if is_zero(x) || is_zero(y) => {
-                self.scale_type(if is_zero(x) { y } else { x }).filter(|&elem| elem == Elem::E4M3)
+            Expr::Select(_, zero, arm) | Expr::Select(_, arm, zero) if is_zero(zero) => {
+                self.unless_zero(arm)
             }
-            _ => Some(self.encoding(id)).filter(|elem| matches!(elem, Elem::E8M0 | Elem::E4M3)),
+            _ => id,
         }
+    }
+
+    /// The 8-bit type that holds every value of a node. `e8m0` has no zero.
+    fn scale_type(&self, id: NodeId) -> Option<Elem> {
+        let arm = self.unless_zero(id);
+        Some(self.encoding(arm)).filter(|&it| it == Elem::E4M3 || it == Elem::E8M0 && arm == id)
     }
 }
 
@@ -76,19 +82,14 @@ impl Decoder<'_> {
     /// Whether a group's scale may have its sign set, which the MMA cannot take.
     pub fn has_signed_scales(&self) -> bool {
         let analysis = &self.analysis;
-        let is_signed = |mut id: NodeId| loop {
-            match analysis.graph[id].expr {
-                Expr::Select(_, x, y) => {
-                    id = if analysis.graph[x].expr == Expr::Float(0.0) { y } else { x }
-                }
-                Expr::Unary(Unary::FromBits(_), bits)
-                    if analysis.range(bits).0 >= 0 && analysis.range(bits).1 < 128 =>
-                {
-                    break false;
-                }
-                _ => break analysis.encoding(id) == Elem::E4M3,
+        let is_signed = |id: NodeId| match analysis.graph[id].expr {
+            Expr::Unary(Unary::FromBits(_), bits)
+                if analysis.range(bits).0 >= 0 && analysis.range(bits).1 < 128 =>
+            {
+                false
             }
+            _ => analysis.encoding(id) == Elem::E4M3,
         };
-        analysis.block_factors().is_some_and(|(own, _)| is_signed(own))
+        analysis.block_factors().is_some_and(|(own, _)| is_signed(analysis.unless_zero(own)))
     }
 }
