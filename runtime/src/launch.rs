@@ -3,7 +3,7 @@
 use crate::args::Facts;
 use crate::backend::{Launch, Module, Region, TiledView, Value};
 use crate::memo::Tape;
-use crate::pace::{LATE_START, Pace};
+use crate::pace::{PLACING, Pace};
 use crate::{Args, Error, Kernel, Operand, Problem, Result, Stream, View, validate};
 use gemmc_bundle::{Arg, Step, Tensor, TensorMap, Variant};
 use smallvec::SmallVec;
@@ -13,7 +13,7 @@ use std::ops::Range;
 struct Chosen<'k> {
     variant: &'k Variant,
     modules: Option<&'k [Box<dyn Module>]>,
-    /// It takes half of each SM, for longer than a late start would cost.
+    /// It takes half of each SM, until the next launch has been placed.
     is_long: bool,
     /// Its first steps whose results the variant before has left in the workspace.
     done: usize,
@@ -95,9 +95,9 @@ impl Kernel {
             let leaves = variant.steps.first().map_or("", |step| &step.leaves);
             let done = usize::from(!leaves.is_empty() && leaves == left);
             (scratch, left) = (scratch.max(bytes), if bytes > 0 { leaves } else { left });
-            let may_crowd =
-                variant.steps.first().is_some_and(|it| Pace::takes_half(device.info(), it));
-            let is_long = may_crowd && tape.eval(facts, &variant.cost) > LATE_START;
+            let padded =
+                variant.steps.first().and_then(|it| Pace::padded(&device.info().limits, it));
+            let is_long = padded.is_some() && tape.eval(facts, &variant.cost) > PLACING;
             let modules = self.loaded.variants[index].get().map(|it| &it[..]);
             chosen.push(Chosen { variant, modules, is_long, done });
         }
@@ -189,11 +189,12 @@ pub(crate) unsafe fn enqueue<'s>(
                 _ => Value::Buffer(region(arg)),
             });
         }
-        let may = step.overlaps && stream.overlap && (settled || !is_first);
-        let overlap =
-            stream.device.pace().admit(stream.device.info(), (step, blocks), may, is_long);
+        let overlap = step.overlaps && stream.overlap && (settled || !is_first);
+        let shared_bytes =
+            stream.device.pace().admit(stream.device.info(), (step, blocks), overlap, is_long);
         let (module, values, signature) = (&**module, &values[..], facts.signature);
-        let launch = Launch { module, step, blocks, values, overlap, is_first, signature };
+        let launch =
+            Launch { module, step, blocks, shared_bytes, values, overlap, is_first, signature };
         // SAFETY: the caller vouches for the regions, and the module is of the same device.
         unsafe { stream.queue.launch(&launch)? };
         is_first = false;

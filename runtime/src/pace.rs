@@ -1,14 +1,18 @@
 //! Keeps launches that take half of every SM from crowding onto a few.
 //!
-//! Such a launch starts early beside one of its own kind. Beside any other, the SMs that fall free
-//! first each take two of its blocks, so it lasts twice as long, and so does each one after it.
+//! Such a launch gets one block on each SM beside one of its own kind. Beside any other, the SMs that
+//! fall free first would each take two, so it would last twice as long, and so would each one after
+//! it. There it is given more shared memory than two blocks can have, which still leaves room for
+//! the next launch's.
 
-use crate::DeviceInfo;
+use crate::{DeviceInfo, Limits};
 use gemmc_bundle::Step;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// About what a launch loses by starting late, in nanoseconds. A shorter one loses less by crowding.
-pub(crate) const LATE_START: i64 = 3000;
+/// The nanoseconds after which the next launch's blocks have their places.
+pub(crate) const PLACING: i64 = 3000;
+/// What NVIDIA's driver keeps of an SM's shared memory for each block.
+const DRIVER_BYTES: u32 = 1024;
 
 /// How the last launch leaves the SMs. It is one for all of a device's streams, since a mistake
 /// costs only time.
@@ -22,28 +26,30 @@ const LONG: u8 = 1;
 const UNEVEN: u8 = 2;
 
 impl Pace {
-    pub fn takes_half(device: &DeviceInfo, step: &Step) -> bool {
-        step.overlaps && step.shared_bytes <= device.limits.shared_bytes / 2
+    /// The shared memory that keeps a step's blocks apart, if it takes half of an SM.
+    pub fn padded(limits: &Limits, step: &Step) -> Option<u32> {
+        let half = limits.shared_bytes / 2;
+        (step.overlaps && step.shared_bytes <= half.saturating_sub(DRIVER_BYTES)).then_some(half)
     }
 
-    /// Notes a launch, and says whether it is to start early, as it `may`.
+    /// Notes a launch, and gives the shared memory of each of its blocks.
     pub fn admit(
         &self,
         device: &DeviceInfo,
         (step, blocks): (&Step, u32),
-        may: bool,
+        starts_early: bool,
         is_long: bool,
-    ) -> bool {
-        let is_even = Pace::takes_half(device, step) && blocks == device.processors;
-        let before = if may { self.0.load(Relaxed) } else { EVEN };
-        let after = match (is_even, is_long, before) {
+    ) -> u32 {
+        let padded = Pace::padded(&device.limits, step).filter(|_| blocks == device.processors);
+        let before = if starts_early { self.0.load(Relaxed) } else { EVEN };
+        let after = match (padded, is_long, before) {
             _ if !step.overlaps => EVEN,
-            (true, true, _) => LONG,
-            (true, false, LONG) => EVEN,
+            (Some(_), true, _) => LONG,
+            (Some(_), false, LONG) => EVEN,
             // A short launch's idle blocks have left before the next one's are placed.
             _ => UNEVEN,
         };
         self.0.store(after, Relaxed);
-        may && !(is_even && is_long && before == UNEVEN)
+        padded.filter(|_| is_long && before == UNEVEN).unwrap_or(step.shared_bytes)
     }
 }

@@ -148,8 +148,12 @@ pub struct Tuning {
     pub quantizes_in_teams: bool,
     /// A permutation takes one constant operand, and the assembler copies any other for each use.
     pub copies_constants: bool,
-    /// Every load is checked against its bounds.
+    /// Every load is checked against its bounds, which takes instructions and registers.
     pub checks_bounds: bool,
+    /// Lanes that read different entries of a constant table take turns.
+    pub serial_constants: bool,
+    /// A GEMV's blocks also wait for most of the time that one warp takes alone, so long steps gain nothing.
+    pub serial_steps: bool,
 }
 
 /// What NVIDIA's driver keeps of an SM's shared memory for each block.
@@ -175,7 +179,9 @@ impl Arch {
     /// The shared memory that each of so many `blocks` on one SM may use: on every card that
     /// commonly runs this code, and on the architecture's own.
     pub fn shared_bytes_among(&self, blocks: u32) -> [u32; 2] {
-        let share = |bytes: u32| (bytes + DRIVER_SHARED_BYTES) / blocks - DRIVER_SHARED_BYTES;
+        // The runtime may give the other block a whole half, to keep two of those off one SM.
+        let spare = if self.has_room_for_next() && blocks > 1 { 0 } else { DRIVER_SHARED_BYTES };
+        let share = |bytes: u32| (bytes + spare) / blocks - DRIVER_SHARED_BYTES;
         [self.tuning.sm_shared_bytes.min(self.max_shared_bytes), self.max_shared_bytes].map(share)
     }
 

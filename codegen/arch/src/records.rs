@@ -114,6 +114,8 @@ pub const SM_75: Arch = Arch {
         quantizes_in_teams: false,
         copies_constants: true,
         checks_bounds: false,
+        serial_constants: false,
+        serial_steps: false,
     },
     card: card("T4", 40),
     rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
@@ -279,6 +281,8 @@ pub const VULKAN: Arch = Arch {
         quantizes_in_teams: true,
         copies_constants: false,
         checks_bounds: true,
+        serial_constants: true,
+        serial_steps: true,
         ..SM_75.tuning
     },
     card: card("H100", 132),

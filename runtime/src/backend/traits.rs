@@ -103,10 +103,12 @@ pub trait Replay: Send {
 pub struct Launch<'a> {
     /// What [`Backend::load`] made of `step`.
     pub module: &'a dyn Module,
-    /// Gives the threads, cluster and shared memory, which are within the device's limits.
+    /// Gives the threads and the cluster, which are within the device's limits.
     pub step: &'a Step,
     /// From 1 to [`crate::Limits::blocks`]. A backend folds a grid that is too long for one axis.
     pub blocks: u32,
+    /// What each block is given: the step's, or more to keep overlapping blocks apart.
+    pub shared_bytes: u32,
     /// One for each of `step.args`.
     pub values: &'a [Value<'a>],
     /// It may be started before the previous launch has ended.

@@ -185,7 +185,8 @@ impl Backend for Cuda {
     }
 
     fn load(&self, _arch: &str, step: &Step) -> Result<Box<dyn backend::Module>> {
-        Ok(Box::new(self.context().beside_captures(|| module::Module::load(self.context(), step))?))
+        let load = || module::Module::load(self.context(), &self.info.limits, step);
+        Ok(Box::new(self.context().beside_captures(load)?))
     }
 
     fn wait(&self) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use super::context::{Context, Owned};
 use super::sys::{self, Handle};
-use crate::{Error, Result, backend};
+use crate::pace::Pace;
+use crate::{Error, Limits, Result, backend};
 use gemmc_bundle::{Arg, ENTRY_POINT, Step};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{self, null, null_mut};
@@ -26,14 +27,15 @@ impl backend::Module for Module {}
 impl Module {
     /// Takes the cubin where there is one that suits the card, and otherwise compiles the PTX.
     /// The context is current.
-    pub fn load(context: &Arc<Context>, step: &Step) -> Result<Module> {
+    pub fn load(context: &Arc<Context>, limits: &Limits, step: &Step) -> Result<Module> {
         let program = &step.program;
         let (library, function) =
             load_image(context, &program.native).or_else(|_| load_image(context, &program.code))?;
         // SAFETY: the function is loaded.
         unsafe {
             let set = |attribute, value| sys::cuFuncSetAttribute(function, attribute, value);
-            set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, step.shared_bytes as i32)?;
+            let most = Pace::padded(limits, step).unwrap_or(step.shared_bytes);
+            set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, most as i32)?;
             let is_handed_on = |arg: &Arg| matches!(arg, Arg::Workspace | Arg::Temporary(_));
             let has_partners = step.overlaps && step.args.iter().any(is_handed_on);
             if step.shared_bytes >= STAGED_BYTES || has_partners {

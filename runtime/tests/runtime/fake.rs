@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Launched {
     pub name: String,
     pub overlap: bool,
+    pub shared_bytes: u32,
     pub buffer_bytes: Vec<u64>,
 }
 
@@ -109,7 +110,7 @@ impl backend::Module for Nothing {}
 
 impl backend::Replay for Replay {
     fn run(&mut self) -> Result<Duration> {
-        let replay = Launched { name: "replay".into(), overlap: false, buffer_bytes: Vec::new() };
+        let replay = Launched { name: "replay".into(), ..Launched::default() };
         self.0.upgrade().unwrap().0.lock().unwrap().push(replay);
         std::thread::yield_now();
         Ok(Duration::ZERO)
@@ -125,6 +126,7 @@ impl backend::Queue for Log {
         self.0.lock().unwrap().push(Launched {
             name: String::from_utf8_lossy(&launch.step.program.code).into(),
             overlap: launch.overlap,
+            shared_bytes: launch.shared_bytes,
             buffer_bytes: launch.values.iter().filter_map(bytes).collect(),
         });
         // Another thread's launch would come next, if nothing kept it out.

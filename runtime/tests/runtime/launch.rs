@@ -266,14 +266,17 @@ fn each_result_and_mut_parameter_is_bound_and_kept_apart() {
 }
 
 #[test]
-fn a_long_launch_on_half_of_every_sm_starts_early_only_beside_its_like() {
-    for (cost, expected) in [(9000, [true, true, false, true]), (1000, [true; 4])] {
-        let (device, kernel, buffers) = loaded(Limits::NONE, variant("only", cost));
+fn a_long_launch_on_half_of_every_sm_is_padded_unless_it_follows_its_like() {
+    let limits = Limits { shared_bytes: 100_000, ..Limits::NONE };
+    for (cost, expected) in [(9000, [0, 0, 50_000, 0]), (1000, [0; 4])] {
+        let (device, kernel, buffers) = loaded(limits, variant("only", cost));
         // The device has four SMs, and each row takes a block.
         for rows in [4, 2, 4, 4] {
             Call { dims: [rows, 1, 2], ..buffers.call() }.launch(&kernel).unwrap();
         }
-        assert_eq!(Vec::from_iter(fake::launches(&device).iter().map(|it| it.overlap)), expected);
+        let launches = fake::launches(&device);
+        assert_eq!(Vec::from_iter(launches.iter().map(|it| it.shared_bytes)), expected);
+        assert!(launches.iter().all(|it| it.overlap));
     }
 }
 

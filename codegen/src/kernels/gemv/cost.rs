@@ -23,7 +23,7 @@ const LEAST_LATENCY: u32 = 130;
 /// The threads for which an SM issues an instruction in one clock.
 const SM_LANES: u32 = 128;
 
-/// What Vulkan takes for each byte of a table that a block copies, reading its constants lane by lane.
+/// For each byte of a table that a block copies, where constants are read lane by lane.
 const TABLE_INSTRUCTIONS: u32 = 20;
 
 /// What a split variant takes to add up its parts of K.
@@ -48,16 +48,16 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let share = (block.grid.tiles() * &parts).ceil_div(sm_count());
     let waves = share.ceil_div(blocks_per_sm(plan, block));
     let [lanes, matrix] = step_time(plan, block);
-    let is_vulkan = problem.arch.tuning.checks_bounds;
-    // On Vulkan a wave also loses most of the time that one warp would take alone, so long steps gain
-    // nothing. Those of `dot4` are short, and wait for their tokens to be quantized.
-    let latency = match is_vulkan && shape.tier != Tier::Dot4 {
+    let tuning = &problem.arch.tuning;
+    // The steps of `dot4` are short, and wait for their tokens to be quantized.
+    let latency = match tuning.serial_steps && shape.tier != Tier::Dot4 {
         true => (lanes * SM_LANES / shape.threads() * 3 / 4).max(LEAST_LATENCY),
         false => STEP_LATENCY,
     };
     let step = &waves * latency + &share * (lanes + matrix);
     let tables: u32 = problem.dots.iter().map(|[_, w]| Matrix::codebook_bytes(w)).sum();
-    let copying = u32::from(is_vulkan) * tables * TABLE_INSTRUCTIONS / rates.lane_instructions;
+    let copying =
+        u32::from(tuning.serial_constants) * tables * TABLE_INSTRUCTIONS / rates.lane_instructions;
     let ends = waves * WAVE + share * copying;
     let steps = problem.k().ceil_div(shape.step_depth()).ceil_div(&parts) * step + ends;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };

@@ -4,7 +4,7 @@ use super::Design;
 use crate::layer::elements;
 use crate::lower::Step;
 use crate::lower::launch::Launch;
-use crate::lower::problem::{Problem, sm_count};
+use crate::lower::problem::Problem;
 use crate::tile::graph::domain::Domain;
 use crate::tile::graph::reduce::Team;
 use crate::tile::graph::work::GraphWork;
@@ -12,8 +12,7 @@ use crate::tile::thread::{block_index, sync_block, thread_index};
 use gemmc_bundle::Check;
 
 pub(super) fn lower(problem: &Problem, domain: &Domain, design: Design) -> (Step, Vec<Check>) {
-    let (launch, Design { threads, team, run, is_half }) =
-        (&Launch::new(problem, design.threads), design);
+    let (launch, Design { threads, team, run }) = (&Launch::new(problem, design.threads), design);
     let (b, work) = (&launch.b, GraphWork::new(launch, domain.clone(), run, None));
     let (coordinates, row_run) =
         (&work.context.coordinates, if domain.has_teams { 1 } else { domain.written_run(run) });
@@ -22,23 +21,13 @@ pub(super) fn lower(problem: &Problem, domain: &Domain, design: Design) -> (Step
     let exists = b.lt(number, launch.word(&count));
     let number = b.select(exists, number, 0);
     let places = coordinates.run(&coordinates.origin(), &domain.rows, number, row_run);
-    b.when(b.bool(is_half), || launch.release_next());
-    let wait = || {
-        launch.wait_for_previous();
-        b.when(b.bool(!is_half), || launch.release_next());
-    };
+    launch.release_next();
+    let wait = || launch.wait_for_previous();
     if domain.has_teams {
         work.row(&Team::new(b, team, &|| sync_block(b)), (&places[0], exists), wait);
     } else {
         wait();
         b.when(exists, || work.elements(&places));
     }
-    let mut blocks = count.ceil_div(threads / team);
-    if is_half {
-        let half = problem.arch.shared_bytes_among(2)[0] / 16 * 16;
-        b.configure(|function| (function.shared_bytes, function.blocks_per_sm) = (half, 2));
-        // Idle teams read the first row, so there must be one.
-        blocks = blocks.max(blocks.min(1) * sm_count());
-    }
-    (launch.clone().finish(blocks), work.needs())
+    (launch.clone().finish(count.ceil_div(threads / team)), work.needs())
 }

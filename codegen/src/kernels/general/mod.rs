@@ -34,9 +34,6 @@ struct Design {
     threads: u32,
     team: u32,
     run: u32,
-    /// It takes half of every SM, as products of few rows do. The next of those then starts early
-    /// with one block on each. Beside a smaller launch, it puts two on some and takes twice as long.
-    is_half: bool,
 }
 
 /// The first has no needs.
@@ -62,23 +59,18 @@ pub fn candidates<'p>(problem: &'p Problem<'p>, part: GeneralPart<'p>) -> Vec<Ca
         let longer = |(_, own): &(DimId, u32)| *own > if run == LONG_RUN { RUN } else { 1 };
         team <= most && (run == 1 || domain.runs(run).iter().any(longer))
     };
-    let designs = Vec::from_iter(designs.into_iter().filter(is_of_use));
-    let widest = designs.iter().filter(|it| it.0 <= threads && it.1 > 1).max().copied();
-    let half = widest.filter(|_| problem.arch.has_room_for_next()).map(|it| (it, true));
-    let candidate = |((team, run), is_half): ((u32, u32), bool)| {
+    let candidate = |(team, run): (u32, u32)| {
         let stem = if domain.has_teams { format!("team-{team}") } else { "each".into() };
-        let name = if run > 1 { format!("{stem}-x{run}") } else { stem }
-            + if is_half { "-half" } else { "" };
-        let (domain, design) =
-            (domain.clone(), Design { threads: threads.max(team), team, run, is_half });
+        let name = if run > 1 { format!("{stem}-x{run}") } else { stem };
+        let (domain, design) = (domain.clone(), Design { threads: threads.max(team), team, run });
         Candidate::new(name, move || Ok(variant(problem, &domain, design)))
     };
     let is_long = |own: &Domain| !is_fixed && own.written_run(SHORT_RUN) > 1;
     let alone = domain.by_elements().filter(is_long).map(|own| {
-        let design = Design { threads, team: 1, run: SHORT_RUN, is_half: false };
+        let design = Design { threads, team: 1, run: SHORT_RUN };
         Candidate::new(format!("each-x{SHORT_RUN}"), move || Ok(variant(problem, &own, design)))
     });
-    designs.into_iter().map(|it| (it, false)).chain(half).map(candidate).chain(alone).collect()
+    designs.into_iter().filter(is_of_use).map(candidate).chain(alone).collect()
 }
 
 /// The one variant that shares a launch with other general parts.
@@ -92,12 +84,12 @@ pub fn fused<'p>(problem: &'p Problem<'p>, part: GeneralPart<'p>) -> Vec<Candida
         true => threads,
         false => 1,
     };
-    let design = Design { threads, team, run: RUN, is_half: false };
+    let design = Design { threads, team, run: RUN };
     vec![Candidate::new(format!("each-x{RUN}"), move || Ok(variant(problem, &domain, design)))]
 }
 
 fn variant(problem: &Problem, domain: &Domain, design: Design) -> Variant {
-    let Design { threads, team, run, is_half } = design;
+    let Design { threads, team, run } = design;
     let (step, needs) = kernel::lower(problem, domain, design);
     let ids = |dims: &[DimId]| dims.iter().map(|&id| id as u32).collect();
     let mut geometry = problem.geometry("general", [1; 3], threads.div_ceil(SMALL_TEAM));
@@ -107,15 +99,13 @@ fn variant(problem: &Problem, domain: &Domain, design: Design) -> Variant {
     };
     (geometry.row_dims, geometry.column_dims) = (ids(rows), ids(columns));
     (geometry.tile, geometry.stages) = (tile, 0);
-    let when = if is_half { step.blocks.equals(sm_count()) } else { Formula::TRUE };
     Variant {
         needs,
-        when,
         ..Scratch::new(problem).variant(step, geometry, cost(problem, domain, design))
     }
 }
 
-fn cost(problem: &Problem, domain: &Domain, Design { team, run, is_half, .. }: Design) -> Formula {
+fn cost(problem: &Problem, domain: &Domain, Design { team, run, .. }: Design) -> Formula {
     let Domain { kernel, general, rows, inner, .. } = domain;
     let dims = &kernel.all_dims;
     let lengths = general.reduced(kernel).map(|dim| size(dims, dim)).chain([elements(dims, inner)]);
@@ -133,6 +123,5 @@ fn cost(problem: &Problem, domain: &Domain, Design { team, run, is_half, .. }: D
     let per_warp = SMALL_TEAM * if domain.has_teams { 1 } else { run };
     let warps = (elements(dims, rows) * team).ceil_div(sm_count() * per_warp);
     let (bytes, work) = (Source::result(problem.kernel).bytes() * 2, latency + warps * of_warp);
-    let launch = if is_half { LAUNCH_NS / 2 } else { LAUNCH_NS };
-    Resources { bytes, work, waiting: launch.into() }.nanoseconds(problem, Model::General)
+    Resources { bytes, work, waiting: LAUNCH_NS.into() }.nanoseconds(problem, Model::General)
 }

@@ -24,6 +24,8 @@ const PIPELINE_BYTES: u32 = 54 * 1024;
 /// than the next loses by starting late.
 const LONG_WEIGHTS: u32 = 1 << 20;
 const LEAST_LONG_ROWS: u32 = 56;
+/// Where nothing is fetched early, so many cycles of an SM's warps are enough.
+const LONG_CYCLES: u32 = 24_000;
 const MOST_PASS_TILES: u32 = 16;
 const MOST_ROW_BYTES: u32 = 32 * 1024;
 
@@ -82,12 +84,11 @@ impl Plan {
             problem.before.map(|_| Check { holds: row_bytes.at_most(most_row_bytes), text }),
         );
         let leaves_room = problem.arch.has_room_for_next() && stage.bytes > 0 && !it.is_grouped;
-        let long = if shape.tokens > 2 { LONG_WEIGHTS / 2 } else { LONG_WEIGHTS };
-        let is_long = (problem.n() * problem.k() * it.weights.len() as u32)
-            .at_least(sm_count() * long)
-            & problem.n().at_least(sm_count() * LEAST_LONG_ROWS)
-            & u32::from(problem.before.is_none());
-        let blocks = sm_count() * if leaves_room { is_long + 1 } else { blocks_per_sm.into() };
+        let own_blocks = match leaves_room {
+            true => is_long(it, shape, ranked.cycles) + 1,
+            false => blocks_per_sm.into(),
+        };
+        let blocks = sm_count() * own_blocks;
         let ranges = RowRanges::new(
             problem,
             it.row_unit(),
@@ -134,4 +135,17 @@ impl Plan {
         let sharers = self.ranges.sharers.clone();
         if self.is_staged() { sharers.max(sharers.min(1) * sm_count()) } else { sharers }
     }
+}
+
+/// Whether the launch takes both halves of each SM. A warp takes so many `cycles` for a span of a tile.
+fn is_long(it: &SkinnyOperands, shape: &SkinnyTiling, cycles: u32) -> Formula {
+    let problem = &it.problem;
+    let mut least = if shape.tokens > 2 { LONG_WEIGHTS / 2 } else { LONG_WEIGHTS };
+    if !it.can_fetch_early() {
+        least = least.min(LONG_CYCLES * TILE_ROWS * shape.span / cycles.max(1));
+    }
+    let rows = problem.batch() * problem.n();
+    (&rows * problem.k() * it.weights.len() as u32).at_least(sm_count() * least)
+        & rows.at_least(sm_count() * LEAST_LONG_ROWS)
+        & u32::from(problem.before.is_none())
 }

@@ -33,11 +33,10 @@ fn narrow_loads(plan: &Plan, source: &Source) -> u32 {
     })
 }
 
-/// What a weight takes more on Vulkan where its table is left among the constants, which are read
-/// lane by lane.
+/// What a weight takes more where its table is left among constants that are read lane by lane.
 fn scattered_lookups(plan: &Plan, source: &Source) -> u32 {
     let is_left = !plan.stages_codebooks && Matrix::codebook_bytes(source) > 0;
-    30 * u32::from(is_left && plan.problem.arch.tuning.checks_bounds)
+    30 * u32::from(is_left && plan.problem.arch.tuning.serial_constants)
 }
 
 /// Nanoseconds that one step keeps an SM busy.
@@ -68,7 +67,6 @@ fn step_time(plan: &Plan) -> u32 {
     let unstaged = if plan.stages == 0 { 8 * products } else { 0 };
     let staging: u32 = staging.sum();
     let lanes = (lanes + scaling + staging + unstaged) / rates.lane_instructions;
-    // Measured on Vulkan, where every load is checked against its bounds.
     if atom.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
         matrix / 2 + 2 * lanes
     } else if atom.kind == AtomKind::Simt && plan.problem.arch.tuning.checks_bounds {

@@ -82,8 +82,9 @@ impl Loaded {
             digits: Vec::new(),
             checks: Vec::new(),
         };
+        let (shared_bytes, overlap, is_first) = (step.shared_bytes, false, true);
         let launch =
-            Launch { module, step, blocks, values, overlap: false, is_first: true, signature };
+            Launch { module, step, blocks, shared_bytes, values, overlap, is_first, signature };
         // SAFETY: every test waits for its launches before it drops their buffers.
         unsafe { queue.launch(&launch) }.unwrap();
     }
