@@ -117,7 +117,7 @@ impl Queue {
         let config = sys::LaunchConfig {
             grid: [launch.blocks, 1, 1],
             block: [launch.step.threads, 1, 1],
-            shared_bytes: launch.step.shared_bytes,
+            shared_bytes: launch.shared_bytes,
             stream: self.raw,
             attributes: attributes.as_ptr(),
             attribute_count: attributes.len() as u32,

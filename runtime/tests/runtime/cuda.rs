@@ -105,6 +105,22 @@ fn a_launch_is_one_call_on_the_callers_stream_and_allocates_nothing() {
 
 #[test]
 #[ignore = "needs cuda.h"]
+fn the_driver_is_given_the_padding_that_keeps_blocks_apart() {
+    let (device, mut variant) = (open("cuda"), Variant { cost: 9000.into(), ..hopper("8.0") });
+    (variant.steps[0].shared_bytes, variant.steps[0].blocks) = (100_000, M * 66);
+    let (kernel, buffers) =
+        (Kernel::load(&device, kernel(vec![variant])).unwrap(), Buffers::new(&device));
+    calls();
+    // Two rows have a block for each SM.
+    for (rows, bytes) in [(1, 100_000), (2, 116_224), (2, 100_000)] {
+        Call { dims: [rows, 1, 1], ..buffers.call() }.launch(&kernel).unwrap();
+        let call = calls().concat();
+        assert!(call.contains(&format!(" shared {bytes} overlap 1")), "{call}");
+    }
+}
+
+#[test]
+#[ignore = "needs cuda.h"]
 fn a_repeated_launch_gets_its_own_numbers_however_many_it_has() {
     let device = open("cuda");
     let mut variant = hopper("8.0");

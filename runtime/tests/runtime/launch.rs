@@ -268,7 +268,7 @@ fn each_result_and_mut_parameter_is_bound_and_kept_apart() {
 #[test]
 fn a_long_launch_on_half_of_every_sm_is_padded_unless_it_follows_its_like() {
     let limits = Limits { shared_bytes: 100_000, ..Limits::NONE };
-    for (cost, expected) in [(9000, [0, 0, 50_000, 0]), (1000, [0; 4])] {
+    for (cost, expected) in [(9000, [1024, 1024, 50_000, 1024]), (1000, [1024; 4])] {
         let (device, kernel, buffers) = loaded(limits, variant("only", cost));
         // The device has four SMs, and each row takes a block.
         for rows in [4, 2, 4, 4] {

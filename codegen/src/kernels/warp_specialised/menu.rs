@@ -128,7 +128,7 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
             .flat_map(|side| [side(2, 1, 128), side(2, 1, 192), side(2, 1, 256), side(2, 2, 128)]);
         let shapes = shapes.chain([swapped(2, 1, 96), swapped(2, 1, 64)]);
         let shapes = shapes.flat_map(|shape| [shape, paired(shape)]);
-        let shapes = shapes.chain([swapped(2, 1, 16), routed((3, 1, 32))]);
+        let shapes = shapes.chain([swapped(2, 1, 16)]);
         let shapes = shapes.chain([32, 64, 96, 144].map(|columns| routed((2, 1, columns))));
         menu.extend(shapes.map(|shape| vec![shape]));
     }

@@ -235,7 +235,7 @@ impl Registers {
         let is_unaligned = shape.align < COPY_BYTES;
         if shape.routed && layout.decodes() {
             let decoders = shape.mma_rows * operands.a_operands.len() as u32;
-            let is_crowded = shape.groups > 2 && decoders > 1 && shape.columns > 32;
+            let is_crowded = shape.groups > 2 && decoders > 1;
             if is_crowded || decoders > 2 || shape.mma_rows > 1 && shape.is_async() {
                 return true;
             }
