@@ -4,7 +4,7 @@ use super::{Bytes, Data, bell, random_sign, wild};
 use crate::roles::elements;
 use fastrand::Rng;
 use gemmc_dsl::model::{
-    Conversion, Expr, Kernel, Operand, ParamId, Precision, Product, Storage, Unary,
+    Binary, Conversion, Expr, Kernel, Operand, ParamId, Precision, Product, Storage, Unary,
 };
 use gemmc_dsl::reference;
 use gemmc_element::Elem;
@@ -48,11 +48,16 @@ pub(super) fn tensor(
     Bytes::encode(elem, values)
 }
 
-/// Whether the kernel takes a logarithm or a root of it, which would make all else NaN.
+/// Whether it is a term of what the kernel takes a logarithm or a root of, as a norm's `eps` is.
+/// A negative one would make all else NaN, which hides faults and is faster to multiply.
 fn must_be_positive(kernel: &Kernel, param: ParamId) -> bool {
-    kernel.nodes.iter().any(|node| match node.expr {
-        Expr::Unary(Unary::Log | Unary::Sqrt, id) => kernel.source(id) == Some(param),
-        _ => false,
+    let mut is_term = Vec::<bool>::new();
+    kernel.nodes.iter().enumerate().any(|(id, node)| {
+        is_term.push(match node.expr {
+            Expr::Binary(Binary::Add, x, y) => is_term[x] || is_term[y],
+            _ => kernel.source(id) == Some(param),
+        });
+        matches!(node.expr, Expr::Unary(Unary::Log | Unary::Sqrt, of) if is_term[of])
     })
 }
 
@@ -201,4 +206,17 @@ fn is_activation(kernel: &Product, param: ParamId) -> bool {
     let is_dense = |&param: &ParamId| matches!(kernel.params[param].storage, Storage::Dense(_));
     let mut pairs = kernel.dots.iter().map(|dot| dot.operands.each_ref().map(|side| side.param));
     pairs.any(|pair| pair.into_iter().find(is_dense) == Some(param))
+}
+
+#[test]
+fn a_norms_eps_is_positive_in_all_data() {
+    let text = "kernel normed(x: f32[M, K], const gain: f32[K], const w: q4_k[N, K], eps: f32) -> f16[M, N] {
+        dot((rms_norm(x, K, eps) * gain) as f16, w)
+    }";
+    let kernel = gemmc_dsl::Program::from_text(text).unwrap().instance("normed").unwrap();
+    let generator = super::Generator::new(&kernel);
+    for (data, seed) in [Data::Timing, Data::Random, Data::Exact].iter().cycle().zip(0..30) {
+        let eps = generator.param(3, &[1, 256, 1], *data, seed)[0].element(Elem::F32, 0);
+        assert!(eps > 0.0, "{data:?} gives {eps}");
+    }
 }
