@@ -113,7 +113,7 @@ fn the_driver_is_given_the_padding_that_keeps_blocks_apart() {
     calls();
     // Two rows have a block for each SM.
     for (rows, bytes) in [(1, 100_000), (2, 116_224), (2, 100_000)] {
-        Call { dims: [rows, 1, 1], ..buffers.call() }.launch(&kernel).unwrap();
+        Call { dims: [rows, 3, 8], ..buffers.call() }.launch(&kernel).unwrap();
         let call = calls().concat();
         assert!(call.contains(&format!(" shared {bytes} overlap 1")), "{call}");
     }
