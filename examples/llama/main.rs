@@ -60,12 +60,12 @@ fn generate() -> Result<()> {
     }
     let device = device.map_or_else(default_device, Ok)?;
     eprintln!("loading on {}", device.info().name);
-    let mut model = Model::load(&device, &file, prompt.len() as u64, count.into())?;
+    let mut model = Model::load(&device, &file, &prompt, count.into())?;
     let ends = ["eos", "eot"]
         .map(|end| file.index.metadata.integer(&format!("tokenizer.ggml.{end}_token_id")));
 
     let (start, mut out) = (Instant::now(), std::io::stdout());
-    let (mut token, mut steps) = (model.read(&prompt)?, 0);
+    let (mut token, mut steps) = (model.read_prompt()?, 0);
     let reading = start.elapsed();
     while !ends.contains(&Some(token.into())) {
         match &tokenizer {

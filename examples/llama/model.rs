@@ -20,11 +20,11 @@ struct Memory {
     prompt: u64,
     context: u64,
     /// The whole prompt's, so that the host need not wait between batches.
-    tokens: Buffer,
-    positions: Buffer,
+    prompt_tokens: Buffer,
+    prompt_positions: Buffer,
     /// The last that was generated.
-    token: Buffer,
-    position: Buffer,
+    next_token: Buffer,
+    next_position: Buffer,
     x: Buffer,
     queries: Buffer,
 }
@@ -46,14 +46,14 @@ impl Memory {
     }
 
     /// The launches that take `rows` tokens, the last of `seen`. After the prompt's last token and
-    /// each later one, they leave the next in `token`.
+    /// each later one, they leave the next in `next_token`.
     fn calls(&self, rows: u64, seen: u64) -> gemmc::Result<Vec<Call<'_>>> {
         let Weights { architecture, sizes, eps, frequency, tensors, .. } = &self.weights;
         let [next, next_position, x, q] =
-            [&self.token, &self.position, &self.x, &self.queries].map(Buffer::view);
+            [&self.next_token, &self.next_position, &self.x, &self.queries].map(Buffer::view);
         let batch = |list| Buffer::view(list).slice(4 * (seen - rows), 4 * rows);
         let (tokens, position) = match seen <= self.prompt {
-            true => (batch(&self.tokens)?, batch(&self.positions)?),
+            true => (batch(&self.prompt_tokens)?, batch(&self.prompt_positions)?),
             false => (next, next_position),
         };
         let call = |kernel: &str, formats: &[&Weight], rows, tensors, result| {
@@ -111,17 +111,21 @@ impl Memory {
 }
 
 impl Model {
-    /// Allocates all that a prompt of this length, and `count` tokens after it, will need.
-    pub fn load(device: &Device, file: &TensorFile, prompt: u64, count: u64) -> Result<Model> {
-        let (weights, context, rows) =
-            (Weights::load(device, file)?, prompt + count, prompt.min(BATCH));
+    /// Allocates all that a prompt of these tokens, and `count` after it, will need.
+    pub fn load(device: &Device, file: &TensorFile, tokens: &[u32], count: u64) -> Result<Model> {
+        let (weights, prompt) = (Weights::load(device, file)?, tokens.len() as u64);
+        let (context, rows, known) = (prompt + count, prompt.min(BATCH), weights.sizes["V"]);
+        if let Some(token) = tokens.iter().find(|&&token| u64::from(token) >= known) {
+            return Err(format!("there is no token {token}: the model has {known}").into());
+        }
         let cache = || device.alloc(2 * context * weights.sizes["C"]);
         let memory = Memory {
             caches: (0..weights.layers).map(|_| Ok([cache()?, cache()?])).collect::<Result<_>>()?,
-            tokens: device.alloc(4 * prompt)?,
-            positions: device.upload(bytemuck::cast_slice(&Vec::from_iter(0..prompt as u32)))?,
-            token: device.alloc(4)?,
-            position: device.upload(&(prompt as u32 - 1).to_le_bytes())?,
+            prompt_tokens: device.upload(bytemuck::cast_slice(tokens))?,
+            prompt_positions: device
+                .upload(bytemuck::cast_slice(&Vec::from_iter(0..prompt as u32)))?,
+            next_token: device.alloc(4)?,
+            next_position: device.upload(&(prompt as u32 - 1).to_le_bytes())?,
             x: device.alloc(4 * rows * weights.sizes["K"])?,
             queries: device.alloc(2 * rows * weights.sizes["Q"])?,
             prompt,
@@ -150,22 +154,16 @@ impl Model {
 
     fn token(&self) -> Result<u32> {
         let mut bytes = [0; 4];
-        self.memory.token.read(0, &mut bytes)?;
+        self.memory.next_token.read(0, &mut bytes)?;
         Ok(u32::from_le_bytes(bytes))
     }
 
     /// Takes in the prompt, and gives the token that follows it.
-    pub fn read(&mut self, prompt: &[u32]) -> Result<u32> {
-        let Memory { tokens, weights, .. } = &self.memory;
-        if let Some(token) = prompt.iter().find(|&&token| u64::from(token) >= weights.sizes["V"]) {
-            return Err(
-                format!("there is no token {token}: the model has {}", weights.sizes["V"]).into()
-            );
-        }
-        tokens.write(0, bytemuck::cast_slice(prompt))?;
-        for batch in prompt.chunks(BATCH as usize) {
-            self.seen += batch.len() as u64;
-            self.launch(&self.device.stream(), batch.len() as u64)?;
+    pub fn read_prompt(&mut self) -> Result<u32> {
+        while self.seen < self.memory.prompt {
+            let rows = BATCH.min(self.memory.prompt - self.seen);
+            self.seen += rows;
+            self.launch(&self.device.stream(), rows)?;
         }
         self.token()
     }
