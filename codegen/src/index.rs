@@ -5,7 +5,6 @@
 
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Builder, Value};
-use smallvec::SmallVec;
 use std::ops::{Add, Mul};
 
 /// `coefficient * value`, where `value` is a `Word` in `0..=max`.
@@ -17,17 +16,10 @@ pub struct Term {
 }
 
 /// A constant plus terms, greatest coefficient first.
-#[derive(Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Index {
-    pub terms: SmallVec<[Term; 4]>,
+    pub terms: Vec<Term>,
     pub constant: i64,
-}
-
-impl Clone for Index {
-    /// A `SmallVec` clones itself term by term, which is slow where `gemm!` runs it unoptimised.
-    fn clone(&self) -> Index {
-        Index { terms: SmallVec::from_slice(&self.terms), constant: self.constant }
-    }
 }
 
 /// The greatest size of a dimension.
@@ -39,13 +31,13 @@ pub fn gcd(a: u64, b: u64) -> u64 {
 
 impl Index {
     pub fn constant(constant: impl Into<i64>) -> Index {
-        Index { terms: SmallVec::new(), constant: constant.into() }
+        Index { terms: Vec::new(), constant: constant.into() }
     }
 
     /// A value that is less than `count`.
     pub fn below(value: Value, count: u32) -> Index {
         let term = Term { value, coefficient: 1, max: count.saturating_sub(1) };
-        Index { terms: (count > 1).then_some(term).into_iter().collect(), constant: 0 }
+        Index { terms: if count > 1 { vec![term] } else { Vec::new() }, constant: 0 }
     }
 
     /// A value that is bounded only by a dimension.
@@ -136,7 +128,7 @@ impl Mul<u32> for Index {
     /// Coefficients wrap like the `Word`s that they multiply.
     fn mul(mut self, factor: u32) -> Index {
         self.constant = self.constant.wrapping_mul(factor.into());
-        self.terms.retain(|term| {
+        self.terms.retain_mut(|term| {
             term.coefficient = term.coefficient.wrapping_mul(factor);
             term.coefficient != 0
         });

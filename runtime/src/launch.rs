@@ -3,8 +3,9 @@
 use crate::args::Facts;
 use crate::backend::{Launch, Module, Region, TiledView, Value};
 use crate::memo::Tape;
-use crate::pace::{PLACING, Pace};
+use crate::pace::Pace;
 use crate::{Args, Error, Kernel, Operand, Problem, Result, Stream, View, validate};
+use gemmc_arch::PLACING_NANOSECONDS;
 use gemmc_bundle::{Arg, Step, Tensor, TensorMap, Variant};
 use smallvec::SmallVec;
 use std::ops::Range;
@@ -97,7 +98,8 @@ impl Kernel {
             (scratch, left) = (scratch.max(bytes), if bytes > 0 { leaves } else { left });
             let padded =
                 variant.steps.first().and_then(|it| Pace::padded(&device.info().limits, it));
-            let is_long = padded.is_some() && tape.eval(facts, &variant.cost) > PLACING;
+            let is_long =
+                padded.is_some() && tape.eval(facts, &variant.cost) > PLACING_NANOSECONDS.into();
             let modules = self.loaded.variants[index].get().map(|it| &it[..]);
             chosen.push(Chosen { variant, modules, is_long, done });
         }

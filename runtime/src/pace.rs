@@ -6,13 +6,9 @@
 //! the next launch's.
 
 use crate::{DeviceInfo, Limits};
+use gemmc_arch::DRIVER_SHARED_BYTES;
 use gemmc_bundle::Step;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-
-/// The nanoseconds after which the next launch's blocks have their places.
-pub(crate) const PLACING: i64 = 3000;
-/// What NVIDIA's driver keeps of an SM's shared memory for each block.
-const DRIVER_BYTES: u32 = 1024;
 
 /// How the last launch leaves the SMs. It is one for all of a device's streams, since a mistake
 /// costs only time.
@@ -29,7 +25,8 @@ impl Pace {
     /// The shared memory that keeps a step's blocks apart, if it takes half of an SM.
     pub fn padded(limits: &Limits, step: &Step) -> Option<u32> {
         let half = limits.shared_bytes / 2;
-        (step.overlaps && step.shared_bytes <= half.saturating_sub(DRIVER_BYTES)).then_some(half)
+        (step.overlaps && step.shared_bytes <= half.saturating_sub(DRIVER_SHARED_BYTES))
+            .then_some(half)
     }
 
     /// Notes a launch, and gives the shared memory of each of its blocks.

@@ -158,6 +158,8 @@ pub struct Tuning {
 
 /// What NVIDIA's driver keeps of an SM's shared memory for each block.
 pub const DRIVER_SHARED_BYTES: u32 = 1024;
+/// From the end of one launch until the blocks of the next but one have their places.
+pub const PLACING_NANOSECONDS: u32 = 3000;
 
 impl Arch {
     pub fn atoms_of(&self, kind: AtomKind) -> impl Iterator<Item = &Atom> {
@@ -174,6 +176,15 @@ impl Arch {
             AtomKind::Mma(unit) if !unit.takes_scales() => Some(unit),
             _ => None,
         })
+    }
+
+    /// The first architecture on which formats are decoded by the same instructions.
+    pub fn first_to_decode_alike(&self) -> &Arch {
+        let decoding = |it: &Arch| {
+            let Capabilities { bf16, short_loads, .. } = it.has;
+            (bf16, short_loads, it.tuning.copies_constants, it.subgroup_size, it.narrow_addresses)
+        };
+        Arch::ALL.into_iter().find(|it| decoding(it) == decoding(self)).unwrap_or(self)
     }
 
     /// The shared memory that each of so many `blocks` on one SM may use: on every card that

@@ -1,6 +1,7 @@
 //! A cache of plans and machine code, keyed by content. It only ever saves time: an entry that is
 //! missing or damaged is made again, and one that cannot be written is dropped.
 
+use serde::{Serialize, de::DeserializeOwned};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
@@ -47,8 +48,25 @@ impl Cache {
             return Ok(bytes);
         }
         let bytes = make()?;
-        let _ = crate::write_file(&path, &[&bytes[..], blake3::hash(&bytes).as_bytes()].concat());
+        write_entry(&path, &bytes);
         Ok(bytes)
+    }
+
+    /// The same for a value. Without a cache, neither it nor `key` is encoded.
+    pub(crate) fn value<T: Serialize + DeserializeOwned, E>(
+        &self,
+        key: &impl Serialize,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let Some(folder) = &self.folder else { return make() };
+        let Ok(key) = postcard::to_stdvec(key) else { return make() };
+        let path = folder.join(hash(&[&key]).to_hex().as_str());
+        if let Some(value) = read_entry(&path).and_then(|it| postcard::from_bytes(&it).ok()) {
+            return Ok(value);
+        }
+        let value = make()?;
+        postcard::to_stdvec(&value).iter().for_each(|bytes| write_entry(&path, bytes));
+        Ok(value)
     }
 }
 
@@ -58,6 +76,10 @@ pub(crate) fn hash(parts: &[&[u8]]) -> blake3::Hash {
         hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
     }
     hasher.finalize()
+}
+
+fn write_entry(path: &Path, bytes: &[u8]) {
+    let _ = crate::write_file(path, &[bytes, blake3::hash(bytes).as_bytes()].concat());
 }
 
 fn read_entry(path: &Path) -> Option<Vec<u8>> {

@@ -80,14 +80,12 @@ impl Compiler<'_> {
     /// The contents of a bundle's file, compressed on all cores.
     pub fn encode(&self, bundle: &Bundle) -> Result<Vec<u8>> {
         let entries = bundle.kernels.par_iter().map(|kernel| {
-            let signature = to_bytes(&kernel.signature)?;
-            let packs =
-                Vec::from_iter(Pack::groups(&kernel.builds)).into_par_iter().map(|builds| {
-                    let key = [&b"pack"[..], &signature, &to_bytes(&builds)?];
-                    let compress = || to_bytes(&Pack::new(&kernel.signature, builds)?);
-                    from_bytes(&self.cache.get_or_make(&key, compress)?)
-                });
-            Ok(Entry::new(kernel.signature.clone(), packs.collect::<Result<_>>()?))
+            let signature = &kernel.signature;
+            let pack = |builds| {
+                self.cache.value(&("pack", signature, builds), || Pack::new(signature, builds))
+            };
+            let packs = Vec::from_iter(Pack::groups(&kernel.builds)).into_par_iter().map(pack);
+            Ok(Entry::new(signature.clone(), packs.collect::<Result<_, _>>()?))
         });
         Ok(bundle::file_of(entries.collect::<Result<_>>()?)?)
     }
@@ -146,12 +144,10 @@ impl Compiler<'_> {
         arch: &Arch,
         keep: Vec<String>,
     ) -> Result<Build, codegen::Error> {
-        let internal = |error: Error| codegen::Error::Internal(error.to_string());
         let (options, filter) = (self.options(keep), &self.variants);
         let key = format!("{kernel:?} {} {options:?} {filter:?}", arch.name);
         let plan = || codegen::plan_named(kernel, arch, &options, &|name| filter.takes(name));
-        let plan = || to_bytes(&guarded(plan)?).map_err(internal);
-        from_bytes(&self.cache.get_or_make(&[b"plan", key.as_bytes()], plan)?).map_err(internal)
+        self.cache.value(&("plan", key), || guarded(plan))
     }
 
     /// Fills in each program's code. Identical programs are emitted once.
@@ -226,12 +222,4 @@ fn explain(error: codegen::Error, subject: &str, program: Option<&Program>) -> E
         }
         (codegen::Error::Internal(_), _) => Error::Input(message),
     }
-}
-
-fn to_bytes(value: &impl serde::Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(value).map_err(|why| Error::Input(format!("cannot encode a build: {why}")))
-}
-
-fn from_bytes<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(|why| Error::Input(format!("cannot decode a build: {why}")))
 }

@@ -3,7 +3,7 @@
 use crate::numbering::{Key, Numbering, Pure};
 use crate::{
     Access, Alu, Block, Comparison, Fragment, FragmentType, Function, Inst, Op, Param, Shuffle,
-    Special, Stmt, Type, Value, Values, Var, evaluate,
+    Special, Stmt, Type, Value, Var, evaluate,
 };
 use std::cell::RefCell;
 
@@ -303,14 +303,13 @@ impl Builder {
         let deepest_arg = args.iter().map(|arg| state.facts[arg.0 as usize].depth).max();
         let depth = if may_fault { state.scopes.len() - 1 } else { deepest_arg.unwrap_or(0) };
         let value = state.define(ty, Facts { depth, ..facts });
-        let inst =
-            Inst { op, args: Values::from_slice(args), results: Values::from_slice(&[value]) };
+        let inst = Inst { op, args: args.to_vec(), results: vec![value] };
         state.scopes[depth].block.push(Stmt::Inst(inst));
         value
     }
 
     /// Appends any instruction to the current block.
-    pub fn inst(&self, op: Op, args: &[Value], result_types: &[Type]) -> Values {
+    pub fn inst(&self, op: Op, args: &[Value], result_types: &[Type]) -> Vec<Value> {
         let state = &mut *self.state.borrow_mut();
         let depth = state.scopes.len() - 1;
         let possible_bits = match op {
@@ -318,10 +317,8 @@ impl Builder {
             _ => !0,
         };
         let facts = Facts { depth, possible_bits, ..Facts::UNKNOWN };
-        let mut results = Values::new();
-        result_types.iter().for_each(|&ty| results.push(state.define(ty, facts)));
-        let inst =
-            Inst { op, args: Values::from_slice(args), results: Values::from_slice(&results) };
+        let results = Vec::from_iter(result_types.iter().map(|&ty| state.define(ty, facts)));
+        let inst = Inst { op, args: args.to_vec(), results: results.clone() };
         state.scopes[depth].block.push(Stmt::Inst(inst));
         results
     }
@@ -331,7 +328,7 @@ impl Builder {
         self.inst(op, args, &[]);
     }
 
-    pub fn load(&self, access: Access, offset: Value) -> Values {
+    pub fn load(&self, access: Access, offset: Value) -> Vec<Value> {
         let words = usize::from(access.bytes).div_ceil(4);
         self.inst(Op::Load(access), &[offset], &[Type::Word; 4][..words])
     }

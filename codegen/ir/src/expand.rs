@@ -1,7 +1,7 @@
 //! Rewrites arithmetic that a target lacks as simpler arithmetic with the same bits.
 
 use crate::rebuild::{self, Rewrite};
-use crate::{Alu, Builder, Function, Half, Op, Value, Values};
+use crate::{Alu, Builder, Function, Half, Op, Value};
 use gemmc_element::{Elem, FloatLayout};
 
 const SIGN: u32 = 0x8000_0000;
@@ -31,9 +31,9 @@ struct Expander<'a> {
 }
 
 impl Rewrite for Expander<'_> {
-    fn inst(&self, op: &Op, args: &[Value]) -> Option<Values> {
+    fn inst(&self, op: &Op, args: &[Value]) -> Option<Vec<Value>> {
         let Op::Alu(alu) = *op else { return None };
-        Some(Values::from_elem(self.alu(alu, args), 1))
+        Some(vec![self.alu(alu, args)])
     }
 }
 
@@ -160,7 +160,7 @@ impl Expander<'_> {
     fn lanewise(&self, half: Half, words: &[Value], op: impl Fn(&[Value]) -> Value) -> Value {
         let lanes = [false, true].map(|high| {
             let unpack = |&word: &Value| self.alu(Alu::UnpackHalf { half, high }, &[word]);
-            op(&words.iter().map(unpack).collect::<Values>())
+            op(&words.iter().map(unpack).collect::<Vec<Value>>())
         });
         self.alu(Alu::PackHalves(half), &lanes)
     }

@@ -2,7 +2,6 @@
 
 use crate::{FragmentType, Op};
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Type {
@@ -33,13 +32,11 @@ pub enum Param {
     TensorMap,
 }
 
-pub type Values = SmallVec<[Value; 4]>;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Inst {
     pub op: Op,
-    pub args: Values,
-    pub results: Values,
+    pub args: Vec<Value>,
+    pub results: Vec<Value>,
 }
 
 pub type Block = Vec<Stmt>;

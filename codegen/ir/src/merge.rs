@@ -1,9 +1,7 @@
 //! Joins functions into one, in which each has a range of the blocks.
 
 use crate::rebuild::{self, Rewrite};
-use crate::{
-    Builder, Function, HopperOp, Op, Param, Space, Special, Type, Value, Values, Var, Wgmma,
-};
+use crate::{Builder, Function, HopperOp, Op, Param, Space, Special, Type, Value, Var, Wgmma};
 
 /// Each member comes with the positions that its parameters take among `params`. Its first is still
 /// its own number of blocks. Members have blocks of one size, and neither clusters nor fragments.
@@ -44,7 +42,7 @@ struct Member<'a> {
 
 impl Rewrite for Member<'_> {
     /// What follows from these stays in the member's branch, where no other member pays for it.
-    fn inst(&self, op: &Op, _: &[Value]) -> Option<Values> {
+    fn inst(&self, op: &Op, _: &[Value]) -> Option<Vec<Value>> {
         let value = match *op {
             Op::Special(Special::BlockIndex) => self.block,
             Op::Special(which) => self.b.special(which),
@@ -54,7 +52,7 @@ impl Rewrite for Member<'_> {
             },
             _ => return None,
         };
-        Some(Values::from_elem(self.b.no_hoist(value), 1))
+        Some(vec![self.b.no_hoist(value)])
     }
 
     fn rename(&self, op: &mut Op) {

@@ -1,7 +1,7 @@
 //! Moves a buffer that a function only loads from into another of its buffers.
 
 use crate::rebuild::{self, Rewrite};
-use crate::{Access, Builder, Function, Op, Param, Space, Type, Value, Values};
+use crate::{Access, Builder, Function, Op, Param, Space, Type, Value};
 
 /// `function` with the parameter `inner` made an offset into the buffer `outer`, where that buffer's
 /// bytes now start. The offset and the address of `outer` must be multiples of 16.
@@ -19,7 +19,7 @@ struct Nest<'a> {
 }
 
 impl Rewrite for Nest<'_> {
-    fn inst(&self, op: &Op, args: &[Value]) -> Option<Values> {
+    fn inst(&self, op: &Op, args: &[Value]) -> Option<Vec<Value>> {
         let Nest { b, inner, outer } = *self;
         match *op {
             Op::Load(access) if access.space == Space::Buffer(inner) => {

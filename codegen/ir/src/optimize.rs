@@ -116,7 +116,7 @@ fn join_loads(block: &mut Block) {
                     };
                     let is_upper = access.displacement > partner.displacement;
                     let position = if is_upper { earlier.results.len() } else { 0 };
-                    earlier.results.insert_from_slice(position, &inst.results);
+                    earlier.results.splice(position..position, inst.results.iter().copied());
                     let displacement = access.displacement.min(partner.displacement);
                     earlier.op = Op::Load(Access { displacement, bytes: 2 * bytes, ..access });
                     *is_joined = true;

@@ -1,11 +1,11 @@
 //! Copies a function through a [`Builder`], replacing some instructions on the way.
 
-use crate::{Builder, Function, Inst, Op, Stmt, Type, Value, Values};
+use crate::{Builder, Function, Inst, Op, Stmt, Type, Value};
 use std::cell::Cell;
 
 pub(crate) trait Rewrite {
     /// Builds what replaces an instruction and gives its results, or `None` to keep it.
-    fn inst(&self, op: &Op, args: &[Value]) -> Option<Values>;
+    fn inst(&self, op: &Op, args: &[Value]) -> Option<Vec<Value>>;
 
     /// Changes what an operation that is kept refers to.
     fn rename(&self, _: &mut Op) {}
@@ -63,11 +63,11 @@ impl Copier<'_> {
     }
 
     fn inst(&self, inst: &Inst) {
-        let args: Values = inst.args.iter().map(|&arg| self.new_name(arg)).collect();
+        let args: Vec<Value> = inst.args.iter().map(|&arg| self.new_name(arg)).collect();
         let types: Vec<Type> = inst.results.iter().map(|&old| self.old.type_of(old)).collect();
         let results = self.rewrite.inst(&inst.op, &args).unwrap_or_else(|| match inst.op {
-            Op::Const(bits) => Values::from_elem(self.b.constant(types[0], bits), 1),
-            Op::Alu(alu) => Values::from_elem(self.b.alu(alu, &args), 1),
+            Op::Const(bits) => vec![self.b.constant(types[0], bits)],
+            Op::Alu(alu) => vec![self.b.alu(alu, &args)],
             ref op => {
                 let mut op = op.clone();
                 self.rewrite.rename(&mut op);

@@ -7,11 +7,10 @@
 use crate::rebuild::{self, Rewrite};
 use crate::{
     Access, Alu, Builder, Fragment, FragmentOp, FragmentRole, Function, Half, Inst, Op,
-    SharedMatrix, Space, Special, Stmt, Type, Value, Values, Var,
+    SharedMatrix, Space, Special, Stmt, Type, Value, Var,
 };
 use gemmc_element::Elem;
 use serde::{Deserialize, Serialize};
-use smallvec::smallvec;
 
 /// Offsets and pitches are in bytes, and multiples of 16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -168,14 +167,14 @@ impl Emulator<'_> {
         b.effect(Op::Barrier { global: true }, &[]);
     }
 
-    fn next(&self, lines: Lines) -> Values {
+    fn next(&self, lines: Lines) -> Vec<Value> {
         let (b, index) = (self.b, self.b.get(self.counter));
         let more = b.lt(index, lines.count * lines.length);
         let element = match lines.role {
             FragmentRole::Sum => b.or_zeros(more, || vec![self.sum_at(index)])[0],
             _ => b.float(0.0),
         };
-        smallvec![more, b.div(index, lines.length), b.rem(index, lines.length), element]
+        vec![more, b.div(index, lines.length), b.rem(index, lines.length), element]
     }
 
     fn put(&self, lines: Lines, value: Value) {
@@ -186,7 +185,7 @@ impl Emulator<'_> {
 }
 
 impl Rewrite for Emulator<'_> {
-    fn inst(&self, op: &Op, args: &[Value]) -> Option<Values> {
+    fn inst(&self, op: &Op, args: &[Value]) -> Option<Vec<Value>> {
         if *op == (Op::Barrier { global: true }) {
             self.b.effect(Op::Barrier { global: false }, &[]);
         }
@@ -216,7 +215,7 @@ impl Rewrite for Emulator<'_> {
             }
             _ => self.in_first_subgroup(op.clone(), args),
         }
-        Some(Values::new())
+        Some(Vec::new())
     }
 
     fn around_loop(&self, header: &[Stmt], build: &dyn Fn()) {

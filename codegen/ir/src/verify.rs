@@ -10,7 +10,6 @@ use crate::{
     MatrixUnit, Mma, Op, Param, Space, Stmt, TileOp, Type, Value, Var, Wgmma,
 };
 use gemmc_element::Elem;
-use smallvec::{SmallVec, smallvec};
 
 /// How deep blocks may nest.
 pub const MAX_NESTING: usize = 64;
@@ -25,7 +24,7 @@ const MAX_FRAGMENT_SIDE: u32 = 1024;
 pub struct Invalid(String);
 
 type Checked<T = ()> = Result<T, String>;
-type Types = SmallVec<[Type; 8]>;
+type Types = Vec<Type>;
 
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
@@ -236,7 +235,7 @@ impl Verifier<'_> {
         let inputs = copies * (m + n) * k * mma.a.bits() / 32 / lanes;
         let inputs = inputs + 2 * u32::from(mma.unit.takes_scales());
         let sum = if mma.a.is_float() { F32 } else { Word };
-        let sums: Types = smallvec![sum; (m * n / lanes) as usize];
+        let sums: Types = vec![sum; (m * n / lanes) as usize];
         Ok(((0..inputs).map(|_| Word).chain(sums.clone()).collect(), sums))
     }
 
@@ -247,10 +246,10 @@ impl Verifier<'_> {
 
     fn fragment_arguments(&self, op: &FragmentOp) -> Checked<Types> {
         match *op {
-            FragmentOp::Zero(fragment) => self.fragment(fragment).map(|_| smallvec![]),
+            FragmentOp::Zero(fragment) => self.fragment(fragment).map(|_| vec![]),
             FragmentOp::Load(fragment, matrix) | FragmentOp::Store(fragment, matrix) => {
                 require!(matrix.pitch.is_multiple_of(16), "the pitch is not a multiple of 16");
-                self.fragment(fragment).map(|_| smallvec![Word])
+                self.fragment(fragment).map(|_| vec![Word])
             }
             FragmentOp::Tile(fragment, op) => {
                 let ty = self.fragment(fragment)?;
@@ -258,11 +257,11 @@ impl Verifier<'_> {
                 require!(ty.elem == expected, "such a tile holds {expected}");
                 let matrix = |buffer, writes| self.offset(Space::Buffer(buffer), writes);
                 Ok(match op {
-                    TileOp::Next | TileOp::NextWith(_) => smallvec![],
-                    TileOp::Put => smallvec![F32],
-                    TileOp::Read { buffer } => smallvec![matrix(buffer, false)?, Word],
+                    TileOp::Next | TileOp::NextWith(_) => vec![],
+                    TileOp::Put => vec![F32],
+                    TileOp::Read { buffer } => vec![matrix(buffer, false)?, Word],
                     TileOp::Write { buffer, .. } => {
-                        smallvec![matrix(buffer, true)?, Word, Word, Word]
+                        vec![matrix(buffer, true)?, Word, Word, Word]
                     }
                 })
             }
@@ -274,7 +273,7 @@ impl Verifier<'_> {
                 require!(agree, "the shapes of its fragments do not agree");
                 let floats = [a, b, sum].map(|ty| ty.elem.is_float());
                 require!(floats == [floats[0]; 3], "it mixes integers and floats");
-                Ok(smallvec![])
+                Ok(vec![])
             }
         }
     }
@@ -307,14 +306,14 @@ impl Verifier<'_> {
                 0
             }
             Prefetch { buffer } => {
-                return Ok(smallvec![self.offset(Space::Buffer(buffer), false)?]);
+                return Ok(vec![self.offset(Space::Buffer(buffer), false)?]);
             }
             BulkCopy { buffer, .. } => {
-                return Ok(smallvec![Word, self.offset(Space::Buffer(buffer), false)?, Word, Word]);
+                return Ok(vec![Word, self.offset(Space::Buffer(buffer), false)?, Word, Word]);
             }
             Wgmma(ref product) => return self.wgmma_arguments(product),
         };
-        Ok(smallvec![Word; words])
+        Ok(vec![Word; words])
     }
 
     fn tensor_map(&self, index: u32, coordinates: usize) -> Checked {
@@ -361,35 +360,35 @@ fn one_of(found: Option<&Type>, allowed: &[Type]) -> Type {
 fn words(access: Access) -> Checked<Types> {
     require!(matches!(access.bytes, 1 | 2 | 4 | 8 | 16), "it is not of 1, 2, 4, 8 or 16 bytes");
     require!(access.base_align.is_power_of_two(), "its alignment is not a power of two");
-    Ok(smallvec![Word; usize::from(access.bytes).div_ceil(4)])
+    Ok(vec![Word; usize::from(access.bytes).div_ceil(4)])
 }
 
 fn alu_arguments(alu: Alu, args: &[Type]) -> Checked<Types> {
     use Alu::*;
     let first = |allowed: &[Type]| one_of(args.first(), allowed);
     Ok(match alu {
-        Add | Sub | Mul => smallvec![first(&[Word, Wide, F32]); 2],
-        Div | Min | Max | Compare(_) => smallvec![first(&[Word, F32]); 2],
-        And | Or | Xor => smallvec![first(&[Word, Bool]); 2],
-        Shl | Shr => smallvec![first(&[Word, Wide]), Word],
+        Add | Sub | Mul => vec![first(&[Word, Wide, F32]); 2],
+        Div | Min | Max | Compare(_) => vec![first(&[Word, F32]); 2],
+        And | Or | Xor => vec![first(&[Word, Bool]); 2],
+        Shl | Shr => vec![first(&[Word, Wide]), Word],
         Select => {
             let ty = args.get(1).copied().unwrap_or(Word);
-            smallvec![Bool, ty, ty]
+            vec![Bool, ty, ty]
         }
-        Bitcast => smallvec![first(&[Word, F32])],
-        Narrow => smallvec![Wide],
+        Bitcast => vec![first(&[Word, F32])],
+        Narrow => vec![Wide],
         Popcount | Widen | UnsignedToFloat | SignedToFloat | UnpackHalf { .. } | E4m3ToHalves => {
-            smallvec![Word]
+            vec![Word]
         }
         Rem | MaxSigned | ShrSigned | CompareSigned(_) | PairAdd(_) | PairMul(_) => {
-            smallvec![Word; 2]
+            vec![Word; 2]
         }
-        BitSelect | AndOr | Permute | FunnelShr | Dot4 | PairFma(_) => smallvec![Word; 3],
-        FloatToSigned | Abs | Neg | Sqrt | Exp2 | Log2 | Reciprocal => smallvec![F32],
-        DivExact | PackHalves(_) | PackFp8(Elem::E4M3 | Elem::E5M2) => smallvec![F32; 2],
+        BitSelect | AndOr | Permute | FunnelShr | Dot4 | PairFma(_) => vec![Word; 3],
+        FloatToSigned | Abs | Neg | Sqrt | Exp2 | Log2 | Reciprocal => vec![F32],
+        DivExact | PackHalves(_) | PackFp8(Elem::E4M3 | Elem::E5M2) => vec![F32; 2],
         PackFp8(_) => return Err("it packs only e4m3 and e5m2".into()),
-        Fma => smallvec![F32; 3],
-        Dot2 => smallvec![Word, Word, F32],
+        Fma => vec![F32; 3],
+        Dot2 => vec![Word, Word, F32],
     })
 }
 

@@ -29,6 +29,7 @@ pub enum Code {
     General,
 }
 
+#[derive(Debug)]
 pub struct Analysis {
     pub format: Arc<Format>,
     /// The format's value, followed by the nodes made here.
@@ -49,7 +50,7 @@ pub struct Analysis {
     takes_any_group: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Form {
     pub code: NodeId,
     /// An integer that is 1 where the code is negated.

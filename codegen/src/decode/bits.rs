@@ -2,7 +2,6 @@
 //! into the lanes of one word.
 
 use gemmc_ir::{Alu, Builder, Value};
-use smallvec::{SmallVec, smallvec};
 
 /// `len` bits of `word` starting at `from`, standing at bit `to`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +14,7 @@ pub struct Slice {
 
 /// An unsigned integer made of disjoint slices, lowest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Bits(pub SmallVec<[Slice; 2]>);
+pub struct Bits(pub Vec<Slice>);
 
 pub fn ones(len: u32) -> u32 {
     u32::MAX.checked_shr(32 - len).unwrap_or(0)
@@ -39,7 +38,7 @@ impl Slice {
 
 impl Bits {
     pub fn of(word: Value, from: u32, len: u32) -> Bits {
-        Bits(smallvec![Slice { word, from, len, to: 0 }])
+        Bits(vec![Slice { word, from, len, to: 0 }])
     }
 
     pub fn mask(&self) -> u32 {
@@ -55,7 +54,7 @@ impl Bits {
     }
 
     pub fn and(&self, mask: u32) -> Bits {
-        let mut kept = SmallVec::new();
+        let mut kept = Vec::new();
         for slice in &self.0 {
             let mut rest = slice.mask() & mask;
             while rest != 0 {
@@ -80,7 +79,7 @@ impl Bits {
 
     /// Both together. They must not overlap.
     pub fn join(&self, other: &Bits) -> Bits {
-        let mut slices: SmallVec<[Slice; 2]> = self.0.iter().chain(&other.0).copied().collect();
+        let mut slices: Vec<Slice> = self.0.iter().chain(&other.0).copied().collect();
         slices.sort_by_key(|slice| slice.to);
         Bits(slices)
     }
@@ -107,7 +106,7 @@ fn insert(b: &Builder, rest: Value, word: Value, slices: &[Slice]) -> Value {
 
 /// A word whose bytes are the given bytes of other words; `None` is any.
 pub fn arrange(b: &Builder, bytes: [Option<(Value, u32)>; 4]) -> Value {
-    let mut words: SmallVec<[Value; 4]> = SmallVec::new();
+    let mut words: Vec<Value> = Vec::new();
     for (word, _) in bytes.into_iter().flatten() {
         if !words.contains(&word) {
             words.push(word);
@@ -138,7 +137,7 @@ pub fn arrange(b: &Builder, bytes: [Option<(Value, u32)>; 4]) -> Value {
 pub fn gather(b: &Builder, lanes: &[Bits], fill: u32) -> Value {
     let lane_bits = 32 / lanes.len() as u32;
     let placed = lanes.iter().zip(0..).map(|(bits, lane)| bits.shl(lane * lane_bits));
-    let placed: SmallVec<[Bits; 4]> = placed.collect();
+    let placed: Vec<Bits> = placed.collect();
     if let Some(word) = gather_whole_bytes(b, &placed, fill) {
         return word;
     }
@@ -172,7 +171,7 @@ fn gather_whole_bytes(b: &Builder, placed: &[Bits], fill: u32) -> Option<Value> 
     Some(arrange(b, bytes))
 }
 
-fn gather_plane(b: &Builder, rest: Value, slices: SmallVec<[Slice; 4]>, lane_bits: u32) -> Value {
+fn gather_plane(b: &Builder, rest: Value, slices: Vec<Slice>, lane_bits: u32) -> Value {
     let first = slices[0];
     if slices.iter().all(|slice| slice.word == first.word && slice.travel() == first.travel()) {
         return insert(b, rest, first.word, &slices);
@@ -191,13 +190,13 @@ fn gather_plane(b: &Builder, rest: Value, slices: SmallVec<[Slice; 4]>, lane_bit
 
 /// Permutes into each lane the bytes around its slice, if all then travel equally. The window is
 /// the widest possible, so that the slices beside these share the permute.
-fn line_up_bytes(b: &Builder, slices: &[Slice], lane_bits: u32) -> Option<SmallVec<[Slice; 4]>> {
+fn line_up_bytes(b: &Builder, slices: &[Slice], lane_bits: u32) -> Option<Vec<Slice>> {
     [lane_bits, 8].into_iter().find_map(|window| {
         let moved = slices.iter().map(|slice| Slice {
             from: slice.to / lane_bits * lane_bits + slice.from % window,
             ..*slice
         });
-        let mut moved: SmallVec<[Slice; 4]> = moved.collect();
+        let mut moved: Vec<Slice> = moved.collect();
         let fits = |slice: &Slice| slice.from % window + slice.len <= lane_bits;
         if !moved.iter().all(|slice| fits(slice) && slice.travel() == moved[0].travel()) {
             return None;
@@ -217,10 +216,10 @@ fn line_up_bytes(b: &Builder, slices: &[Slice], lane_bits: u32) -> Option<SmallV
 
 /// Fans out slices that lie close together in one word, by one multiplication whose copies do
 /// not overlap.
-fn spread(b: &Builder, slices: &[Slice]) -> Option<SmallVec<[Slice; 4]>> {
+fn spread(b: &Builder, slices: &[Slice]) -> Option<Vec<Slice>> {
     let first = slices[0];
     let copies = slices.iter().map(|slice| u32::try_from(slice.travel() - first.travel()).ok());
-    let copies: SmallVec<[u32; 4]> = copies.collect::<Option<_>>()?;
+    let copies: Vec<u32> = copies.collect::<Option<_>>()?;
     let gap = copies.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).min()?;
     let window = 1 << gap.checked_ilog2()?;
     let multiplier = copies.iter().fold(0u32, |sum, &copy| sum | 1u32.wrapping_shl(copy));

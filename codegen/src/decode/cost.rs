@@ -2,11 +2,11 @@
 
 use super::{Matrix, Packing, Region};
 use crate::index::{Index, Point, gcd};
-use crate::lower::{launch::Launch, problem::Problem, source::Source};
+use crate::lower::{launch::Launch, problem::Problem, source::Source, trial::Trials};
 use gemmc_ir::{Access, Builder, Op, Space, Special, Stmt, Value};
 
 /// The elements of one row that a lane unpacks at a time.
-const RUN: u32 = 64;
+pub(super) const RUN: u32 = 64;
 
 /// A way to unpack, with the factors that it leaves to be applied to sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,10 @@ pub enum Unpacking {
 /// The instructions, loads included, that one weight takes on average where a lane unpacks a run
 /// of it from shared memory.
 pub fn instructions_per_weight(problem: &Problem, source: &Source, how: Unpacking) -> f32 {
-    instructions(problem, source, how).len() as f32 / RUN as f32
+    static COUNTS: Trials<u32> = Trials::empty();
+    let input = (problem.on_trial(), source, how);
+    let count = COUNTS.run(&input, |(problem, source, how)| instructions(problem, source, *how));
+    count as f32 / RUN as f32
 }
 
 /// The first position along K of a lane's `count` elements, and the distance from it to each.
@@ -29,7 +32,7 @@ pub(super) fn share(b: &Builder, source: &Source, lane: Index, count: u32) -> (I
     (team * (4 * count) + member * run, (0..count).map(|i| i / run * 4 * run + i % run).collect())
 }
 
-fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> Vec<Op> {
+pub(super) fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> u32 {
     let launch = Launch::new(problem, 32);
     let (b, k) = (&launch.b, problem.kernel.summed);
     let lane = b.special(Special::LaneIndex);
@@ -73,13 +76,11 @@ fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> Vec<Op> {
             b.store(Access::aligned(Space::Shared, 4), step, &[word]);
         }
     });
-    let mut ops = Vec::new();
+    let mut count = 0;
     if let Some(Stmt::Loop { body, .. }) = launch.b.finish().body.last() {
         gemmc_ir::for_each_inst(body, &mut |inst| {
-            if matches!(inst.op, Op::Alu(_) | Op::Load(_)) {
-                ops.push(inst.op.clone());
-            }
+            count += u32::from(matches!(inst.op, Op::Alu(_) | Op::Load(_)));
         });
     }
-    ops
+    count
 }

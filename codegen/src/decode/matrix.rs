@@ -247,7 +247,11 @@ impl<'l> Matrix<'l> {
             let is_large = table.entries.len() > 16 || table.elem.bits() > 16;
             (is_large || source.reads_small_tables) && is_read_by_data(*id)
         });
-        large.map(|(id, table)| (id, words(table).len() as u32 * 4)).collect()
+        large
+            .map(|(id, table)| {
+                (id, (table.entries.len() as u32 * entry_bits(table) / 8).next_multiple_of(16))
+            })
+            .collect()
     }
 
     /// The shared memory that [`Matrix::stage_codebooks`] takes.

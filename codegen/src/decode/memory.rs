@@ -4,7 +4,6 @@ use super::bits::Bits;
 use crate::index::{Index, gcd};
 use gemmc_ir::{Access, Alu, Builder, Caching, Space, Type, Value};
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::rc::Rc;
 
@@ -90,7 +89,7 @@ impl Address {
         let times = |word: Value, factor: u64| {
             b.mul(offset(word), if wide { b.wide(factor) } else { b.word(factor as u32) })
         };
-        let (mut bytes, mut bits) = (SmallVec::<[Value; 8]>::new(), SmallVec::<[Value; 4]>::new());
+        let (mut bytes, mut bits) = (Vec::new(), Vec::new());
         let (mut align, mut bit_align, mut bit_max) = (gcd(region.align.into(), 16), 8, 0u64);
         let mut constant_bits = 0u64;
         for (index, stride) in parts.iter().filter(|(index, _)| index.as_constant() != Some(0)) {

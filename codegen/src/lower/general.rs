@@ -5,7 +5,7 @@ use gemmc_dsl::model::{DimId, DimSize, Dims, General, Kernel, ParamId, Product, 
 /// The most neighbours that a product is asked to keep together.
 const MOST_NEIGHBOURS: u32 = 16;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct GeneralPart<'k> {
     pub kernel: &'k Kernel,
     pub general: &'k General,

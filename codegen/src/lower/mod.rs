@@ -6,6 +6,7 @@ pub mod launch;
 pub mod problem;
 pub mod scratch;
 pub mod source;
+pub mod trial;
 
 /// A launch whose program is still IR.
 pub type Step = gemmc_bundle::Step<gemmc_ir::Function>;

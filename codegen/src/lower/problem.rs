@@ -9,7 +9,7 @@ use gemmc_element::Elem;
 use gemmc_ir::Half;
 use std::ops::Range;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Problem<'k> {
     pub kernel: &'k Product,
     pub arch: &'k Arch,
@@ -59,6 +59,11 @@ impl<'k> Problem<'k> {
     pub fn bandwidth(&self) -> Formula {
         let own = Formula::from(Input::Bandwidth);
         own.equals(0).select(self.arch.rates.memory_bytes, &own)
+    }
+
+    /// The same for a trial of decoding, which other architectures then share.
+    pub fn on_trial(&self) -> Problem<'k> {
+        Problem { arch: self.arch.first_to_decode_alike(), ..self.clone() }
     }
 
     /// A dimension that picks a whole matrix, by stacking or through `ids`, counts as a batch.

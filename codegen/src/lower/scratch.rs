@@ -9,7 +9,7 @@ use gemmc_dsl::model::DimId;
 use gemmc_element::Elem;
 use gemmc_ir::Space;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Scratch {
     reserved: Option<Formula>,
     pub before: Vec<Step>,

@@ -12,7 +12,7 @@ use gemmc_dsl::model::{
 use gemmc_element::Elem;
 use std::sync::Arc;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Source {
     /// For messages.
     pub name: String,
@@ -37,7 +37,7 @@ pub struct Source {
 }
 
 /// One buffer of a source.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Home {
     pub arg: Arg,
     /// Bytes from the argument's address to the first element.

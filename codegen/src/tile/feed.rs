@@ -12,7 +12,7 @@ use crate::lower::source::Source;
 use crate::math::pack;
 
 /// How elements are put in registers.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Feed {
     /// As they are stored, in words of so many.
     Raw(u32),

@@ -220,7 +220,7 @@ impl Opening {
     }
 
     /// Runs before each stage is acquired.
-    pub fn pace(&self, state: &PipelineState) {
+    pub fn throttle(&self, state: &PipelineState) {
         let (b, filled) = (state.b, state.b.get(self.filled));
         let waits = b.and(b.le(b.word(self.in_flight), filled), b.lt(filled, state.stages));
         b.when(waits, || state.wait_for_first(b.sub(filled, self.in_flight)));

@@ -8,9 +8,9 @@ use crate::wire::{decode, encode, malformed};
 use crate::{Build, Error, MAX_BYTES, Program, Signature, validate};
 use gemmc_arch::Arch;
 use lzma_rust2::{Lzma2Options, Lzma2Reader, Lzma2Writer};
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 
 /// The strongest of the fast presets. `gemm!` runs it unoptimised.
@@ -46,7 +46,7 @@ impl Pack {
     /// Validates and compresses builds of the kernel with this signature.
     pub fn new(signature: &Signature, builds: &[Build]) -> Result<Pack, Error> {
         validate::signature(signature)?;
-        let (mut contents, mut known) = (Contents::default(), FxHashMap::default());
+        let (mut contents, mut known) = (Contents::default(), BTreeMap::new());
         let mut patterns = Patterns::default();
         for build in builds {
             validate::build(signature, build)?;

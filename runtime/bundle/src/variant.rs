@@ -198,7 +198,7 @@ pub const AMDGPU_GRID_WIDTH: u32 = 1 << 20;
 pub const ENTRY_POINT: &str = "gemmc_main";
 
 /// The code of one step.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Program {
     /// PTX or MSL text, a SPIR-V module, or an AMDGPU code object.
     #[serde(with = "serde_bytes")]

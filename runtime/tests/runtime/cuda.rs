@@ -107,12 +107,14 @@ fn a_launch_is_one_call_on_the_callers_stream_and_allocates_nothing() {
 #[ignore = "needs cuda.h"]
 fn the_driver_is_given_the_padding_that_keeps_blocks_apart() {
     let (device, mut variant) = (open("cuda"), Variant { cost: 9000.into(), ..hopper("8.0") });
-    (variant.steps[0].shared_bytes, variant.steps[0].blocks) = (100_000, M * 66);
+    // The most that the compiler gives a block on half of an SM.
+    let [half, _] = gemmc_arch::SM_90A.shared_bytes_among(2);
+    (variant.steps[0].shared_bytes, variant.steps[0].blocks) = (half, M * 66);
     let (kernel, buffers) =
         (Kernel::load(&device, kernel(vec![variant])).unwrap(), Buffers::new(&device));
     calls();
     // Two rows have a block for each SM.
-    for (rows, bytes) in [(1, 100_000), (2, 116_224), (2, 100_000)] {
+    for (rows, bytes) in [(1, half), (2, 116_224), (2, half)] {
         Call { dims: [rows, 3, 8], ..buffers.call() }.launch(&kernel).unwrap();
         let call = calls().concat();
         assert!(call.contains(&format!(" shared {bytes} overlap 1")), "{call}");

@@ -6,11 +6,10 @@
 
 mod v1;
 
-use crate::{Block, Function, Inst, Invalid, MAX_NESTING, Op, Stmt, Type, Value, Values, verify};
+use crate::{Block, Function, Inst, Invalid, MAX_NESTING, Op, Stmt, Type, Value, verify};
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 use std::borrow::Cow;
 
 const VERSION: u8 = 2;
@@ -45,7 +44,7 @@ struct Stored<'f> {
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Token<'f> {
     /// With the number of its arguments, and the types of its results.
-    Inst(Cow<'f, Op>, u32, SmallVec<[Type; 4]>),
+    Inst(Cow<'f, Op>, u32, Vec<Type>),
     /// Its condition and two blocks follow.
     If,
     /// Its header, condition and body follow.
@@ -215,7 +214,7 @@ impl<'s> Reader<'s> {
         loop {
             block.push(match self.token()? {
                 Token::Inst(op, count, types) => {
-                    let (mut args, mut results) = (Values::new(), Values::new());
+                    let (mut args, mut results) = (Vec::new(), Vec::new());
                     for _ in 0..*count {
                         args.push(self.value()?);
                     }

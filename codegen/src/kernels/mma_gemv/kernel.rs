@@ -164,7 +164,7 @@ impl Block<'_> {
             b.for_range(0, self.chunks, 1, |chunk| {
                 b.for_range(pass.first, pass.end, 1, |tile| {
                     for (stage, matrix) in self.plan.weights.iter().zip(self.weights) {
-                        opening.iter().for_each(|it| it.pace(state));
+                        opening.iter().for_each(|it| it.throttle(state));
                         stage.load(self.share, matrix, [tile, chunk], state);
                     }
                 });

@@ -8,7 +8,6 @@ mod cost;
 mod kernel;
 mod plan;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::lower::Variant;
@@ -24,7 +23,7 @@ use crate::slowness::{Profile, Reason, Rows, objections};
 use crate::tile::atom::MmaAtom;
 use crate::tile::mma::skinny::k_order::Scaling;
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
-use crate::tile::mma::skinny::search::{Ranked, k_orders};
+use crate::tile::mma::skinny::search::k_orders;
 use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
 use crate::tile::scheduler::groups::grouping_need;
 use crate::tile::scheduler::routing::experts;
@@ -35,10 +34,9 @@ const MOST_WARPS: u32 = 15;
 
 pub struct MmaGemv;
 
-/// Makes candidates, ranking the orders of K once for all the shapes that share them.
+/// Makes candidates.
 struct Planner<'p> {
     operands: Arc<SkinnyOperands<'p>>,
-    k_orders: HashMap<(u32, u32, u32, bool), Vec<Ranked>>,
     /// The launch is to hold other parts too.
     is_shared: bool,
 }
@@ -96,7 +94,7 @@ impl Family for MmaGemv {
         few_rows: bool,
     ) -> Option<Candidate<'p>> {
         let operands = SkinnyOperands::of(problem).filter(|it| it.problem.rows == problem.rows)?;
-        let mut planner = Planner::new(operands);
+        let planner = Planner::new(operands);
         let natural = planner.natural(TILE_TOKENS);
         let own_tile = few_rows.then_some([natural.tokens, TILE_ROWS, natural.span]);
         let [tokens, rows, span] = knobs.tile.or(own_tile)?;
@@ -119,11 +117,11 @@ impl Family for MmaGemv {
 
 impl<'p> Planner<'p> {
     fn new(operands: SkinnyOperands<'p>) -> Planner<'p> {
-        Planner { operands: Arc::new(operands), k_orders: HashMap::new(), is_shared: false }
+        Planner { operands: Arc::new(operands), is_shared: false }
     }
 
     /// The variants for each of these numbers of tokens.
-    fn offer(&mut self, counts: &[u32], space: Space) -> Vec<Candidate<'p>> {
+    fn offer(&self, counts: &[u32], space: Space) -> Vec<Candidate<'p>> {
         let mut candidates = Vec::new();
         for (&tokens, ragged) in counts.iter().flat_map(|count| [(count, false), (count, true)]) {
             let own = SkinnyTiling { ragged, ..self.natural(tokens) };
@@ -166,14 +164,14 @@ impl<'p> Planner<'p> {
         }
     }
 
-    fn first_that_fits(&mut self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
+    fn first_that_fits(&self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
         [shape.warps, 6, 5, 3, 2, 1]
             .into_iter()
             .find_map(|warps| self.candidate(SkinnyTiling { warps, ..shape }))
     }
 
     /// The shapes that are worth measuring against `own`.
-    fn neighbours(&mut self, own: SkinnyTiling) -> Vec<Candidate<'p>> {
+    fn neighbours(&self, own: SkinnyTiling) -> Vec<Candidate<'p>> {
         let mut shapes = vec![
             own,
             SkinnyTiling { warps: if own.warps == 8 { 7 } else { 8 }, ..own },
@@ -189,12 +187,9 @@ impl<'p> Planner<'p> {
         shapes.into_iter().filter_map(|shape| self.candidate(shape)).collect()
     }
 
-    fn candidate(&mut self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
+    fn candidate(&self, shape: SkinnyTiling) -> Option<Candidate<'p>> {
         let it = self.operands.clone();
-        let known =
-            self.k_orders.entry((shape.tokens, shape.span, shape.registers(&it), shape.ragged));
-        let ranked = known.or_insert_with(|| k_orders(&it, &shape)).get(shape.k_order)?;
-        let plan = Plan::new(&it, &shape, ranked)?;
+        let plan = Plan::new(&it, &shape, k_orders(&it, &shape).get(shape.k_order)?)?;
         let name = shape.name(self.is_shared)
             + if it.is_grouped { "-grouped" } else { "" }
             + if self.is_shared && !plan.is_staged() { "-direct" } else { "" };

@@ -85,7 +85,7 @@ impl Plan {
         );
         let leaves_room = problem.arch.has_room_for_next() && stage.bytes > 0 && !it.is_grouped;
         let own_blocks = match leaves_room {
-            true => is_long(it, shape, ranked.cycles) + 1,
+            true => takes_whole_sms(it, shape, ranked.cycles) + 1,
             false => blocks_per_sm.into(),
         };
         let blocks = sm_count() * own_blocks;
@@ -138,7 +138,7 @@ impl Plan {
 }
 
 /// Whether the launch takes both halves of each SM. A warp takes so many `cycles` for a span of a tile.
-fn is_long(it: &SkinnyOperands, shape: &SkinnyTiling, cycles: u32) -> Formula {
+fn takes_whole_sms(it: &SkinnyOperands, shape: &SkinnyTiling, cycles: u32) -> Formula {
     let problem = &it.problem;
     let mut least = if shape.tokens > 2 { LONG_WEIGHTS / 2 } else { LONG_WEIGHTS };
     if !it.can_fetch_early() {

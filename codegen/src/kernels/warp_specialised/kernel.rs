@@ -209,7 +209,7 @@ impl<'a> Block<'a> {
         self.scheduler.for_each(launch, |segment| {
             let origins = self.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
-                opening.pace(&state);
+                opening.throttle(&state);
                 self.load_packed(&state, (&segment.tile, step), &origins)
             });
         });

@@ -121,6 +121,8 @@ impl<'p> Plan<'p> {
                     >= SHARED_PROCESSOR_STAGES)
             // Where experts have few rows, more warpgroups only hide decoding.
             && (decodes || !shape.routed || shape.groups == 2)
+            // With two products to decode they gain nothing even so, and the widest spill.
+            && !(shape.routed && shape.groups > 2 && shape.mma_rows as usize * operands.a_operands.len() > 1)
             && (decodes || shape.slices == 1)
             && !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Plan {
@@ -235,8 +237,7 @@ impl Registers {
         let is_unaligned = shape.align < COPY_BYTES;
         if shape.routed && layout.decodes() {
             let decoders = shape.mma_rows * operands.a_operands.len() as u32;
-            let is_crowded = shape.groups > 2 && decoders > 1;
-            if is_crowded || decoders > 2 || shape.mma_rows > 1 && shape.is_async() {
+            if decoders > 2 || shape.mma_rows > 1 && shape.is_async() {
                 return true;
             }
         }
@@ -282,10 +283,10 @@ fn preferred_depths(
         })
     });
     // Where promotions overlap products, each k-tile ends in one that does not.
-    let is_long = shape.is_narrow()
+    let is_deep = shape.is_narrow()
         || operands.feed == Feed::Fp8
         || operands.promotion.is_some_and(|depth| depth <= K_ALIGN);
-    let (unit, wishes) = match (units.max().map(|unit| (unit, is_long)), shape.is_narrow()) {
+    let (unit, wishes) = match (units.max().map(|unit| (unit, is_deep)), shape.is_narrow()) {
         (Some((unit, true)), _) => (unit, [256, 128, 64]),
         (Some((unit, false)), _) => (unit, [128, 64, 64]),
         (None, true) => (1, [2 * line, line, line]),

@@ -17,7 +17,7 @@ pub const COPY_BYTES: u32 = 16;
 pub const MAX_BOX: u32 = 256;
 pub const BOX_ALIGN: u32 = 128;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct PackedTile {
     pub buffer: usize,
     /// Its lines run along the rows and not along K, and `layout` has the two axes exchanged.

@@ -14,7 +14,7 @@ use crate::lower::source::Source;
 const MAX_RANK: usize = 5;
 const MAX_STRIDE: i64 = (1 << 40) - 16;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct TensorView {
     map: TensorMap,
     /// Each stacking dimension, and 0 if the tensor is broadcast along it or else 1.

@@ -21,7 +21,7 @@ pub const LINE_BYTES: u32 = 128;
 pub const MMA_K_BYTES: u32 = 32;
 
 /// A stage holds it as boxes of lines. Lines run along K, or across it if `transposed`.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct TmaTile {
     pub view: TensorView,
     /// See [`TmaTile::trimmed`].
@@ -288,7 +288,7 @@ impl FragmentReader<'_> {
 
 /// The scales or sums of a quantized B operand. A stage holds a line of `f32` for each group,
 /// or one k-step for each column where they are an operand of the tensor core.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct ScaleTile {
     pub view: TensorView,
     group: Option<u32>,

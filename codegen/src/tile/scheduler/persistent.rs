@@ -8,6 +8,7 @@ use gemmc_ir::{HopperOp, Special, Value};
 
 use super::routing::Routing;
 use super::work::{TileGrid, WorkTile};
+use crate::arch::PLACING_NANOSECONDS;
 use crate::lower::launch::Launch;
 use crate::lower::problem::{Problem, sm_count};
 use crate::tile::prepass::rows::CACHED_BYTES;
@@ -22,8 +23,6 @@ const RASTER_ROWS: u32 = 2048;
 const RUNS_DELAY: u32 = 2000;
 /// A fix-up takes as long as so many more partial tiles would.
 const FIX_UP_PIECES: u32 = 9;
-/// Nanoseconds from the end of one launch until the blocks of the next but one have their places.
-const PLACING: u32 = 3000;
 
 #[derive(Clone)]
 pub struct Persistent {
@@ -180,7 +179,7 @@ impl Persistent {
         let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
         let is_idle = b.and(b.le(stop, start), b.le(launch.word(&self.tiles), whole));
         b.when(is_idle, || {
-            issue(b, HopperOp::Sleep, &[launch.word((&self.load / 2).min(PLACING))])
+            issue(b, HopperOp::Sleep, &[launch.word((&self.load / 2).min(PLACING_NANOSECONDS))])
         });
     }
 

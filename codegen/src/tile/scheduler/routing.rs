@@ -22,7 +22,7 @@ const LOADED_TOGETHER: u32 = 8;
 const TILE_BYTES: u32 = 16;
 const WORD: Access = Access::aligned(Space::Shared, 4);
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Routing {
     /// The dimension that the ids choose along.
     pub experts: DimId,

@@ -25,7 +25,7 @@ const MOST_BOX_LINE_BYTES: u32 = 128;
 const LONGEST_SPAN: u32 = 256;
 const SHORTEST_SPAN: u32 = 64;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct SkinnyOperands<'p> {
     /// With the weights second.
     pub problem: Problem<'p>,

@@ -10,11 +10,14 @@ use super::weights::WeightStage;
 use crate::decode::{Decoder, Matrix};
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
+use crate::lower::trial::Trials;
 use crate::tile::banks::{BANKS_BYTES, Pattern, cheapest_pitch};
 use crate::tile::thread::quad_and_lane;
 
 /// Registers that sums, operands and addresses take, beside what is held or loaded.
 const WORKING_REGISTERS: u32 = 24;
+/// For each register that a thread lacks.
+const SPILL_CYCLES: u32 = 12;
 /// What conflicts may add to a turn that waits for memory anyway, as those of few tokens do.
 const IDLE_WAVEFRONTS: u32 = 32;
 
@@ -25,10 +28,24 @@ pub struct Ranked {
     pub pitch_residue: u32,
     /// An estimate for one warp's product of one span.
     pub cycles: u32,
+    /// What a thread holds meanwhile.
+    registers: u32,
 }
 
 /// The cheapest first.
 pub fn k_orders(it: &SkinnyOperands, shape: &SkinnyTiling) -> Vec<Ranked> {
+    static ORDERS: Trials<Vec<Ranked>> = Trials::empty();
+    let operands = SkinnyOperands { problem: it.problem.on_trial(), ..it.clone() };
+    let mut ranked = ORDERS
+        .run(&(operands, SkinnyTiling { k_order: 0, ..*shape }), |(it, shape)| try_all(it, shape));
+    for ranked in &mut ranked {
+        ranked.cycles += SPILL_CYCLES * ranked.registers.saturating_sub(shape.registers(it));
+    }
+    ranked.sort_by_key(|ranked| ranked.cycles);
+    ranked
+}
+
+fn try_all(it: &SkinnyOperands, shape: &SkinnyTiling) -> Vec<Ranked> {
     let top = shape.span.ilog2() - 1;
     let neighbours = (1..top).map(|low| [low, low + 1]);
     let apart = (3..top - 1).map(|low| [low, top]);
@@ -42,7 +59,6 @@ pub fn k_orders(it: &SkinnyOperands, shape: &SkinnyTiling) -> Vec<Ranked> {
         ranked
             .extend(k_orders.take(count).filter_map(|k_order| lower_on_trial(it, shape, k_order)));
     }
-    ranked.sort_by_key(|ranked| ranked.cycles);
     ranked
 }
 
@@ -93,14 +109,13 @@ fn lower_on_trial(
             b.store(Access::aligned(Space::Shared, 4), b.word(0), &[b.bitcast(sum)]);
         }
     });
-    let function = launch.b.finish();
-    let (pitch_residue, cycles) = estimate(&function, it, shape);
-    Some(Ranked { k_order, pitch_residue, cycles })
+    let [pitch_residue, cycles, registers] = estimate(&launch.b.finish(), it, shape);
+    Some(Ranked { k_order, pitch_residue, cycles, registers })
 }
 
-/// The best pitch for the last loop of `function`, and the cycles of one turn at that pitch.
-fn estimate(function: &Function, it: &SkinnyOperands, shape: &SkinnyTiling) -> (u32, u32) {
-    let Some(Stmt::Loop { body, .. }) = function.body.last() else { return (0, 0) };
+/// The best pitch for the last loop of `function`, and the cycles and registers of one turn at that pitch.
+fn estimate(function: &Function, it: &SkinnyOperands, shape: &SkinnyTiling) -> [u32; 3] {
+    let Some(Stmt::Loop { body, .. }) = function.body.last() else { return [0; 3] };
     let mut insts: Vec<&Inst> = Vec::new();
     gemmc_ir::for_each_inst(body, &mut |inst| insts.push(inst));
     let lanes = [0, 1, 2, 3, 4].map(|lane| values_in_lane(function, lane));
@@ -137,9 +152,8 @@ fn estimate(function: &Function, it: &SkinnyOperands, shape: &SkinnyTiling) -> (
     held.dedup();
     let loads = insts.iter().filter(|inst| matches!(inst.op, Op::Load(Access { bytes: 8.., .. })));
     let live = held.len() + loads.map(|inst| inst.results.len()).sum::<usize>();
-    let spilled = (live as u32 + WORKING_REGISTERS).saturating_sub(shape.registers(it));
     let half_cycles: u32 = insts.iter().map(|inst| half_cycles(function, inst)).sum();
-    (pitch_residue, half_cycles / 2 + wavefronts + 12 * spilled)
+    [pitch_residue, half_cycles / 2 + wavefronts, live as u32 + WORKING_REGISTERS]
 }
 
 /// Logic and conversions issue at half the rate of multiplications.

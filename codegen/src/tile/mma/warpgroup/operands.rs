@@ -26,7 +26,7 @@ use crate::tile::scheduler::routing::Routing;
 
 /// The language's limit on the depth of a sum in fp8. It also keeps integer sums exact.
 pub const PROMOTION_K: u32 = 128;
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct OperandB {
     /// Dense, in the tensor core's type.
     pub codes: Source,
@@ -37,7 +37,7 @@ pub struct OperandB {
     pub group: Option<u32>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct WarpgroupOperands {
     /// The distinct operands on each side.
     pub a_operands: Vec<Source>,

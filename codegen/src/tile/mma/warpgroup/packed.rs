@@ -24,7 +24,7 @@ pub const K_ALIGN: u32 = 32;
 /// A bulk copy is worth starting for a run of this many bytes.
 const BULK_BYTES: u32 = 512;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct PackedOperand {
     pub source: Source,
     tiles: Vec<PackedTile>,

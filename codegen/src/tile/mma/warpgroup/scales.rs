@@ -12,7 +12,7 @@ use crate::lower::launch::Launch;
 use crate::lower::source::Source;
 use crate::tile::scheduler::work::WorkTile;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Scales {
     /// Those of a format.
     Declared(Source),

@@ -19,7 +19,7 @@ use crate::tile::scheduler::work::WorkTile;
 /// The depth of one line of `f32`, which is read at once.
 pub const WIDE_LINE_DEPTH: u32 = LINE_BYTES / 4;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum OperandA {
     /// With its offset in a stage.
     Tma(TmaTile, u32),
@@ -28,7 +28,7 @@ pub enum OperandA {
     Packed(PackedOperand),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct StageLayout<'p> {
     /// Its rows are those of A.
     pub problem: Problem<'p>,

@@ -8,12 +8,19 @@ use crate::decode::Matrix;
 use crate::index::{Index, Point};
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
+use crate::lower::trial::Trials;
 use crate::tile::pipeline::{STAGE_ALIGN, Stage};
 use crate::tile::scheduler::work::TileGrid;
 use crate::tile::thread::block_index;
 
 /// The instructions, loads included, that a lane takes for each weight of a packed A.
 pub fn decoding_instructions(layout: &StageLayout) -> f32 {
+    static COUNTS: Trials<f32> = Trials::empty();
+    COUNTS
+        .run(&StageLayout { problem: layout.problem.on_trial(), ..layout.clone() }, lower_on_trial)
+}
+
+fn lower_on_trial(layout: &StageLayout) -> f32 {
     let launch = Launch::new(&layout.problem, layout.shape.threads());
     let b = &launch.b;
     let bind = |source: &Source| {
