@@ -2,6 +2,7 @@
 
 #[path = "../../../runtime/tests/runtime/counting.rs"]
 mod counting;
+mod errors;
 mod launches;
 mod routes;
 
@@ -15,9 +16,4 @@ fn simulator() -> Device {
 fn rows_of(codes: &[u8]) -> Vec<u8> {
     let block = |&code| [&f16::from_f32(0.5).to_le_bytes()[..], &[code; 32]].concat();
     codes.iter().flat_map(block).collect()
-}
-
-#[test]
-fn mistakes_are_compile_errors_at_their_tokens() {
-    trybuild::TestCases::new().compile_fail("errors/*.rs");
 }
