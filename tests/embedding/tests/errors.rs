@@ -16,13 +16,14 @@ fn mistakes_are_compile_errors_at_their_tokens() {
     let newest = libraries.max_by_key(|path| path.metadata().unwrap().modified().unwrap()).unwrap();
     for program in ["errors/language", "errors/types"] {
         let output = Command::new("rustc")
-            .args([&format!("{program}.rs"), "--edition=2024", "--error-format=short"])
+            .args([&format!("{program}.rs"), "--edition=2024", "--verbose"])
             .args(["--emit=metadata", "--out-dir", env!("CARGO_TARGET_TMPDIR")])
             .arg(format!("--extern=gemmc={}", newest.display()))
             .arg(format!("-Ldependency={}", built.display()))
             .output()
             .unwrap();
-        let found = String::from_utf8(output.stderr).unwrap();
+        // rustc spells out the path only where a feature brings in another `Format`.
+        let found = String::from_utf8(output.stderr).unwrap().replace("gemmc::Format", "Format");
         let expected = fs::read_to_string(format!("{program}.stderr")).unwrap();
         assert!(found.lines().eq(expected.lines()), "{program}.rs now gives:\n{found}");
     }
