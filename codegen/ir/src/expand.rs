@@ -3,6 +3,7 @@
 use crate::rebuild::{self, Rewrite};
 use crate::{Alu, Builder, Function, Half, Op, Value};
 use gemmc_element::{Elem, FloatLayout};
+use std::borrow::Cow;
 
 const SIGN: u32 = 0x8000_0000;
 const INFINITY: u32 = 0x7f80_0000;
@@ -13,8 +14,13 @@ const HIDDEN_BIT: u32 = 0x0080_0000;
 ///
 /// Results keep their bits, but for which NaN is made. Only the `bf16` pair operations rely on
 /// the target's `f32` subnormals, and their `PairFma` needs a product in the normal range of `f32`.
-pub fn expand(function: &Function, lacks: impl Fn(Alu) -> bool) -> Function {
-    expand_some(function, |alu, _| lacks(alu))
+pub fn expand(function: &Function, lacks: impl Fn(Alu) -> bool) -> Cow<'_, Function> {
+    let mut is_lacking = false;
+    function.for_each_inst(|inst| is_lacking |= matches!(inst.op, Op::Alu(alu) if lacks(alu)));
+    match is_lacking {
+        true => Cow::Owned(expand_some(function, |alu, _| lacks(alu))),
+        false => Cow::Borrowed(function),
+    }
 }
 
 /// As [`expand`], for a target that has an operation only with some constants. `lacks` is also

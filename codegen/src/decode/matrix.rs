@@ -247,11 +247,7 @@ impl<'l> Matrix<'l> {
             let is_large = table.entries.len() > 16 || table.elem.bits() > 16;
             (is_large || source.reads_small_tables) && is_read_by_data(*id)
         });
-        large
-            .map(|(id, table)| {
-                (id, (table.entries.len() as u32 * entry_bits(table) / 8).next_multiple_of(16))
-            })
-            .collect()
+        large.map(|(id, table)| (id, table_bytes(table))).collect()
     }
 
     /// The shared memory that [`Matrix::stage_codebooks`] takes.
@@ -318,13 +314,18 @@ fn entry_bits(table: &Table) -> u32 {
     table.elem.bits().next_power_of_two().max(8)
 }
 
-/// A table in memory, padded to 16 bytes.
+/// What a table takes in memory, with its padding.
+fn table_bytes(table: &Table) -> u32 {
+    (table.entries.len() as u32 * entry_bits(table) / 8).next_multiple_of(16)
+}
+
+/// A table in memory.
 fn words(table: &Table) -> Vec<u32> {
     let bits = entry_bits(table);
     let pack = |entries: &[u32]| {
         entries.iter().zip(0..).fold(0, |word, (entry, lane)| word | entry << (lane * bits))
     };
     let mut words: Vec<u32> = table.entries.chunks((32 / bits) as usize).map(pack).collect();
-    words.resize(words.len().next_multiple_of(4), 0);
+    words.resize(table_bytes(table) as usize / 4, 0);
     words
 }

@@ -19,7 +19,7 @@ impl<T: Clone> Trials<T> {
     pub fn run<I: Debug>(&self, input: &I, trial: fn(&I) -> T) -> T {
         let (key, mut known) =
             (format!("{input:?}"), self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        if known.keys().map(String::len).sum::<usize>() > MOST_BYTES {
+        if !known.contains_key(&key) && known.keys().map(String::len).sum::<usize>() > MOST_BYTES {
             known.clear();
         }
         let answer = known.entry(key).or_default().clone();

@@ -14,7 +14,7 @@ fn expanded(alu: Alu, ty: Type, arity: usize, last: Option<u32>) -> Function {
     let (space, caching) = (Space::Shared, Caching::Normal);
     let access = Access { space, displacement: 0, bytes: 4, base_align: 4, caching };
     b.store(access, b.word(0), &[word]);
-    let function = expand(&b.finish(), |_| true);
+    let function = expand(&b.finish(), |_| true).into_owned();
     function.for_each_inst(|inst| assert_ne!(inst.op, Op::Alu(alu)));
     function
 }

@@ -24,11 +24,8 @@ use rustc_hash::FxHashMap;
 use std::fmt;
 
 pub(super) fn emit(function: &Function, arch: &Arch) -> Result<Vec<u8>, Error> {
-    let mut is_lacking = false;
-    function.for_each_inst(|inst| is_lacking |= matches!(inst.op, Op::Alu(it) if lacks(arch, it)));
-    let expanded = is_lacking.then(|| gemmc_ir::expand(function, |alu| lacks(arch, alu)));
-    let function = expanded.as_ref().unwrap_or(function);
-    let mut printer = Printer::new(function, arch);
+    let function = gemmc_ir::expand(function, |alu| lacks(arch, alu));
+    let mut printer = Printer::new(&function, arch);
     printer.prologue();
     printer.block(&function.body)?;
     Ok(printer.module().into_bytes())
