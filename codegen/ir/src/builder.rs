@@ -7,6 +7,9 @@ use crate::{
 };
 use std::cell::RefCell;
 
+/// Below this, a number times a constant's scaled reciprocal fits a word.
+const SMALL_DIVIDEND: u64 = 1 << 15;
+
 /// A value, or a literal that takes its type from the other operand.
 #[derive(Clone, Copy, Debug)]
 pub enum Operand {
@@ -271,6 +274,14 @@ impl Builder {
             (Alu::Mul, Type::Word, Some(n)) if n.is_power_of_two() => self.shl(a, n.ilog2()),
             (Alu::Div, _, Some(n)) if n.is_power_of_two() => self.shr(a, n.ilog2()),
             (Alu::Rem, _, Some(n)) if n.is_power_of_two() => self.and(a, n as u32 - 1),
+            // `ptxas` divides by a constant as by any number.
+            (Alu::Div, Type::Word, Some(n @ 1..SMALL_DIVIDEND)) if below(SMALL_DIVIDEND) => {
+                let shift = first.possible_bits.ilog2() + n.ilog2() + 2;
+                self.shr(self.mul(a, (1u64 << shift).div_ceil(n) as u32), shift)
+            }
+            (Alu::Rem, Type::Word, Some(n @ 1..SMALL_DIVIDEND)) if below(SMALL_DIVIDEND) => {
+                self.and(self.sub(a, self.mul(self.div(a, n as u32), n as u32)), up_to(n - 1))
+            }
             (Alu::Add | Alu::And | Alu::Xor, _, Some(outer)) => {
                 let (_, x, inner) = inner.filter(|inner| inner.0 == alu)?;
                 self.alu(alu, &[x, self.constant(ty, evaluate(alu, ty, [inner?, outer, 0]))])
@@ -598,3 +609,6 @@ fn possible_bits(alu: Alu, ty: Type, facts: [Facts; 3]) -> u32 {
         _ => !0,
     }
 }
+
+#[cfg(test)]
+mod tests;

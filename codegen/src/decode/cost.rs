@@ -3,10 +3,12 @@
 use super::{Matrix, Packing, Region};
 use crate::index::{Index, Point, gcd};
 use crate::lower::{launch::Launch, problem::Problem, source::Source, trial::Trials};
-use gemmc_ir::{Access, Builder, Op, Space, Special, Stmt, Value};
+use gemmc_ir::{Access, Alu, Builder, Op, Space, Special, Stmt, Value};
 
 /// The elements of one row that a lane unpacks at a time.
 pub(super) const RUN: u32 = 64;
+/// About what a pair of `e4m3` takes where no instruction widens it.
+const WIDENING: u32 = 6;
 
 /// A way to unpack, with the factors that it leaves to be applied to sums.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +81,11 @@ pub(super) fn instructions(problem: &Problem, source: &Source, how: Unpacking) -
     let mut count = 0;
     if let Some(Stmt::Loop { body, .. }) = launch.b.finish().body.last() {
         gemmc_ir::for_each_inst(body, &mut |inst| {
-            count += u32::from(matches!(inst.op, Op::Alu(_) | Op::Load(_)));
+            count += match inst.op {
+                Op::Alu(Alu::E4m3ToHalves) if !problem.arch.has.fp8_conversion => WIDENING,
+                Op::Alu(_) | Op::Load(_) => 1,
+                _ => 0,
+            };
         });
     }
     count

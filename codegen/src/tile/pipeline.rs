@@ -137,6 +137,19 @@ impl PipelineState<'_> {
         self.take(8, 1)
     }
 
+    /// For a consumer that also fills: waits until all have left the stage that is so far `ahead`
+    /// of its next, by less than a lap.
+    pub fn acquire_ahead(&self, ahead: Value) -> Stage {
+        let b = self.b;
+        let (position, phase) = (b.add(b.get(self.stage), ahead), b.get(self.phase));
+        let wraps = b.le(self.stages, position);
+        let stage = b.select(wraps, b.sub(position, self.stages), position);
+        let (empty, parity) =
+            (b.add(self.full_barrier(stage), 8), b.select(wraps, phase, b.xor(phase, 1)));
+        issue(b, HopperOp::BarrierWait, &[empty, parity]);
+        self.stage(stage)
+    }
+
     /// Waits until the next stage is filled, and moves on to it.
     pub fn wait(&self) -> Stage {
         self.take(0, 0)
@@ -161,13 +174,18 @@ impl PipelineState<'_> {
     }
 
     fn take(&self, barrier: u32, flip: u32) -> Stage {
-        let (b, stage_bytes) = (self.b, self.pipeline.stage_bytes);
+        let b = self.b;
         let (stage, phase) = (b.get(self.stage), b.get(self.phase));
         let full = self.full_barrier(stage);
         issue(b, HopperOp::BarrierWait, &[b.add(full, barrier), b.xor(phase, flip)]);
         let wraps = b.eq(stage, b.add(b.sub(self.stages, self.stride), self.first));
         b.set(self.stage, b.select(wraps, self.first, b.add(stage, self.stride)));
         b.set(self.phase, b.select(wraps, b.xor(phase, 1), phase));
+        self.stage(stage)
+    }
+
+    fn stage(&self, stage: Value) -> Stage {
+        let (b, stage_bytes, full) = (self.b, self.pipeline.stage_bytes, self.full_barrier(stage));
         let sixteenths = b.add(b.mul(stage, stage_bytes / 16), b.div(self.data, 16));
         Stage { data: b.add(b.mul(stage, stage_bytes), self.data), sixteenths, full }
     }

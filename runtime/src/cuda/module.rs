@@ -38,8 +38,10 @@ impl Module {
             set(sys::MAX_DYNAMIC_SHARED_SIZE_BYTES, most as i32)?;
             let is_handed_on = |arg: &Arg| matches!(arg, Arg::Workspace | Arg::Temporary(_));
             let has_partners = step.overlaps && step.args.iter().any(is_handed_on);
-            if step.shared_bytes >= STAGED_BYTES || has_partners {
-                // Blocks of two launches can share a processor only under one carve-out.
+            let leaves_room = step.shared_bytes <= limits.shared_bytes / 2;
+            if leaves_room && (step.shared_bytes >= STAGED_BYTES || has_partners) {
+                // Blocks of two launches can share a processor only under one carve-out. A larger
+                // block is alone there, and keeps the rest as L1.
                 set(sys::PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }
             Ok(Module { function, _library: library })

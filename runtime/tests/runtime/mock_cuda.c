@@ -203,7 +203,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   CUmodule module = (CUmodule)function;
   REQUIRE(!extra && config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ == 1);
   REQUIRE((int)config->sharedMemBytes <= module->shared);
-  REQUIRE((module->carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED) == (config->sharedMemBytes >= 16 * 1024));
+  int shares = config->sharedMemBytes >= 16 << 10 && config->sharedMemBytes <= (227 << 10) / 2;
+  REQUIRE((module->carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED) == shares);
   const char *kinds = strrchr(module->text, ' ') + 1;
   note("launch %ux%u shared %u", config->gridDimX, config->blockDimX, config->sharedMemBytes);
   if (capturing) note(config->hStream == capturing ? " captured" : " escaped");

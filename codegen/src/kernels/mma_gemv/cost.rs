@@ -19,7 +19,10 @@ pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Fo
         if it.is_grouped { likely_groups(it, shape) } else { plan.ranges.token_groups.clone() };
     let (bytes, work) = (reading(it, plan, &groups), multiplying(it, shape, plan, &groups));
     let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
+    // Each further group of tokens reads the weights again.
+    let repeating = (groups.at_least(2) * 300 + (&groups - 1) * 10) * u32::from(!it.is_grouped);
     let waiting = grouping
+        + repeating
         + if it.can_fetch_early() { 1200 } else { 3000 }
         + 50 * u32::from(shape.ragged)
         + 300 * u32::from(shape.span < it.natural_span());

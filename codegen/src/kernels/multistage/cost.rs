@@ -19,17 +19,18 @@ const LATENCY: u32 = 600;
 /// How many times as long a step takes when it is staged element by element.
 const LOOSE_PENALTY: u32 = 6;
 
-/// What a weight takes more where records are not whole words. It was measured only beside `mma.sync`.
-fn narrow_loads(plan: &Plan, source: &Source) -> u32 {
+/// What a weight takes by its format, and most where records are not whole words. It was measured
+/// only beside `mma.sync`.
+fn decoding(plan: &Plan, source: &Source) -> u32 {
     let is_odd = |buffer| {
         let lines = source.lines(buffer, plan.problem.kernel.summed);
         lines.is_some_and(|lines| lines.unit_bits > 32 && !lines.unit_bits.is_multiple_of(32))
     };
-    let applies = plan.tiling.method.atom.kind == AtomKind::Mma(MatrixUnit::Nvidia)
-        && (0..source.buffers.len()).any(is_odd);
+    let applies = plan.tiling.method.atom.kind == AtomKind::Mma(MatrixUnit::Nvidia);
+    let times = if (0..source.buffers.len()).any(is_odd) { 5.0 } else { 2.0 };
     let half = plan.problem.half_precision().filter(|_| applies);
     half.map_or(0, |half| {
-        (5.0 * instructions_per_weight(plan.problem, source, Unpacking::Values(half))) as u32
+        (times * instructions_per_weight(plan.problem, source, Unpacking::Values(half))) as u32
     })
 }
 
@@ -60,7 +61,7 @@ fn step_time(plan: &Plan) -> u32 {
             _ if shared_tile.is_copied => 0,
             _ if shared_tile.group.is_some() => 16,
             Some(_) => 1,
-            None => 6 + rounding + narrow_loads(plan, source) + scattered_lookups(plan, source),
+            None => 6 + rounding + decoding(plan, source) + scattered_lookups(plan, source),
         };
         elements * converting + elements * shared_tile.layout.bytes * (1 + readers) / 3
     });

@@ -21,6 +21,8 @@ use crate::tile::scheduler::persistent::Persistent;
 const COLUMN: f32 = 0.32;
 /// For one instruction in each warp of a warpgroup, where the tensor core works beside them.
 const INSTRUCTION: f32 = 1.14;
+/// How much longer a fetch takes where each line of a tile lies in two of the cache's.
+const SPLIT_LINES: f32 = 1.5;
 /// Bytes a nanosecond that an SM gets from L2, and that its shared memory moves.
 const FETCH_RATE: f32 = 115.0;
 const SHARED_RATE: f32 = 200.0;
@@ -58,7 +60,7 @@ impl Times {
         let per_thousand =
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
-            step: step(plan, plan.layout.shape.columns) as u32,
+            step: step(plan, plan.layout.shape.columns, 1.0) as u32,
             fix_up: 125 + accumulators / 52,
             store: 200 + elements * per_thousand / 1000,
         }
@@ -74,6 +76,12 @@ impl Times {
             }
             false => &work.load + &work.waves * self.store,
         };
+        if plan.packed_pipeline.is_none() && shape.align == COPY_BYTES {
+            let longer = step(plan, shape.columns, SPLIT_LINES) as u32 - self.step;
+            let splits = plan.layout.tma_tiles().map(|(tile, ..)| tile.view.splits_lines());
+            let splits = splits.fold(Formula::Const(0), |any, it| any | it);
+            busy = &busy + splits * &work.load * longer / self.step.max(1);
+        }
         if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.
             let (rows, experts) = (problem.n(), dim(routing.experts));
@@ -83,7 +91,7 @@ impl Times {
                 .ceil_div(sm_count());
             let least = shape.widths()[0];
             let width = (rows / entries + shape.columns / 8).max(least).min(shape.columns);
-            let narrowest = (step(plan, least) as u32).min(self.step);
+            let narrowest = (step(plan, least, 1.0) as u32).min(self.step);
             let more = (&width - least) * (self.step - narrowest) / (shape.columns - least).max(1);
             let gathering = plan.layout.depth / plan.layout.stage_k * GATHERED_STAGE;
             let step = (more + narrowest) * 7 / 8 + gathering;
@@ -129,7 +137,9 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
     let StageLayout { problem, shape, operands, .. } = &plan.layout;
     let rates = &problem.arch.rates;
     let cycle = WARPGROUP_SIZE as f32 / rates.lane_instructions as f32;
-    let loading = (0.15 + 0.5 / shape.mma_rows as f32) * cycle;
+    // In rounds of one k-step, loads run among the MMAs before.
+    let waiting = if plan.layout.fills_registers() { 0.0 } else { 0.15 };
+    let loading = (waiting + 0.5 / shape.mma_rows as f32) * cycle;
     let column = 1100.0 / rates.matrix_fmas as f32 + loading;
     let weights = (operands.depth_of(MMA_K_BYTES) / 2) as f32;
     let decoding =
@@ -140,7 +150,8 @@ fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
 }
 
 /// One k-tile of so many `columns`. The tensor core, decoding and fetching hide each other in part.
-fn step(plan: &Plan, columns: u32) -> f32 {
+/// `fetching` scales the last.
+fn step(plan: &Plan, columns: u32, fetching: f32) -> f32 {
     let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
     let mma_k = operands.depth_of(MMA_K_BYTES);
     let products = operands.dots.len() as u32 * shape.rows() / WGMMA_M * plan.layout.depth / mma_k;
@@ -196,10 +207,11 @@ fn step(plan: &Plan, columns: u32) -> f32 {
     };
     let read = products * (columns + a_lines) * MMA_K_BYTES;
     let fetch_rate = FETCH_RATE * (shape.align + 2) as f32 / (COPY_BYTES + 2) as f32
-        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.55 };
+        * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.55 }
+        * if shape.leaves_l1() { 1.2 } else { 1.0 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
     let [slower, faster] =
-        [f32::max, f32::min].map(|pick| pick(multiplying, fetched as f32 / fetch_rate));
+        [f32::max, f32::min].map(|pick| pick(multiplying, fetched as f32 * fetching / fetch_rate));
     let both = slower + faster * faster * faster / (slower * slower) * 0.25;
     both.max((written + read) as f32 / shared_rate)
 }

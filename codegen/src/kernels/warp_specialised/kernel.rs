@@ -1,30 +1,26 @@
 //! The kernel. Persistent blocks walk the tiles: one warpgroup's warps produce, keeping two
-//! pipelines filled, and the other warpgroups consume.
+//! pipelines filled, and the other warpgroups consume. In a unified block the consumers fill them.
 
 use gemmc_bundle::Formula;
-use gemmc_ir::{Builder, HopperOp, Value, Var};
+use gemmc_ir::{Builder, HopperOp, Var};
 
 use super::plan::Plan;
 use crate::decode::Matrix;
-use crate::index::{Index, Point};
+use crate::index::Point;
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
+use crate::tile::mma::warpgroup::copier::Copier;
 use crate::tile::mma::warpgroup::gather::Gather;
 use crate::tile::mma::warpgroup::mainloop::Mainloop;
 use crate::tile::mma::warpgroup::multiply::WarpgroupMma;
-use crate::tile::mma::warpgroup::packed::{PRODUCERS, PackedOperand, PackedPosition};
 use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
-use crate::tile::operand::packed::Origin;
 use crate::tile::pipeline::{Opening, PipelineState, publish_barriers};
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
 use crate::tile::scheduler::stream_k::FixUp;
-use crate::tile::scheduler::work::WorkTile;
-use crate::tile::thread::{
-    WARP_SIZE, elect, issue, sync_block, sync_warp, thread_index, warp_index,
-};
+use crate::tile::thread::{WARP_SIZE, elect, issue, sync_block, thread_index, warp_index};
 
 /// Large stages that are asked for before the first has arrived. More would hold that one up.
 const OPENING_STAGES: u32 = 2;
@@ -52,6 +48,9 @@ pub fn build(launch: &Launch, plan: &Plan, scheduler: &Persistent, fix_up: Optio
     launch.release_next();
     let block = Block { launch, b, plan, layout, scheduler, fix_up };
     let matrices = block.set_up();
+    if !shape.has_producers {
+        return block.consume(&matrices);
+    }
     let (warp, consumers) = (warp_index(b), 4 * shape.groups);
     let trade = |role: usize| {
         if let Some(registers) = plan.registers {
@@ -207,36 +206,18 @@ impl<'a> Block<'a> {
         let opening = Opening::new(b, (PACKED_OPENING_BYTES / layout.stage_bytes[1]).max(2));
 
         self.scheduler.for_each(launch, |segment| {
-            let origins = self.origins(&segment.tile);
+            let origins = layout.origins(&segment.tile);
             b.for_range(segment.first, segment.end, 1, |step| {
                 opening.throttle(&state);
-                self.load_packed(&state, (&segment.tile, step), &origins)
+                layout.load_packed(
+                    (&segment.tile, step),
+                    state.acquire(),
+                    &origins,
+                    thread_index(b),
+                )
             });
         });
         b.when(b.bool(layout.copies_chunks()), || state.drain());
-    }
-
-    fn origins(&self, WorkTile { batch, .. }: &WorkTile) -> Vec<Vec<Origin>> {
-        let bind = |it: &PackedOperand| Matrix::bind(self.launch, &it.source, batch);
-        self.layout.packed_operands().map(|it| it.origins(self.launch, &bind(it), batch)).collect()
-    }
-
-    fn load_packed(
-        &self,
-        state: &PipelineState,
-        (work, step): (&WorkTile, Value),
-        origins: &[Vec<Origin>],
-    ) {
-        let &Block { launch, b, layout, .. } = self;
-        let producer = b.sub(thread_index(b), layout.shape.threads() - PRODUCERS);
-        let (stage, row, k) = (state.acquire(), work.inner_row(), Index::of(step) * layout.depth);
-        // A warp's idle lanes would otherwise fall a whole turn of the pipeline behind.
-        sync_warp(b);
-        for (packed, origins) in layout.packed_operands().zip(origins) {
-            let at = PackedPosition { corner: [&row, &k], stage, origins };
-            packed.load(launch, &at, producer, layout.shape.is_narrow());
-        }
-        b.when(b.bool(layout.copies_chunks()), || stage.commit_copies(b));
     }
 
     /// All four warps gather B, so they fill both pipelines, in the order in which those are used.
@@ -251,9 +232,11 @@ impl<'a> Block<'a> {
         };
         launch.wait_for_previous();
         scheduler.for_each(launch, |TileSegment { tile: work, end, .. }| {
-            let (origins, gather) = (self.origins(work), Gather::new(layout, work, thread));
+            let (origins, gather) = (layout.origins(work), Gather::new(layout, work, thread));
             b.for_range(0, *end, 1, |step| {
-                in_packed(&|state| self.load_packed(state, (work, step), &origins));
+                in_packed(&|state| {
+                    layout.load_packed((work, step), state.acquire(), &origins, thread_index(b))
+                });
                 let first = b.mul(step, layout.depth);
                 let end = b.min(b.add(first, layout.depth), launch.word(layout.problem.k()));
                 b.for_range(first, end, layout.stage_k, |k| {
@@ -282,9 +265,12 @@ impl<'a> Block<'a> {
         let stores = plan.output.start(launch);
         launch.wait_for_previous();
         let finish = |segment: &TileSegment, started: &dyn Fn()| {
+            let copier = (!layout.shape.has_producers)
+                .then(|| Copier::start(layout, (&tiles, packed.as_ref()), segment));
             let held = stores.begin(&segment.tile);
             mma.with_width(segment.tile.count(1), &layout.shape.widths(), &|mma| {
-                let mainloop = Mainloop { b, layout, mma, tiles: &tiles, packed: packed.as_ref() };
+                let (packed, copier) = (packed.as_ref(), copier.as_ref());
+                let mainloop = Mainloop { b, layout, mma, tiles: &tiles, packed, copier };
                 mainloop.multiply((segment, slice), |step| stores.after_step(step), started);
                 let sums = mma.accumulators.concat().concat();
                 let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &sums));

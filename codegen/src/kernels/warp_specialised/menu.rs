@@ -102,6 +102,7 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![swapped(2, 1, 160)],
         vec![swapped(2, 1, 224)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
+        vec![paired(plain(1, 1, 128))],
         vec![plain(1, 1, 256)],
         vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
         vec![swapped(2, 1, 64)],
@@ -120,7 +121,8 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         // For rows that TMA cannot store, or cannot load.
         [swapped(2, 1, 128), plain(2, 1, 128), swapped(2, 1, 96)].map(direct).into(),
         vec![aligned(4, swapped(2, 1, 32))],
-        [plain(2, 1, 256), plain(2, 1, 128)].map(|shape| aligned(8, shape)).into(),
+        vec![aligned(8, plain(2, 1, 256))],
+        vec![aligned(8, plain(2, 1, 128))],
     ];
     if space == Space::Wide {
         let sides = [plain, swapped].into_iter();
@@ -135,9 +137,11 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
     menu
 }
 
-/// A warp with 32 rows loads half as much of B for each MMA.
+/// A warp with 32 rows loads half as much of B for each MMA. Without producers, it has the registers
+/// for twice as many columns, and so decodes half as much.
 fn mma_sync(space: Space) -> Vec<Vec<WarpgroupTiling>> {
     let routed = |columns| WarpgroupTiling { routed: true, ..in_warps(2, 1, columns) };
+    let unified = |columns| WarpgroupTiling { has_producers: false, ..in_warps(2, 2, columns) };
     let mut menu = vec![
         vec![in_warps(2, 1, 16)],
         vec![in_warps(2, 1, 32)],
@@ -146,7 +150,8 @@ fn mma_sync(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![in_warps(2, 1, 96)],
         vec![in_warps(2, 2, 32)],
         vec![in_warps(2, 1, 64), in_warps(2, 1, 48)],
-        vec![in_warps(2, 2, 64)],
+        vec![in_warps(2, 2, 64), unified(64)],
+        vec![unified(128)],
         vec![WarpgroupTiling { mma_rows: 2, ..routed(32) }, routed(32)],
         vec![routed(64), routed(48)],
         vec![aligned(4, in_warps(2, 1, 32))],

@@ -151,6 +151,7 @@ fn name(plan: &Plan, is_shared: bool) -> String {
         (shape.cluster > 1).then(|| format!("c{}", shape.cluster)),
         shape.pieces.map(|pieces| format!("k{pieces}")),
         shape.ping_pong.then(|| "turns".into()),
+        (!shape.has_producers).then(|| "unified".into()),
         shape.routed.then(|| "routed".into()),
         (shape.blocks_per_sm > 1).then(|| "half".into()),
         (shape.align < COPY_BYTES).then(|| format!("align{}", shape.align)),
@@ -185,6 +186,7 @@ fn lower(plan: &Plan) -> Variant {
         _ if shape.ping_pong || shape.routed || problem.kernel.schedule.batch_invariant => {
             StreamK::Never
         }
+        _ if plan.layout.fills_registers() => StreamK::Never,
         Some(1) => StreamK::Never,
         Some(pieces) => StreamK::Pieces(pieces),
         None => StreamK::Weighed,

@@ -18,6 +18,8 @@ use crate::tile::pipeline::{BARRIER_BYTES, Pipeline, Release};
 use crate::tile::scheduler::routing::Routing;
 
 const MAX_STAGES: u32 = 8;
+/// What a tile leaves of shared memory, where L1 is to have more.
+const L1_BYTES: u32 = 64 << 10;
 /// Lane runs load B less cheaply.
 const LEAST_RUN_SAVING: f32 = 0.05;
 /// With fewer stages of packed tiles than these, a block loses more than it gains by leaving room.
@@ -71,6 +73,7 @@ impl<'p> Plan<'p> {
         let tries =
             Vec::from_iter(depths.take(tries).flat_map(|depth| [(depth, true), (depth, false)]));
         problem.arch.shared_bytes_among(shape.blocks_per_sm).into_iter().find_map(|room| {
+            let room = room - if shape.leaves_l1() { L1_BYTES } else { 0 };
             tries.iter().find_map(|&tried| {
                 Plan::fit(StageLayout::new(&problem, &operands, shape, tried)?, room)
             })
@@ -124,6 +127,7 @@ impl<'p> Plan<'p> {
             // With two products to decode they gain nothing even so, and the widest spill.
             && !(shape.routed && shape.groups > 2 && shape.mma_rows as usize * operands.a_operands.len() > 1)
             && (decodes || shape.slices == 1)
+            && (shape.has_producers || operands.promotion.is_none() && !shape.uses_tma(problem.arch))
             && !(shape.ping_pong && (decodes || is_wide || shape.groups != 2));
         is_legal.then(|| Plan {
             layout,
@@ -152,7 +156,8 @@ impl<'p> Plan<'p> {
     pub fn copying_threads(&self) -> Option<u32> {
         let StageLayout { shape, problem, .. } = &self.layout;
         let others = if self.layout.decodes() && !shape.routed { PRODUCERS } else { 0 };
-        (!shape.has_tma_b(problem.arch)).then_some(WARPGROUP_SIZE - others)
+        let threads = if shape.has_producers { WARPGROUP_SIZE - others } else { shape.threads() };
+        (!shape.has_tma_b(problem.arch)).then_some(threads)
     }
 
     /// Whether A comes by TMA in the stages that B is gathered into.
@@ -256,6 +261,12 @@ impl Registers {
         let is_deep = layout.depth > operands.depth_of(LINE_BYTES) << u32::from(layout.decodes());
         match operands.promotion {
             Some(_) => shape.mma_rows * shape.columns > if has_sums { 32 } else { 48 },
+            None if layout.fills_registers() => {
+                shape.has_producers
+                    || columns > 256
+                    || layout.packed_operands().any(PackedOperand::has_mn_major_tiles)
+            }
+            None if !shape.has_producers => false,
             None => columns > 128 || columns == 128 && is_deep || columns >= 96 && is_transposed,
         }
     }

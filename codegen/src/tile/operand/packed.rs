@@ -13,6 +13,7 @@ use crate::lower::source::Source;
 
 /// Copies move units of this many bytes, between addresses that are multiples of it.
 pub const COPY_BYTES: u32 = 16;
+pub const CACHE_LINE_BYTES: u32 = 128;
 /// The most elements along one side of a TMA box, and what its target is aligned to.
 pub const MAX_BOX: u32 = 256;
 pub const BOX_ALIGN: u32 = 128;

@@ -5,7 +5,7 @@ use gemmc_bundle::{Check, Formula, TensorMap};
 use gemmc_dsl::model::DimId;
 use gemmc_ir::{Op, Value};
 
-use super::packed::COPY_BYTES;
+use super::packed::{CACHE_LINE_BYTES, COPY_BYTES};
 use crate::index::{MAX_EXTENT, Point, gcd};
 use crate::lower::launch::Launch;
 use crate::lower::problem::{dim, product};
@@ -115,6 +115,11 @@ impl TensorView {
     pub fn has_whole_units(&self, name: &str) -> Check {
         let holds = (&self.map.extents[0] * self.map.elem_bytes).is_multiple_of(self.unit);
         Check { holds, text: format!("the rows of {name} are whole units of {} bytes", self.unit) }
+    }
+
+    /// Whether most of a tile's lines lie in two of the cache's.
+    pub fn splits_lines(&self) -> Formula {
+        self.map.strides[0].is_multiple_of(CACHE_LINE_BYTES).equals(0)
     }
 
     pub fn rank(&self) -> u32 {

@@ -250,6 +250,12 @@ impl FragmentReader<'_> {
         )
     }
 
+    /// Twice eight rows of one k-step.
+    pub fn b_pair(&self, row: u32, along: Value) -> Vec<Value> {
+        let (b, lane) = (self.b, self.lane);
+        self.matrices([b.mul(b.div(lane, 16), 8), b.rem(b.div(lane, 8), 2)], row, along, 4)
+    }
+
     /// Eight rows of two k-steps, in the order in which each lane of a quad has a quarter of a line.
     pub fn b_in_runs(&self, row: u32, along: Value) -> Vec<Value> {
         let (b, quad) = (self.b, self.b.div(self.lane, 4));

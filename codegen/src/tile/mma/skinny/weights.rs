@@ -12,11 +12,10 @@ use crate::index::Index;
 use crate::lower::source::Source;
 use crate::tile::banks::{BANKS_BYTES, SECTOR_BYTES, pitch_for};
 use crate::tile::operand::copy::PackedCopy;
-use crate::tile::operand::packed::{BOX_ALIGN, COPY_BYTES, PackedTile};
+use crate::tile::operand::packed::{BOX_ALIGN, CACHE_LINE_BYTES, COPY_BYTES, PackedTile};
 use crate::tile::pipeline::PipelineState;
 use crate::tile::thread::{WARP_SIZE, block_index, issue, lane_index, quad_and_lane, thread_index};
 
-const CACHE_LINE_BYTES: u32 = 128;
 /// A small part of L2.
 const MOST_SCALE_BYTES: u32 = 4 << 20;
 

@@ -2,6 +2,7 @@
 //! another such tile, or is decoded in registers from its packed bytes.
 
 mod blocks;
+pub mod copier;
 pub mod decode;
 pub mod gather;
 pub mod mainloop;

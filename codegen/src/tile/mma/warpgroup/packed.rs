@@ -106,6 +106,10 @@ impl PackedOperand {
         })
     }
 
+    pub fn has_mn_major_tiles(&self) -> bool {
+        self.tiles.iter().any(|tile| tile.is_mn_major)
+    }
+
     /// Whether one decoder serves all of a warp's rows.
     pub fn shares_lines(&self) -> bool {
         self.tiles.iter().all(|tile| tile.is_mn_major || tile.layout.rows == WARP_ROWS)
@@ -138,14 +142,20 @@ impl PackedOperand {
     }
 
     /// Starts one copier's share of the tiles at a position inside the matrix.
-    pub fn load(&self, launch: &Launch, at: &PackedPosition, producer: Value, streamed: bool) {
+    pub fn load(
+        &self,
+        launch: &Launch,
+        at: &PackedPosition,
+        (producer, producers): (Value, u32),
+        streamed: bool,
+    ) {
         let (b, source, stage) = (&launch.b, &self.source, at.stage);
         for (tile, &origin) in self.tiles.iter().zip(at.origins) {
             let (corner, streamed) = (tile.corner(b, at.corner), streamed && source.is_const);
             let copy = PackedCopy { launch, source, tile, origin, corner, stage, streamed };
             let is_first = b.eq(producer, 0);
             if self.is_bulk(tile) {
-                copy.by_lines(producer, PRODUCERS);
+                copy.by_lines(producer, producers);
                 continue;
             }
             let has_map = launch.holds(tile.has_tensor_map(source) & u32::from(self.has_bulk_copy));
@@ -153,7 +163,7 @@ impl PackedOperand {
                 stage.expect(b, b.select(has_map, b.word(tile.bytes()), 0));
                 b.when(has_map, || copy.by_tma());
             });
-            b.when(b.not(has_map), || copy.by_cp_async(producer, PRODUCERS));
+            b.when(b.not(has_map), || copy.by_cp_async(producer, producers));
         }
     }
 

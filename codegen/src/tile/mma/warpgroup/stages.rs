@@ -5,16 +5,19 @@ use gemmc_element::Elem;
 use gemmc_ir::Value;
 
 use super::operands::WarpgroupOperands;
-use super::packed::{PRODUCERS, PackedOperand};
+use super::packed::{PackedOperand, PackedPosition};
 use super::tiling::WarpgroupTiling;
-use crate::index::gcd;
+use crate::decode::Matrix;
+use crate::index::{Index, gcd};
 use crate::lower::problem::Problem;
 use crate::lower::source::Source;
 use crate::tile::feed::Feed;
+use crate::tile::operand::packed::Origin;
 use crate::tile::operand::tma::{LINE_BYTES, MMA_K_BYTES, ScaleTile, TmaTile};
 use crate::tile::pipeline::{STAGE_ALIGN, Stage};
 use crate::tile::scheduler::routing::Routing;
 use crate::tile::scheduler::work::WorkTile;
+use crate::tile::thread::sync_warp;
 
 /// The depth of one line of `f32`, which is read at once.
 pub const WIDE_LINE_DEPTH: u32 = LINE_BYTES / 4;
@@ -151,6 +154,7 @@ impl<'p> StageLayout<'p> {
         let steps = if decoded > 1 { 2 } else { 4 } / if shape.routed { 2 } else { 1 };
         let round_k = match operands.promotion {
             Some(promotion) => promotion,
+            None if shape.fills_registers(operands.dots.len()) => mma_k,
             None if !shape.is_async() => 2 * mma_k,
             // One round is decoded while the one before is multiplied, so a k-tile has at least two.
             None if decodes => (mma_k * steps).min(depth / 2),
@@ -160,6 +164,7 @@ impl<'p> StageLayout<'p> {
         let is_in_rows = |it: &OperandA| matches!(it, OperandA::Packed(it) if !it.is_banded());
         let may_run = operands.promotion.is_none()
             && operands.elems[0].bytes() == 2
+            && round_k > mma_k
             && a_operands.iter().all(is_in_rows)
             && b_operands.iter().all(|(tile, _)| tile.is_k_major());
         (may_run || !shape.lane_runs).then(|| StageLayout {
@@ -183,6 +188,10 @@ impl<'p> StageLayout<'p> {
     /// Of one thread.
     pub fn accumulators(&self) -> u32 {
         self.operands.dots.len() as u32 * self.shape.mma_rows * self.shape.columns / 2
+    }
+
+    pub fn fills_registers(&self) -> bool {
+        self.shape.fills_registers(self.operands.dots.len())
     }
 
     pub fn has_scale_tiles(&self) -> bool {
@@ -218,7 +227,7 @@ impl<'p> StageLayout<'p> {
 
     /// Arrivals that fill a stage of packed tiles.
     pub fn packed_arrivals(&self) -> u32 {
-        let chunks = if self.copies_chunks() { PRODUCERS } else { 0 };
+        let chunks = if self.copies_chunks() { self.shape.packed_copiers() } else { 0 };
         chunks + self.packed_operands().map(PackedOperand::bulk_arrivals).sum::<u32>()
     }
 
@@ -234,6 +243,32 @@ impl<'p> StageLayout<'p> {
         needs.extend(self.operands.routing.iter().map(Routing::rows_fit));
         needs.extend(self.packed_operands().flat_map(|packed| packed.needs.clone()));
         needs
+    }
+
+    /// Where each packed operand's buffers start, for a tile's batch.
+    pub fn origins(&self, WorkTile { launch, batch, .. }: &WorkTile) -> Vec<Vec<Origin>> {
+        let bind = |it: &PackedOperand| Matrix::bind(launch, &it.source, batch);
+        self.packed_operands().map(|it| it.origins(launch, &bind(it), batch)).collect()
+    }
+
+    /// Each `thread` of those that copy packed tiles does its share of a stage.
+    pub fn load_packed(
+        &self,
+        (work, step): (&WorkTile, Value),
+        stage: Stage,
+        origins: &[Vec<Origin>],
+        thread: Value,
+    ) {
+        let (launch, b, copiers) = (work.launch, &work.launch.b, self.shape.packed_copiers());
+        let copier = b.sub(thread, self.shape.threads() - copiers);
+        let (row, k) = (work.inner_row(), Index::of(step) * self.depth);
+        // A warp's idle lanes would otherwise fall a whole turn of the pipeline behind.
+        sync_warp(b);
+        for (packed, origins) in self.packed_operands().zip(origins) {
+            let at = PackedPosition { corner: [&row, &k], stage, origins };
+            packed.load(launch, &at, (copier, copiers), self.shape.is_narrow());
+        }
+        b.when(b.bool(self.copies_chunks()), || stage.commit_copies(b));
     }
 
     /// One thread fills a stage with the TMA tiles of some `sides` from `k` on, and with the scales

@@ -11,6 +11,7 @@ use super::tiling::WGMMA_M;
 use crate::tile::atom::MmaAtom;
 use crate::tile::operand::tma::{FragmentReader, MMA_K_BYTES};
 use crate::tile::pipeline::Stage;
+use crate::tile::thread::sync_warp;
 
 /// The columns of one MMA.
 const MMA_N: u32 = 8;
@@ -62,15 +63,33 @@ impl WarpgroupMma<'_> {
             for abreast in (0..width).step_by(COLUMNS_ABREAST as usize) {
                 let columns =
                     (abreast..width.min(abreast + COLUMNS_ABREAST)).step_by(MMA_N as usize);
+                // No load moves past a barrier. `ptxas` would start all at once, and spill.
+                let parts = layout.fills_registers() && abreast.is_multiple_of(2 * COLUMNS_ABREAST);
+                b.when(b.bool(parts), || sync_warp(b));
+                // One k-step of eight columns is half of what an `ldmatrix` can load.
+                let in_pairs = |at: usize| {
+                    let (tile, offset) = &layout.b_operands[at];
+                    let (reader, pairs) =
+                        (reader(tile, *offset, b.word(0)), columns.clone().step_by(2));
+                    Vec::from_iter(
+                        pairs.flat_map(|it| reader.b_pair(first_column + it, along(first))),
+                    )
+                };
+                let paired = (count == 1 && layout.fills_registers())
+                    .then(|| Vec::from_iter((0..layout.b_operands.len()).map(in_pairs)));
                 let of_column = |column: u32| {
+                    let word = (column - abreast) as usize / 4;
                     let read = |at: usize| {
                         let (tile, offset) = &layout.b_operands[at];
                         let reader = reader(tile, *offset, b.word(0));
                         let (column, depth) =
                             (first_column + column, b.add(within, first as u32 * atom.shape[2]));
-                        let words = match shape.lane_runs && is_whole {
-                            true => reader.b_in_runs(column, along(first)),
-                            false => reader.b(column, along(first), count),
+                        let words = match &paired {
+                            Some(paired) => paired[at][word..word + 2].to_vec(),
+                            None if shape.lane_runs && is_whole => {
+                                reader.b_in_runs(column, along(first))
+                            }
+                            None => reader.b(column, along(first), count),
                         };
                         (words, self.column_scales((stage, at), [lane, depth], column, count))
                     };

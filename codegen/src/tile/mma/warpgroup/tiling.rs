@@ -2,6 +2,7 @@
 
 use gemmc_ir::{Builder, HopperOp, Value};
 
+use super::packed::PRODUCERS;
 use crate::Arch;
 use crate::arch::AtomKind;
 use crate::tile::layout::Layout;
@@ -28,6 +29,8 @@ pub struct WarpgroupTiling {
     pub columns: u32,
     /// `wgmma`, or a warp's own `mma.sync`.
     pub atom: AtomKind,
+    /// One more warpgroup only copies. Without it, the others do between their MMAs.
+    pub has_producers: bool,
     /// K is taken in an order that gives each lane a run of 16 to decode, which `mma.sync` allows.
     pub lane_runs: bool,
     /// The bytes that the rows of dense operands are aligned to.
@@ -59,6 +62,7 @@ impl WarpgroupTiling {
             columns,
 
             atom: AtomKind::Wgmma,
+            has_producers: true,
             lane_runs: false,
             align: COPY_BYTES,
             stores_directly: false,
@@ -96,9 +100,21 @@ impl WarpgroupTiling {
         self.atom == AtomKind::Wgmma
     }
 
+    /// Whether so many `dots` on `mma.sync` take half of the most registers that a thread can have.
+    /// The rest hold one k-step of A and B, and no state of stream-K.
+    pub fn fills_registers(&self, dots: usize) -> bool {
+        !self.is_async() && dots as u32 * self.mma_rows * self.columns >= 256
+    }
+
     /// Otherwise producers copy the dense tiles with `cp.async`.
     pub fn uses_tma(&self, arch: &Arch) -> bool {
         arch.has.bulk_copy && self.align == COPY_BYTES
+    }
+
+    /// Copies of under 16 bytes pass through L1, whose size limits how many are in flight. Only the
+    /// widest tile has more use for that memory.
+    pub fn leaves_l1(&self) -> bool {
+        self.is_async() && self.align < COPY_BYTES && self.columns <= 128
     }
 
     /// Whether the tiles of B come by TMA.
@@ -107,7 +123,12 @@ impl WarpgroupTiling {
     }
 
     pub fn threads(&self) -> u32 {
-        (self.groups + 1) * WARPGROUP_SIZE
+        (self.groups + u32::from(self.has_producers)) * WARPGROUP_SIZE
+    }
+
+    /// The threads that copy packed tiles: a block's last.
+    pub fn packed_copiers(&self) -> u32 {
+        if self.has_producers { PRODUCERS } else { self.threads() }
     }
 
     /// Which of the tile's MMA rows is this warpgroup's first.
