@@ -1,12 +1,13 @@
 //! Counts what unpacking takes, by generating it.
 
 use super::{Matrix, Packing, Region};
+use crate::Arch;
 use crate::index::{Index, Point, gcd};
 use crate::lower::{launch::Launch, problem::Problem, source::Source, trial::Trials};
 use gemmc_ir::{Access, Alu, Builder, Op, Space, Special, Stmt, Value};
 
 /// The elements of one row that a lane unpacks at a time.
-pub(super) const RUN: u32 = 64;
+const RUN: u32 = 64;
 /// About what a pair of `e4m3` takes where no instruction widens it.
 const WIDENING: u32 = 6;
 
@@ -21,10 +22,24 @@ pub enum Unpacking {
 /// The instructions, loads included, that one weight takes on average where a lane unpacks a run
 /// of it from shared memory.
 pub fn instructions_per_weight(problem: &Problem, source: &Source, how: Unpacking) -> f32 {
-    static COUNTS: Trials<u32> = Trials::empty();
+    static COUNTS: Trials<Count> = Trials::empty();
     let input = (problem.on_trial(), source, how);
     let count = COUNTS.run(&input, |(problem, source, how)| instructions(problem, source, *how));
-    count as f32 / RUN as f32
+    count.per_weight(problem.arch)
+}
+
+/// The instructions of one run.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    others: u32,
+    widenings: u32,
+}
+
+impl Count {
+    pub fn per_weight(self, arch: &Arch) -> f32 {
+        let widening = if arch.has.fp8_conversion { 1 } else { WIDENING };
+        (self.others + self.widenings * widening) as f32 / RUN as f32
+    }
 }
 
 /// The first position along K of a lane's `count` elements, and the distance from it to each.
@@ -34,7 +49,7 @@ pub(super) fn share(b: &Builder, source: &Source, lane: Index, count: u32) -> (I
     (team * (4 * count) + member * run, (0..count).map(|i| i / run * 4 * run + i % run).collect())
 }
 
-pub(super) fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> u32 {
+pub(super) fn instructions(problem: &Problem, source: &Source, how: Unpacking) -> Count {
     let launch = Launch::new(problem, 32);
     let (b, k) = (&launch.b, problem.kernel.summed);
     let lane = b.special(Special::LaneIndex);
@@ -78,14 +93,12 @@ pub(super) fn instructions(problem: &Problem, source: &Source, how: Unpacking) -
             b.store(Access::aligned(Space::Shared, 4), step, &[word]);
         }
     });
-    let mut count = 0;
+    let mut count = Count::default();
     if let Some(Stmt::Loop { body, .. }) = launch.b.finish().body.last() {
-        gemmc_ir::for_each_inst(body, &mut |inst| {
-            count += match inst.op {
-                Op::Alu(Alu::E4m3ToHalves) if !problem.arch.has.fp8_conversion => WIDENING,
-                Op::Alu(_) | Op::Load(_) => 1,
-                _ => 0,
-            };
+        gemmc_ir::for_each_inst(body, &mut |inst| match inst.op {
+            Op::Alu(Alu::E4m3ToHalves) => count.widenings += 1,
+            Op::Alu(_) | Op::Load(_) => count.others += 1,
+            _ => {}
         });
     }
     count

@@ -256,13 +256,13 @@ fn every_path_reads_invented_formats() {
 
 #[test]
 fn a_shared_trial_counts_what_each_architecture_would_by_itself() {
-    use super::cost::{RUN, Unpacking, instructions, instructions_per_weight};
+    use super::cost::{Unpacking, instructions, instructions_per_weight};
     for kernel in instances("linear").iter().step_by(4) {
         for arch in crate::Arch::ALL {
             let problem = Problem::new(kernel, arch);
             let halves = [Half::F16, Half::BF16].map(Unpacking::Values);
             for (how, source) in halves.map(|how| (how, &problem.dots[0][1])) {
-                let own = instructions(&problem, source, how) as f32 / RUN as f32;
+                let own = instructions(&problem, source, how).per_weight(arch);
                 let format = &source.analysis.format.name;
                 assert_eq!(
                     instructions_per_weight(&problem, source, how),
