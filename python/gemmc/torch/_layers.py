@@ -25,6 +25,7 @@ class Linear(nn.Linear):
     """`x @ weight.T + bias`, in the type of `x`. `x` and `bias` get gradients."""
 
     weight: Any
+    _modules: dict[str, Any]
 
     def __init__(self, weight: Packed | Weight, bias: Tensor | None = None) -> None:
         nn.Module.__init__(self)
@@ -37,7 +38,8 @@ class Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Any:
-        return self.weight.forward(input, self.bias)
+        # A module finds its members only after a failed lookup, which takes longer than this.
+        return self._modules["weight"].forward(input, self.bias)
 
 
 class Embedding(nn.Embedding):

@@ -10,6 +10,8 @@ from torch import Tensor
 from .._format import Format, Packed
 from . import _ops
 
+_may_autocast = torch._C._is_any_autocast_enabled
+
 
 class Weight(torch.nn.Module):
     """Its buffers are bytes, so casting a model leaves them alone. Layers may share one.
@@ -46,7 +48,7 @@ class Weight(torch.nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor | None = None, ids: Tensor | None = None) -> Any:
         """`x @ weight.T + bias`; or, of a stack, the products with the matrices that `ids` picks."""
-        if torch.is_autocast_enabled(place := "cuda" if x.is_cuda else "cpu"):
+        if _may_autocast() and torch.is_autocast_enabled(place := "cuda" if x.is_cuda else "cpu"):
             x = x.to(torch.get_autocast_dtype(place))
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)
