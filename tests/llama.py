@@ -231,6 +231,7 @@ def main():
                     device,
                     "--count",
                     str(COUNT),
+                    *(["--warm"] if architecture == "qwen3" else []),
                     PROMPT,
                 ]
                 found = subprocess.run(
