@@ -22,7 +22,7 @@ const COLUMN: f32 = 0.32;
 /// For one instruction in each warp of a warpgroup, where the tensor core works beside them.
 const INSTRUCTION: f32 = 1.14;
 /// How much longer a fetch takes where each line of a tile lies in two of the cache's.
-const SPLIT_LINES: f32 = 1.5;
+const STRADDLING: f32 = 1.5;
 /// Bytes a nanosecond that an SM gets from L2, and that its shared memory moves.
 const FETCH_RATE: f32 = 115.0;
 const SHARED_RATE: f32 = 200.0;
@@ -77,10 +77,11 @@ impl Times {
             false => &work.load + &work.waves * self.store,
         };
         if plan.packed_pipeline.is_none() && shape.align == COPY_BYTES {
-            let longer = step(plan, shape.columns, SPLIT_LINES) as u32 - self.step;
-            let splits = plan.layout.tma_tiles().map(|(tile, ..)| tile.view.splits_lines());
-            let splits = splits.fold(Formula::Const(0), |any, it| any | it);
-            busy = &busy + splits * &work.load * longer / self.step.max(1);
+            let longer = step(plan, shape.columns, STRADDLING) as u32 - self.step;
+            let straddles =
+                plan.layout.tma_tiles().map(|(tile, ..)| tile.view.straddles_cache_lines());
+            let straddles = straddles.fold(Formula::Const(0), |any, it| any | it);
+            busy = &busy + straddles * &work.load * longer / self.step.max(1);
         }
         if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.

@@ -9,13 +9,13 @@ use crate::decode::Matrix;
 use crate::index::Point;
 use crate::lower::launch::Launch;
 use crate::lower::source::Source;
-use crate::tile::mma::warpgroup::copier::Copier;
 use crate::tile::mma::warpgroup::gather::Gather;
 use crate::tile::mma::warpgroup::mainloop::Mainloop;
 use crate::tile::mma::warpgroup::multiply::WarpgroupMma;
 use crate::tile::mma::warpgroup::slices::Slice;
 use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::WARPGROUP_SIZE;
+use crate::tile::mma::warpgroup::unified::UnifiedCopies;
 use crate::tile::pipeline::{Opening, PipelineState, publish_barriers};
 use crate::tile::prepass::rows::CACHED_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, TileSegment};
@@ -188,7 +188,7 @@ impl<'a> Block<'a> {
         let (state, thread) = (plan.tile_pipeline.state(b), b.rem(thread_index(b), threads));
         launch.wait_for_previous();
         scheduler.for_each(launch, |segment| {
-            let end = b.min(b.mul(segment.end, layout.depth), launch.word(layout.problem.k()));
+            let end = layout.end_k(segment);
             b.for_range(b.mul(segment.first, layout.depth), end, layout.stage_k, |k| {
                 let stage = state.acquire();
                 layout.load_by_threads((&segment.tile, k), stage, (thread, threads));
@@ -265,12 +265,12 @@ impl<'a> Block<'a> {
         let stores = plan.output.start(launch);
         launch.wait_for_previous();
         let finish = |segment: &TileSegment, started: &dyn Fn()| {
-            let copier = (!layout.shape.has_producers)
-                .then(|| Copier::start(layout, (&tiles, packed.as_ref()), segment));
+            let copies = (!layout.shape.has_producers)
+                .then(|| UnifiedCopies::start(layout, (&tiles, packed.as_ref()), segment));
             let held = stores.begin(&segment.tile);
             mma.with_width(segment.tile.count(1), &layout.shape.widths(), &|mma| {
-                let (packed, copier) = (packed.as_ref(), copier.as_ref());
-                let mainloop = Mainloop { b, layout, mma, tiles: &tiles, packed, copier };
+                let (packed, copies) = (packed.as_ref(), copies.as_ref());
+                let mainloop = Mainloop { b, layout, mma, tiles: &tiles, packed, copies };
                 mainloop.multiply((segment, slice), |step| stores.after_step(step), started);
                 let sums = mma.accumulators.concat().concat();
                 let join = || fix_up.map_or(b.bool(true), |it| it.join(launch, segment, &sums));

@@ -118,7 +118,7 @@ impl TensorView {
     }
 
     /// Whether most of a tile's lines lie in two of the cache's.
-    pub fn splits_lines(&self) -> Formula {
+    pub fn straddles_cache_lines(&self) -> Formula {
         self.map.strides[0].is_multiple_of(CACHE_LINE_BYTES).equals(0)
     }
 

@@ -2,12 +2,12 @@
 
 use gemmc_ir::{Builder, HopperOp, Value};
 
-use super::copier::Copier;
 use super::multiply::{Decoded, Round, WarpgroupMma};
 use super::promote::Promotion;
 use super::scales::ScaleLoader;
 use super::slices::Slice;
 use super::stages::{StageLayout, WIDE_LINE_DEPTH};
+use super::unified::UnifiedCopies;
 use crate::index::Index;
 use crate::tile::pipeline::{PipelineState, Stage};
 use crate::tile::scheduler::persistent::TileSegment;
@@ -21,7 +21,7 @@ pub struct Mainloop<'a> {
     pub tiles: &'a PipelineState<'a>,
     pub packed: Option<&'a PipelineState<'a>>,
     /// Given where there are no producers.
-    pub copier: Option<&'a Copier<'a>>,
+    pub copies: Option<&'a UnifiedCopies<'a>>,
 }
 
 impl<'a> Mainloop<'a> {
@@ -83,7 +83,7 @@ impl<'a> Mainloop<'a> {
         step: Value,
         later: Value,
     ) {
-        let &Mainloop { b, layout, mma, tiles, packed, copier } = self;
+        let &Mainloop { b, layout, mma, tiles, packed, copies } = self;
         let (k, depth) = (Index::of(step) * layout.depth, layout.round_k);
         let mut rows = mma.rows(decoded, work, (&k, None), packed.map(PipelineState::wait));
         let (mut held, mut promotion, mut early) =
@@ -116,9 +116,9 @@ impl<'a> Mainloop<'a> {
             mma.round(&round, &fragments, stage);
             mma.wait(1);
             // By now the other warps too are likely to have left the stages before.
-            if let Some(copier) = copier.filter(|_| within == 0) {
-                copier.refill_tiles(b.add(k.value(b), along));
-                b.when(b.bool(along == 0), || copier.refill_packed(step));
+            if let Some(copies) = copies.filter(|_| within == 0) {
+                copies.refill_tiles(b.add(k.value(b), along));
+                b.when(b.bool(along == 0), || copies.refill_packed(step));
             }
             if !layout.shape.is_async() {
                 b.when(b.bool(ends_stage), || tiles.release(1, b.bool(true)));
@@ -154,7 +154,7 @@ impl<'a> Mainloop<'a> {
 
     /// The k-tile that K ends in. What lies past K may not be a number, so it is not multiplied.
     fn short_step(&self, decoded: &[Option<Decoded<'a>>], work: &WorkTile, step: Value) {
-        let &Mainloop { b, layout, mma, tiles, packed, copier } = self;
+        let &Mainloop { b, layout, mma, tiles, packed, copies } = self;
         let (k, promoted_k) = (Index::of(step) * layout.depth, layout.operands.promotion);
         let grain_k = layout.operands.grain();
         let grains = b.div(b.sub(work.launch.word(layout.problem.k()), k.value(b)), grain_k);
@@ -167,7 +167,7 @@ impl<'a> Mainloop<'a> {
         };
         b.for_range(0, grains, per_stage, |first| {
             let (stage, mut promotion) = (self.wait(), Promotion::new(b, layout, tiles));
-            copier.iter().for_each(|it| it.refill_tiles(b.add(k.value(b), b.mul(first, grain_k))));
+            copies.iter().for_each(|it| it.refill_tiles(b.add(k.value(b), b.mul(first, grain_k))));
             let last =
                 b.sub(b.div(b.mul(b.sub(grains, first), grain_k), promoted_k.unwrap_or(1)), 1);
             let mut of_stage = rows(b.div(first, per_stage), per_stage);

@@ -2,7 +2,6 @@
 //! another such tile, or is decoded in registers from its packed bytes.
 
 mod blocks;
-pub mod copier;
 pub mod decode;
 pub mod gather;
 pub mod mainloop;
@@ -16,4 +15,5 @@ pub mod stages;
 mod synchronous;
 pub mod tiling;
 pub mod trial;
+pub mod unified;
 pub mod wide;

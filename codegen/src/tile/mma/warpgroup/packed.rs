@@ -146,16 +146,16 @@ impl PackedOperand {
         &self,
         launch: &Launch,
         at: &PackedPosition,
-        (producer, producers): (Value, u32),
+        (copier, copiers): (Value, u32),
         streamed: bool,
     ) {
         let (b, source, stage) = (&launch.b, &self.source, at.stage);
         for (tile, &origin) in self.tiles.iter().zip(at.origins) {
             let (corner, streamed) = (tile.corner(b, at.corner), streamed && source.is_const);
             let copy = PackedCopy { launch, source, tile, origin, corner, stage, streamed };
-            let is_first = b.eq(producer, 0);
+            let is_first = b.eq(copier, 0);
             if self.is_bulk(tile) {
-                copy.by_lines(producer, producers);
+                copy.by_lines(copier, copiers);
                 continue;
             }
             let has_map = launch.holds(tile.has_tensor_map(source) & u32::from(self.has_bulk_copy));
@@ -163,7 +163,7 @@ impl PackedOperand {
                 stage.expect(b, b.select(has_map, b.word(tile.bytes()), 0));
                 b.when(has_map, || copy.by_tma());
             });
-            b.when(b.not(has_map), || copy.by_cp_async(producer, producers));
+            b.when(b.not(has_map), || copy.by_cp_async(copier, copiers));
         }
     }
 

@@ -15,6 +15,7 @@ use crate::tile::feed::Feed;
 use crate::tile::operand::packed::Origin;
 use crate::tile::operand::tma::{LINE_BYTES, MMA_K_BYTES, ScaleTile, TmaTile};
 use crate::tile::pipeline::{STAGE_ALIGN, Stage};
+use crate::tile::scheduler::persistent::TileSegment;
 use crate::tile::scheduler::routing::Routing;
 use crate::tile::scheduler::work::WorkTile;
 use crate::tile::thread::sync_warp;
@@ -243,6 +244,12 @@ impl<'p> StageLayout<'p> {
         needs.extend(self.operands.routing.iter().map(Routing::rows_fit));
         needs.extend(self.packed_operands().flat_map(|packed| packed.needs.clone()));
         needs
+    }
+
+    /// Where along K a segment's stages end.
+    pub fn end_k(&self, TileSegment { tile, end, .. }: &TileSegment) -> Value {
+        let b = &tile.launch.b;
+        b.min(b.mul(*end, self.depth), tile.launch.word(self.problem.k()))
     }
 
     /// Where each packed operand's buffers start, for a tile's batch.

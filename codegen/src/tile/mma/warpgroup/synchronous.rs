@@ -64,8 +64,8 @@ impl WarpgroupMma<'_> {
                 let columns =
                     (abreast..width.min(abreast + COLUMNS_ABREAST)).step_by(MMA_N as usize);
                 // No load moves past a barrier. `ptxas` would start all at once, and spill.
-                let parts = layout.fills_registers() && abreast.is_multiple_of(2 * COLUMNS_ABREAST);
-                b.when(b.bool(parts), || sync_warp(b));
+                let syncs = layout.fills_registers() && abreast.is_multiple_of(2 * COLUMNS_ABREAST);
+                b.when(b.bool(syncs), || sync_warp(b));
                 // One k-step of eight columns is half of what an `ldmatrix` can load.
                 let in_pairs = |at: usize| {
                     let (tile, offset) = &layout.b_operands[at];

@@ -10,7 +10,7 @@ use crate::tile::scheduler::persistent::TileSegment;
 use crate::tile::thread::thread_index;
 
 /// Keeps all but one stage of each pipeline filled, within one segment.
-pub struct Copier<'a> {
+pub struct UnifiedCopies<'a> {
     layout: &'a StageLayout<'a>,
     tiles: &'a PipelineState<'a>,
     packed: Option<&'a PipelineState<'a>>,
@@ -18,26 +18,26 @@ pub struct Copier<'a> {
     origins: Vec<Vec<Origin>>,
 }
 
-impl<'a> Copier<'a> {
+impl<'a> UnifiedCopies<'a> {
     /// Starts the first copies. The states are those by which the stages are consumed.
     pub fn start(
         layout: &'a StageLayout<'a>,
         (tiles, packed): (&'a PipelineState<'a>, Option<&'a PipelineState<'a>>),
         segment: &'a TileSegment<'a>,
-    ) -> Copier<'a> {
+    ) -> UnifiedCopies<'a> {
         let (b, origins) = (&segment.tile.launch.b, layout.origins(&segment.tile));
-        let copier = Copier { layout, tiles, packed, segment, origins };
+        let copies = UnifiedCopies { layout, tiles, packed, segment, origins };
         let most = packed.iter().fold(tiles.stages, |most, it| b.max(most, it.stages));
         b.for_range(0, b.sub(most, 1), 1, |ahead| {
             let has_room = |state: &PipelineState| b.lt(ahead, b.sub(state.stages, 1));
             if let Some(state) = packed {
-                b.when(has_room(state), || copier.load_packed(state, segment.first, ahead));
+                b.when(has_room(state), || copies.load_packed(state, segment.first, ahead));
             }
             b.when(has_room(tiles), || {
-                copier.load_tiles(b.mul(segment.first, layout.depth), ahead)
+                copies.load_tiles(b.mul(segment.first, layout.depth), ahead)
             });
         });
-        copier
+        copies
     }
 
     /// Refills the stage before the one that was taken last, which starts at `k`.
@@ -54,10 +54,8 @@ impl<'a> Copier<'a> {
 
     /// Fills a stage so far `ahead` of the next, which starts at `k`.
     fn load_tiles(&self, k: Value, ahead: Value) {
-        let (Copier { layout, tiles, .. }, work) = (self, &self.segment.tile);
-        let b = &work.launch.b;
-        let end =
-            b.min(b.mul(self.segment.end, layout.depth), work.launch.word(layout.problem.k()));
+        let (UnifiedCopies { layout, tiles, .. }, work) = (self, &self.segment.tile);
+        let (b, end) = (&work.launch.b, layout.end_k(self.segment));
         let k = b.add(k, b.mul(ahead, layout.stage_k));
         b.when(b.lt(k, end), || {
             let (stage, thread) = (tiles.acquire_ahead(ahead), b.no_hoist(thread_index(b)));
