@@ -1,9 +1,10 @@
 //! One call: its arguments are checked, give the sizes and the device, and are launched.
 
 use crate::array::{Array, BYTE, dtype};
+use crate::chain::Chain;
 use crate::device::{Lane, Site};
 use crate::kernel::{Kernel, LayoutId};
-use crate::{runtime_error, sizes, value_error, wrong_type};
+use crate::{lock, runtime_error, sizes, value_error, wrong_type};
 use gemmc_bundle::{COUNTER_BYTES, Param, Storage, Tensor};
 use gemmc_runtime::{self as runtime, Args, Buffer, Operand, View, cuda};
 use pyo3::exceptions::PyTypeError;
@@ -11,6 +12,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
+use std::iter::repeat_n;
 
 enum Argument {
     Scalar(f32),
@@ -170,8 +172,7 @@ impl<'k> Call<'k> {
         Ok(())
     }
 
-    /// `views` are those of the arguments and then of the results. None is settled, since torch may
-    /// still be copying a weight.
+    /// `views` are those of the arguments and then of the results.
     ///
     /// A graph may be replayed on any stream, beside others that were captured on this one. So a
     /// captured launch takes its workspace from `graph`, which allocates in that graph's own pool.
@@ -179,9 +180,42 @@ impl<'k> Call<'k> {
         &self,
         loaded: &runtime::Kernel,
         lane: &Lane,
-        mut views: &[View],
+        views: &[View],
         graph: Option<&Py<PyAny>>,
     ) -> PyResult<()> {
+        let mut bytes = 0;
+        loop {
+            let outcome = match graph {
+                None => {
+                    let workspace = lane.workspace(bytes).map_err(runtime_error)?;
+                    self.enqueue(loaded, lane, views, workspace.as_ref().map(Buffer::view))
+                }
+                Some(library) => {
+                    let workspace =
+                        (bytes > 0).then(|| self.scratch(library, bytes)).transpose()?;
+                    let outcome =
+                        self.capture(loaded, lane, views, workspace.as_ref().map(Array::view));
+                    Python::attach(|_| drop(workspace));
+                    outcome
+                }
+            };
+            match outcome {
+                Err(runtime::Error::Workspace { needed, .. }) if needed > bytes => bytes = needed,
+                Err(runtime::Error::NotLoaded { variant }) => {
+                    self.kernel.load_variant(loaded, &variant).map_err(runtime_error)?
+                }
+                outcome => return outcome.map_err(runtime_error),
+            }
+        }
+    }
+
+    fn enqueue(
+        &self,
+        loaded: &runtime::Kernel,
+        lane: &Lane,
+        mut views: &[View],
+        workspace: Option<View>,
+    ) -> runtime::Result<()> {
         let params = Vec::from_iter(self.args.iter().map(|arg| {
             let own;
             (own, views) = views.split_at(arg.arrays().len());
@@ -191,29 +225,37 @@ impl<'k> Call<'k> {
                 Argument::Packed { .. } => Operand::Packed(own),
             }
         }));
-        let mut bytes = 0;
-        loop {
-            let (mut of_stream, mut of_graph) = (None, None);
-            match graph {
-                None => of_stream = lane.workspace(bytes).map_err(runtime_error)?,
-                Some(library) if bytes > 0 => of_graph = Some(self.scratch(library, bytes)?),
-                Some(_) => {}
-            }
-            let workspace = of_stream.as_ref().map(Buffer::view);
-            let workspace = workspace.or(of_graph.as_ref().map(Array::view));
-            let args = Args { dims: &self.dims, params: &params, result: views, workspace };
-            let outcome = loaded.launch(&lane.stream, &args);
-            if let Some(array) = of_graph {
-                Python::attach(|_| drop(array));
-            }
-            match outcome {
-                Err(runtime::Error::Workspace { needed, .. }) if needed > bytes => bytes = needed,
-                Err(runtime::Error::NotLoaded { variant }) => {
-                    self.kernel.load_variant(loaded, &variant).map_err(runtime_error)?
-                }
-                outcome => return outcome.map_err(runtime_error),
-            }
-        }
+        let args = Args { dims: &self.dims, params: &params, result: views, workspace };
+        loaded.launch(&lane.stream, &args)
+    }
+
+    /// Only here can a view be settled. Elsewhere torch may still be copying a weight.
+    fn capture(
+        &self,
+        loaded: &runtime::Kernel,
+        lane: &Lane,
+        views: &[View],
+        workspace: Option<View>,
+    ) -> runtime::Result<()> {
+        let params = self.kernel.signature.params.iter().zip(&self.args);
+        let params = Vec::from_iter(params.flat_map(|(it, arg)| repeat_n(it, arg.arrays().len())));
+        let (before, mut chain) = (cuda::last_node(&lane.stream), lock(&lane.chain));
+        let follows = chain.as_ref().filter(|chain| Some(chain.last) == before);
+        let settle = |view: &_| match follows {
+            Some(chain) if !chain.writes(view) => View::settled(*view),
+            _ => *view,
+        };
+        let settled = Vec::from_iter(views.iter().map(settle));
+        self.enqueue(loaded, lane, &settled, workspace)?;
+
+        // A launch with no `const` tensor always starts early, so it cannot begin a chain.
+        let is_chained = follows.is_some() || params.iter().any(|it| it.is_const);
+        let last = cuda::last_node(&lane.stream).filter(|&it| is_chained && Some(it) != before);
+        let earlier = chain.take().filter(|chain| Some(chain.last) == before);
+        let is_written = |(index, _): &(usize, _)| params.get(*index).is_none_or(|it| it.is_mut);
+        let written = views.iter().enumerate().filter(is_written).map(|it| it.1);
+        *chain = last.map(|last| Chain::new(earlier, last, written));
+        Ok(())
     }
 
     fn scratch(&self, library: &Py<PyAny>, bytes: u64) -> PyResult<Array> {

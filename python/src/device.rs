@@ -1,5 +1,6 @@
 //! The devices that calls run on, with a workspace for each stream.
 
+use crate::chain::Chain;
 use crate::{lock, runtime_error};
 use gemmc_runtime::{Buffer, Device, Kernel, Result, Stream, cuda};
 use pyo3::prelude::*;
@@ -60,7 +61,8 @@ impl Site {
             Some(_) => unsafe { cuda::adopt_raw_stream(&self.device, handle)? },
             None => self.device.stream(),
         };
-        let lane = Lane { stream: adopted, device: self.device.clone(), buffers: Mutex::default() };
+        let (device, buffers, chain) = (self.device.clone(), Mutex::default(), Mutex::default());
+        let lane = Lane { stream: adopted, device, buffers, chain };
         Ok(lanes.entry(stream).or_insert(Arc::new(lane)).clone())
     }
 
@@ -77,6 +79,8 @@ pub struct Lane {
     device: Device,
     /// The last is the workspace. Launches in flight may use the others, which add up to less.
     buffers: Mutex<Vec<Buffer>>,
+    /// The last that was captured on it.
+    pub chain: Mutex<Option<Chain>>,
 }
 
 impl Lane {

@@ -2,6 +2,7 @@
 
 mod array;
 mod call;
+mod chain;
 mod checkpoint;
 mod device;
 mod format;

@@ -25,19 +25,23 @@ class Library:
     """It stands for `gemmc._tensors`, which needs a torch that was built for CUDA."""
 
     def __init__(self):
-        self.stream, self.workspaces = 2, []
+        self.stream, self.workspaces, self.result = 2, [], 3 << 30
 
     def describe(self, name, tensor):
         return tensor.address, tensor.dtype, tensor.shape, [tensor.shape[1], 1], tensor.card, True
 
     def empty(self, shape, dtype, card):
-        return Tensor(3 << 30, dtype, shape, card), 3 << 30
+        return Tensor(self.result, dtype, shape, card), self.result
 
     def current_stream(self, card):
         return self.stream
 
+    def was_written(self, tensor):
+        pass
+
     def workspace(self, size, zeroed, card):
         self.workspaces.append((size, zeroed))
+        driver.mock_add_node()
         return None, 4 << 30
 
 
@@ -71,6 +75,34 @@ captured = calls(6)
 assert captured and all(it.startswith("launch") and " captured" in it for it in captured)
 ((size, zeroed),) = library.workspaces
 assert size > zeroed > 0
+
+program = gemmc.Program("""
+kernel product(x: f16[M, K], const w: f16[N, K]) -> f16[M, N] { dot(x, w) }
+kernel doubled(x: f16[M, K]) -> f16[M, K] { 2 * x }
+kernel stored(const x: f16[M, K], mut w: f16[N, K]) { w[index(M)] = x; }
+""")
+
+
+def starts_early(name, *args):
+    library.result += 1 << 20
+    driver.mock_take_calls()
+    program.kernel(name)(*args)
+    launches = driver.mock_take_calls().decode().splitlines()
+    return "overlap 1" in next(it for it in launches if it.startswith("launch"))
+
+
+# In a graph, a launch may start during one of gemmc's own that has not written its weights.
+driver.mock_add_node()
+assert [starts_early("product", x, w) for _ in range(3)] == [False, True, True]
+assert not starts_early("product", x, w._replace(address=library.result - (1 << 20)))
+assert starts_early("stored", x, w)
+assert not starts_early("product", x, w)
+
+# Any other node may be copying them, and a launch that did not wait for it does not hide it.
+for between in [], [("doubled", x)]:
+    driver.mock_add_node()
+    assert all(starts_early(*it) for it in between)
+    assert [starts_early("product", x, w) for _ in range(2)] == [False, True]
 
 with pytest.raises(ValueError, match="`w` is on cuda:1, but `x` is on cuda:0"):
     kernel(x, w._replace(card=1))

@@ -54,6 +54,23 @@ def test_a_graph_is_replayed_on_new_inputs():
 
 
 @on_a_gpu
+def test_a_graph_fetches_no_weights_that_it_is_still_writing():
+    program = gemmc.Program("""
+    kernel linear(x: f16[M, K], const w: f16[N, K]) -> f16[M, N] { dot(x, w) }
+    kernel negated(const w: f16[N, K]) -> f16[N, K] { -w }
+    """)
+    linear, negated = program.kernel("linear"), program.kernel("negated")
+    x, source = (torch.from_numpy(normal(rows, 4096)).cuda() for rows in (1, 2048))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        w = source.clone()
+        ys = [linear(x, w), linear(x, w), linear(x, w), -linear(x, negated(w))]
+    for _ in range(20):
+        source.normal_()
+        graph.replay()
+        assert all(torch.equal(it, linear(x, source)) for it in ys)
+
+
+@on_a_gpu
 @pytest.mark.parametrize("repack", [False, True])
 def test_layers_and_their_gradients_on_the_card_match_decoded_ones(repack):
     def on_card(*shape):

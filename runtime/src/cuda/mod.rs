@@ -82,6 +82,26 @@ pub fn is_capturing(stream: &Stream) -> Result<bool> {
     Ok(!raw.is_null() && context.with(|| Ok(unsafe { context.is_captured(*raw) }))?)
 }
 
+/// A node of one capture, whose number no other capture in the process has.
+#[cfg(feature = "internals")]
+#[derive(Clone, Copy, PartialEq)]
+pub struct LastNode(u64, usize);
+
+/// What the next launch on a capturing stream will follow, if that is one node and nothing else.
+#[cfg(feature = "internals")]
+pub fn last_node(stream: &Stream) -> Option<LastNode> {
+    use std::ptr::{null, null_mut};
+    let Queue { context, raw, .. } = downcast(stream.queue()).ok()?;
+    let (mut status, mut id, mut nodes, mut count) = (0, 0, null(), 0);
+    // SAFETY: the stream is alive, and an active capture's list lasts until the next call on it.
+    let found = context.with(|| unsafe {
+        let (status, count) = (&mut status, &mut count);
+        sys::cuStreamGetCaptureInfo_v2(*raw, status, &mut id, null_mut(), &mut nodes, count)?;
+        Ok((*status == sys::CAPTURE_ACTIVE && *count == 1).then(|| (*nodes).addr()))
+    });
+    Some(LastNode(id, found.ok()??))
+}
+
 /// Runs `work` with the device's context current, as other CUDA libraries expect.
 #[cfg_attr(feature = "internals", visibility::make(pub))]
 pub(crate) fn with_context<T>(device: &Device, work: impl FnOnce() -> T) -> Result<T> {

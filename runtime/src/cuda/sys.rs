@@ -45,6 +45,10 @@ pub const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 pub const CAPTURE_THREAD_LOCAL: c_int = 1;
 pub const CAPTURE_RELAXED: c_int = 2;
 
+// `CUstreamCaptureStatus`.
+#[cfg(feature = "internals")]
+pub const CAPTURE_ACTIVE: c_int = 1;
+
 pub const STREAM_DEFAULT: c_uint = 0;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -149,6 +153,10 @@ functions! {
     cuStreamSynchronize(stream: Handle);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
     cuStreamIsCapturing(stream: Handle, status: *mut c_int);
+    cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: *mut c_int, id: *mut u64, graph: *mut Handle, nodes: *mut *const Handle,
+        count: *mut usize
+    );
     cuStreamBeginCapture_v2(stream: Handle, mode: c_int);
     cuStreamEndCapture(stream: Handle, graph: *mut Handle);
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);

@@ -23,6 +23,7 @@ static __thread CUcontext stack[8];
 static __thread int depth;
 static __thread CUstream capturing, recorded;
 static __thread CUstreamCaptureMode mode;
+static __thread CUgraphNode last_node;
 static __thread int version = 12040, oldest_card = 2;
 
 static CUresult note(const char *format, ...) {
@@ -53,6 +54,7 @@ static int blocks(CUstream stream) { return is_callers(stream) ? (uintptr_t)stre
 void mock_set_version(intptr_t number) { version = number; }
 void mock_set_oldest_card(intptr_t ordinal) { oldest_card = ordinal; }
 void mock_capture(intptr_t stream) { capturing = (CUstream)stream; }
+void mock_add_node(void) { last_node = (CUgraphNode)((uintptr_t)last_node + 1); }
 
 CUresult cuInit(unsigned flags) { REQUIRE(flags == 0); return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *number) { *number = version; return CUDA_SUCCESS; }
@@ -142,6 +144,12 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
   *status = stream && stream == capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
+                                   const CUgraphNode **nodes, size_t *count) {
+  REQUIRE(!graph);
+  *id = (uintptr_t)stream, *nodes = &last_node, *count = last_node != NULL;
+  return cuStreamIsCapturing(stream, status);
+}
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   REQUIRE(*(unsigned *)event == CU_EVENT_DISABLE_TIMING && !flags && !blocks(stream));
   if (is_callers(recorded)) return note("after %lu\n", (uintptr_t)recorded);
@@ -205,6 +213,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
   REQUIRE((int)config->sharedMemBytes <= module->shared);
   int shares = config->sharedMemBytes >= 16 << 10 && config->sharedMemBytes <= (227 << 10) / 2;
   REQUIRE((module->carveout == CU_SHAREDMEM_CARVEOUT_MAX_SHARED) == shares);
+  if (capturing) mock_add_node();
   const char *kinds = strrchr(module->text, ' ') + 1;
   note("launch %ux%u shared %u", config->gridDimX, config->blockDimX, config->sharedMemBytes);
   if (capturing) note(config->hStream == capturing ? " captured" : " escaped");
