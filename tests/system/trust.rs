@@ -1,6 +1,10 @@
 //! The compiler on invented programs, and the tester on planted faults.
 
 use crate::program::{Folder, SMALL};
+use crate::rig::{compile, devices};
+use gemmc_build::Observer;
+use gemmc_harness::tester;
+use std::sync::Mutex;
 
 #[test]
 fn invented_programs_pass() {
@@ -21,6 +25,24 @@ fn planted_faults_are_caught() {
     let mutants = Folder::with(SMALL).gemmc(args).json();
     assert_eq!(mutants.len(), 18);
     assert!(mutants.iter().all(|mutant| mutant["fate"] == "caught"), "{mutants:?}");
+}
+
+#[test]
+fn the_first_failure_is_told_before_the_report() {
+    struct Warnings(Mutex<Vec<String>>);
+    impl Observer for Warnings {
+        fn warning(&self, message: &str) {
+            self.0.lock().unwrap().push(message.into());
+        }
+    }
+    let spec = "product<f16, q8_0>";
+    let (mut subjects, warnings) = (compile(spec, &devices(spec)), Warnings(Mutex::default()));
+    for subject in &mut subjects {
+        subject.rejected = subject.variants.drain(..).map(|it| (it, "refused".into())).collect();
+    }
+    assert!(tester::test(&subjects, &Default::default(), &warnings).failures.len() > 1);
+    let told = warnings.0.into_inner().unwrap();
+    assert!(matches!(&told[..], [only] if only.contains("has failed, first in")), "{told:?}");
 }
 
 /// Programs that were once wrong, each with the variant and the sizes that showed it.

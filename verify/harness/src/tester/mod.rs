@@ -138,7 +138,15 @@ pub fn test(subjects: &[Subject], options: &Options, observer: &dyn Observer) ->
 
 impl Tester<'_> {
     fn record(&self, change: impl FnOnce(&mut Report)) {
-        change(&mut self.report.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut report = self.report.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = report.failures.len();
+        change(&mut report);
+        // A long run may be cut off before its report.
+        if let (0, Some(Finding { kernel, device, variant, .. })) =
+            (before, report.failures.first())
+        {
+            self.observer.warning(&format!("{kernel} on {device} has failed, first in {variant}"));
+        }
     }
 
     fn groups<'s>(&self, subjects: &'s [Subject]) -> Groups<'s> {
