@@ -1,7 +1,7 @@
 //! The arguments of a launch, and the facts about them that a bundle's formulas read.
 
 use crate::{DeviceInfo, Repacked, View};
-use gemmc_bundle::{Formula, Input, Operator, Signature, Storage, Tensor};
+use gemmc_bundle::{Formula, Input, Operator, Signature, Storage, Tensor, ValueCache};
 
 /// The value of one parameter.
 #[derive(Clone, Copy, Debug)]
@@ -86,11 +86,17 @@ pub(crate) struct Facts<'a> {
     pub problem: Problem<'a>,
     pub device: &'a DeviceInfo,
     pub prices: &'a [u32],
+    pub cache: Option<&'a ValueCache>,
 }
 
 impl<'a> Facts<'a> {
+    /// For work on variants' formulas, which are long. The rest are quicker without a cache.
+    pub fn with_cache<T>(&self, work: impl FnOnce(&Facts) -> T) -> T {
+        work(&Facts { cache: Some(&ValueCache::default()), ..*self })
+    }
+
     pub fn eval(&self, formula: &Formula) -> i64 {
-        formula.eval(&|input| self.input(input))
+        formula.eval_cached(&|input| self.input(input), self.cache)
     }
 
     pub fn size(&self, formula: &Formula) -> u64 {

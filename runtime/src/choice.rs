@@ -208,7 +208,8 @@ impl<'a> Chooser<'a> {
     /// Bytes of workspace that are enough at these dimensions, whatever the strides and alignments.
     pub fn workspace_bound(&self, dims: &[u64]) -> Result<u64> {
         let facts = self.facts(dims.into())?;
-        let scratch = self.parts().map(|part| self.scratch_bound(part, &facts)).max();
+        let scratch = facts
+            .with_cache(|facts| self.parts().map(|part| self.scratch_bound(part, facts)).max());
         Ok(self.with_temporaries(scratch.unwrap_or(0), &facts).0)
     }
 
@@ -256,7 +257,8 @@ impl<'a> Chooser<'a> {
     {
         let own = self.build.prices.iter().find(|it| it.device == self.device.name);
         let prices = own.map_or(&[][..], |it| &it.values);
-        let facts = Facts { signature: self.signature, problem, device: self.device, prices };
+        let facts =
+            Facts { signature: self.signature, problem, device: self.device, prices, cache: None };
         validate::dims(&facts)?;
         validate::checks(&facts)?;
         Ok(facts)
@@ -264,15 +266,17 @@ impl<'a> Chooser<'a> {
 
     fn choose_for(&self, parts: Range<u32>, facts: &Facts) -> Result<usize> {
         let part = parts.start;
-        self.winner(parts, facts).map(|(index, _)| index).ok_or_else(|| {
-            let reason = |variant: &'a Variant| {
-                let verdict = self.obstacle_for(variant, facts).map(Verdict::Blocked);
-                format!("`{}` {}", variant.name, verdict.unwrap_or(Verdict::NotMeant))
-            };
-            let reasons = list(self.variants_of(part).map(|it| reason(it.1)));
-            let kernel = self.signature.name.clone();
-            Error::NoVariant { kernel, dims: facts.describe_dims(), reasons }
-        })
+        facts.with_cache(|facts| self.winner(parts, facts)).map(|(index, _)| index).ok_or_else(
+            || {
+                let reason = |variant: &'a Variant| {
+                    let verdict = self.obstacle_for(variant, facts).map(Verdict::Blocked);
+                    format!("`{}` {}", variant.name, verdict.unwrap_or(Verdict::NotMeant))
+                };
+                let reasons = list(self.variants_of(part).map(|it| reason(it.1)));
+                let kernel = self.signature.name.clone();
+                Error::NoVariant { kernel, dims: facts.describe_dims(), reasons }
+            },
+        )
     }
 
     /// The variant that serves the first of `parts`, and perhaps more of them.

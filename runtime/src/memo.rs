@@ -44,7 +44,7 @@ impl Tape {
     }
 
     pub fn eval(&mut self, facts: &Facts, formula: &Formula) -> i64 {
-        self.recall().unwrap_or_else(|| self.record(facts.eval(formula)))
+        self.recall().unwrap_or_else(|| self.record(facts.with_cache(|it| it.eval(formula))))
     }
 
     pub fn size(&mut self, facts: &Facts, formula: &Formula) -> u64 {

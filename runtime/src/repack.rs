@@ -104,8 +104,13 @@ impl Kernel {
         let signature = self.signature();
         let mut dims = vec![1; signature.dims.len() + signature.digits.len()];
         param.dims.iter().zip(shape).for_each(|(&dim, &size)| dims[dim as usize] = size);
-        let facts =
-            Facts { signature, problem: dims[..].into(), device: chooser.device, prices: &[] };
+        let facts = Facts {
+            signature,
+            problem: dims[..].into(),
+            device: chooser.device,
+            prices: &[],
+            cache: None,
+        };
         validate::of_param(&facts, param)?;
         if let Operand::Repacked(repacked) = source {
             repacked.require_fit(layout, &facts)?;

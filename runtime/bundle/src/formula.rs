@@ -2,6 +2,7 @@
 //! and costs without the runtime knowing any kernel family.
 
 use serde::{Deserialize, Serialize};
+use std::cell::Cell;
 use std::ops;
 use std::sync::Arc;
 
@@ -126,27 +127,63 @@ pub enum Formula {
     Apply(Operator, Arc<[Formula; 2]>),
 }
 
+/// The values that formulas' parts last had, since one formula may hold a part hundreds of times. It
+/// knows a part by its address: use it with one set of inputs, on formulas that outlive it.
+pub struct ValueCache([Cell<(CacheKey, i64)>; 128]);
+
+/// A part, and the share of the processors that it was worked out on.
+type CacheKey = (usize, Option<i64>);
+
+impl Default for ValueCache {
+    fn default() -> ValueCache {
+        ValueCache([const { Cell::new(((0, None), 0)) }; _])
+    }
+}
+
+impl ValueCache {
+    fn get_or(&self, key: CacheKey, work_out: impl FnOnce() -> i64) -> i64 {
+        let hash = (key.0 as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        let slot = &self.0[hash as usize % self.0.len()];
+        if slot.get().0 != key {
+            slot.set((key, work_out()));
+        }
+        slot.get().1
+    }
+}
+
 impl Formula {
     /// The condition that always holds.
     pub const TRUE: Formula = Formula::Const(1);
 
     /// Its value, given that of each input.
     pub fn eval(&self, input: &impl Fn(Input) -> i64) -> i64 {
-        self.eval_on(None, input)
+        self.eval_on(None, input, None)
     }
 
-    fn eval_on(&self, share: Option<i64>, input: &impl Fn(Input) -> i64) -> i64 {
+    /// The same, without working out again what `cache` has.
+    pub fn eval_cached(&self, input: &impl Fn(Input) -> i64, cache: Option<&ValueCache>) -> i64 {
+        self.eval_on(None, input, cache)
+    }
+
+    fn eval_on(
+        &self,
+        share: Option<i64>,
+        input: &impl Fn(Input) -> i64,
+        cache: Option<&ValueCache>,
+    ) -> i64 {
+        let on = |share, formula: &Formula| formula.eval_on(share, input, cache);
         match (self, share) {
             (Formula::Const(value), _) => *value,
             (Formula::Input(Input::Processors), Some(share)) => share,
             (Formula::Input(Input::Bandwidth), Some(share)) => Operator::Div
                 .apply(input(Input::Bandwidth).saturating_mul(share), input(Input::Processors)),
             (Formula::Input(which), _) => input(*which),
-            (Formula::Apply(Operator::Share, args), _) => {
-                args[1].eval_on(Some(args[0].eval(input)), input)
-            }
+            (Formula::Apply(Operator::Share, args), _) => on(Some(on(None, &args[0])), &args[1]),
             (Formula::Apply(op, args), _) => {
-                op.apply(args[0].eval_on(share, input), args[1].eval_on(share, input))
+                let work_out = || op.apply(on(share, &args[0]), on(share, &args[1]));
+                // The operands take more bytes than there are operators, so this is no other part's.
+                let part = Arc::as_ptr(args).addr() + *op as usize;
+                cache.map_or_else(work_out, |cache| cache.get_or((part, share), work_out))
             }
         }
     }

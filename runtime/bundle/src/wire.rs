@@ -2,8 +2,10 @@
 //! make its reader recurse far.
 
 use crate::{Error, Formula, Input, MAX_BYTES, Operator};
+use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use std::cell::RefCell;
 use std::sync::Arc;
 
 /// How deeply a formula may nest.
@@ -13,7 +15,7 @@ pub const MAX_FORMULA_DEPTH: usize = 256;
 const MAX_NESTING: usize = 32;
 
 /// One element of a formula in postfix order.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Term {
     Const(i64),
     Input(Input),
@@ -32,23 +34,44 @@ fn push_terms(formula: &Formula, terms: &mut Vec<Term>) {
     terms.push(term);
 }
 
-fn from_terms(terms: Vec<Term>) -> Option<Formula> {
-    let mut stack: Vec<(Formula, usize)> = Vec::new();
-    for term in terms {
-        let (formula, depth) = match term {
-            Term::Const(value) => (Formula::Const(value), 1),
-            Term::Input(input) => (Formula::Input(input), 1),
-            Term::Apply(op) => {
-                let (b, a) = (stack.pop()?, stack.pop()?);
-                (Formula::Apply(op, Arc::new([a.0, b.0])), a.1.max(b.1) + 1)
+/// Makes equal formulas one, so that a launch works each out once. Most of a build's are repeats.
+#[derive(Default)]
+struct Interner {
+    /// Each with its depth.
+    formulas: Vec<(Formula, usize)>,
+    /// By the last term, and the indices of its operands.
+    indices: FxHashMap<(Term, [usize; 2]), usize>,
+}
+
+thread_local! {
+    /// That of the `decode` in progress, since serde hands nothing down.
+    static INTERNER: RefCell<Option<Interner>> = const { RefCell::new(None) };
+}
+
+impl Interner {
+    fn formula(&mut self, terms: Vec<Term>) -> Option<Formula> {
+        let (Interner { formulas, indices }, mut stack) = (self, Vec::new());
+        for term in terms {
+            let is_leaf = !matches!(term, Term::Apply(_));
+            let [b, a] = if is_leaf { [0; 2] } else { [stack.pop()?, stack.pop()?] };
+            let index = *indices.entry((term, [a, b])).or_insert_with(|| {
+                formulas.push(match term {
+                    Term::Const(value) => (Formula::Const(value), 1),
+                    Term::Input(input) => (Formula::Input(input), 1),
+                    Term::Apply(op) => {
+                        let [a, b] = [a, b].map(|operand| formulas[operand].clone());
+                        (Formula::Apply(op, Arc::new([a.0, b.0])), a.1.max(b.1) + 1)
+                    }
+                });
+                formulas.len() - 1
+            });
+            if formulas[index].1 > MAX_FORMULA_DEPTH {
+                return None;
             }
-        };
-        if depth > MAX_FORMULA_DEPTH {
-            return None;
+            stack.push(index);
         }
-        stack.push((formula, depth));
+        stack.pop().filter(|_| stack.is_empty()).map(|index| formulas[index].0.clone())
     }
-    stack.pop().filter(|_| stack.is_empty()).map(|(formula, _)| formula)
 }
 
 impl Serialize for Formula {
@@ -61,7 +84,10 @@ impl Serialize for Formula {
 
 impl<'de> Deserialize<'de> for Formula {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Formula, D::Error> {
-        let formula = from_terms(Vec::deserialize(deserializer)?);
+        let terms = Vec::deserialize(deserializer)?;
+        let formula = INTERNER.with_borrow_mut(|shared| {
+            shared.as_mut().unwrap_or(&mut Interner::default()).formula(terms)
+        });
         formula.ok_or_else(|| de::Error::custom("a formula is unbalanced or nests too deeply"))
     }
 }
@@ -79,5 +105,8 @@ pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>, Error> {
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let mut reader = rmp_serde::Deserializer::from_read_ref(bytes);
     reader.set_max_depth(MAX_NESTING);
-    T::deserialize(&mut reader).map_err(|why| Error::Unknown(why.to_string()))
+    INTERNER.set(Some(Interner::default()));
+    let value = T::deserialize(&mut reader);
+    INTERNER.set(None);
+    value.map_err(|why| Error::Unknown(why.to_string()))
 }

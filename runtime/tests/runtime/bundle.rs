@@ -4,6 +4,7 @@ use crate::fixture::*;
 use crate::{fake, refused};
 use gemmc_bundle::*;
 use gemmc_runtime::Limits;
+use std::cell::Cell;
 
 fn bundle() -> Bundle {
     let mut kernel = kernel(vec![vectorised(), variant("general", M * N * K)]);
@@ -123,4 +124,36 @@ fn a_file_is_replaced_whole_and_nothing_is_left_beside_it() {
     assert_eq!(std::fs::read(&path).unwrap(), b"new");
     assert!(write_atomically(path.parent().unwrap(), b"a folder").is_err());
     assert_eq!(std::fs::read_dir(path.parent().unwrap()).unwrap().count(), 1);
+}
+
+/// As a kernel that is read from a file has it.
+fn read_back(cost: &Formula) -> Formula {
+    let bytes = Bundle { kernels: vec![kernel(vec![variant("only", cost)])] }.to_bytes().unwrap();
+    Bundle::from_bytes(&bytes).unwrap().kernels[0].builds[0].variants[0].cost.clone()
+}
+
+#[test]
+fn a_part_that_a_formula_repeats_is_worked_out_once() {
+    let doubled = (0..12).fold(Formula::from(Input::Dim(0)) + 1, |sum, _| &sum + &sum);
+    let reads = Cell::new(0);
+    let input = |_| reads.replace(reads.get() + 1) + 2;
+    assert_eq!(read_back(&doubled).eval_cached(&input, Some(&ValueCache::default())), 3 << 12);
+    assert_eq!(reads.get(), 1);
+}
+
+#[test]
+fn a_cache_changes_no_value_on_any_share_of_the_processors() {
+    use Operator::*;
+    let mut random = fastrand::Rng::with_seed(1);
+    let input = |input| if input == Input::Processors { 132 } else { 3000 };
+    for _ in 0..20 {
+        let mut all = vec![Input::Processors.into(), Input::Bandwidth.into(), Formula::Const(7)];
+        for _ in 0..60 {
+            let op = random.choice([Add, Sub, CeilDiv, Rem, Xor, Max, Share]).unwrap();
+            all.push(all[random.usize(..all.len())].apply(op, &all[random.usize(..all.len())]));
+        }
+        let sum = all.into_iter().fold(Formula::Const(0), |sum, it| sum + it);
+        let cached = read_back(&sum).eval_cached(&input, Some(&ValueCache::default()));
+        assert_eq!(cached, sum.eval(&input));
+    }
 }
