@@ -1,9 +1,9 @@
 //! An engine to copy: greedy generation from a Llama or Qwen3 GGUF file, all on the device.
 //!
-//! `cargo run --release --example llama -- MODEL.gguf [--device NAME] [--count N] [--warm] PROMPT..`
+//! `cargo run --release --example llama -- MODEL.gguf [--device NAME] [--count N] PROMPT..`
 //!
 //! It continues the prompt up to the model's end-of-text token. A prompt of nothing but numbers is
-//! taken as tokens, and answered in tokens. With `--warm` it reads the prompt once before it is timed.
+//! taken as tokens, and answered in tokens.
 
 mod kernels;
 mod model;
@@ -20,7 +20,7 @@ use tokenizer::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: llama MODEL.gguf [--device NAME] [--count N] [--warm] PROMPT..";
+const USAGE: &str = "usage: llama MODEL.gguf [--device NAME] [--count N] PROMPT..";
 
 /// A GPU, else a Vulkan driver that runs on the processor, else the simulator.
 fn default_device() -> gemmc::Result<Device> {
@@ -40,12 +40,11 @@ fn open_device(name: &str) -> gemmc::Result<Device> {
 fn generate() -> Result<()> {
     let mut args = std::env::args().skip(1);
     let file = TensorFile::open(args.next().ok_or(USAGE)?.as_ref())?;
-    let (mut device, mut count, mut warms, mut words) = (None, 32, false, Vec::new());
+    let (mut device, mut count, mut words) = (None, 32, Vec::new());
     while let Some(arg) = args.next() {
         match arg.as_str() {
             "--device" => device = Some(open_device(&args.next().ok_or(USAGE)?)?),
             "--count" => count = args.next().and_then(|it| it.parse::<u32>().ok()).ok_or(USAGE)?,
-            "--warm" => warms = true,
             _ => words.push(arg),
         }
     }
@@ -65,9 +64,6 @@ fn generate() -> Result<()> {
     let ends = ["eos", "eot"]
         .map(|end| file.index.metadata.integer(&format!("tokenizer.ggml.{end}_token_id")));
 
-    if warms {
-        model.read_prompt()?;
-    }
     let (start, mut out) = (Instant::now(), std::io::stdout());
     let (mut token, mut steps) = (model.read_prompt()?, 0);
     let reading = start.elapsed();
