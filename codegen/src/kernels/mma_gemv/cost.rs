@@ -90,8 +90,10 @@ fn multiplying(
     let fmas = TILE_ROWS * TILE_TOKENS * shape.token_tiles() * shape.chunk_depth();
     let turn = turn.max(turn / 2 + fmas / problem.arch.rates.matrix_fmas);
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
-    let chunk =
-        if it.quantized.is_some() { 400 + 200 * shape.tokens } else { 150 + 15 * shape.tokens };
+    let chunk = match it.quantized {
+        Some(_) => (400 + 200 * shape.tokens) * shape.span / 256,
+        None => 150 + 15 * shape.tokens,
+    };
     // A group's tiles are short, so starting and finishing each counts.
     let ends = tiles * (350 * u32::from(it.is_grouped) * it.weights.len() as u32);
     // Where each id gets only a block or two, a product takes longer than its turns add up to.

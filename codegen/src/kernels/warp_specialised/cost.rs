@@ -27,6 +27,8 @@ const STRADDLING: f32 = 1.5;
 const FETCH_RATE: f32 = 115.0;
 const SHARED_RATE: f32 = 200.0;
 const PREFETCHED_SHARED_RATE: f32 = 235.0;
+/// What a k-tile of dense operands takes longer when they miss L2. A cluster's blocks share it.
+const MISS: u32 = 500;
 /// From the end of the launch before to the first product, and what packed tiles add to that.
 pub const START: u32 = 2700;
 const PACKED_START: u32 = 900;
@@ -41,6 +43,7 @@ const GATHERED_STAGE: u32 = 80;
 #[derive(Clone, Copy)]
 pub struct Times {
     pub step: u32,
+    pub miss: u32,
     /// For each partial tile.
     pub fix_up: u32,
     /// To finish and store a tile.
@@ -61,6 +64,8 @@ impl Times {
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
             step: step(plan, plan.layout.shape.columns, 1.0) as u32,
+            // Fetching codes again costs little.
+            miss: if plan.layout.decodes() { 0 } else { MISS / plan.layout.shape.cluster },
             fix_up: 125 + accumulators / 52,
             store: 200 + elements * per_thousand / 1000,
         }
@@ -81,7 +86,12 @@ impl Times {
             let straddles =
                 plan.layout.tma_tiles().map(|(tile, ..)| tile.view.straddles_cache_lines());
             let straddles = straddles.fold(Formula::Const(0), |any, it| any | it);
-            busy = &busy + straddles * &work.load * longer / self.step.max(1);
+            let mut longer = straddles * longer;
+            if shape.swapped && shape.columns < WGMMA_M {
+                // Their weights leave L2 first, so a second tile of columns may miss them.
+                longer = longer + work.readers(0).at_least(2) * (self.step / 5);
+            }
+            busy = &busy + longer * &work.load / self.step.max(1);
         }
         if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.
@@ -130,7 +140,8 @@ impl Times {
 
 /// About how many of the `experts` so many `rows` choose, if they are spread evenly.
 fn chosen(rows: &Formula, experts: &Formula) -> Formula {
-    (rows * experts * 5).ceil_div((rows * 5 + experts * 3).max(1)).min(rows)
+    let both = rows * (rows + experts);
+    (experts * &both).ceil_div((both + experts * experts).max(1)).min(rows)
 }
 
 /// What one row of `mma.sync`s takes on the tensor core, and beside it, from the architecture's rates.
