@@ -140,8 +140,10 @@ impl Times {
 
 /// About how many of the `experts` so many `rows` choose, if they are spread evenly.
 fn chosen(rows: &Formula, experts: &Formula) -> Formula {
-    let both = rows * (rows + experts);
-    (experts * &both).ceil_div((both + experts * experts).max(1)).min(rows)
+    // With x rows an expert, 16x / (4 + x)^2 is close to 1 - exp(-x), and reaches 1 at x = 4.
+    let rows = rows.min(experts * 4);
+    let sum = (&rows + experts * 4).max(1);
+    (rows * experts * experts * 16).ceil_div(&sum * &sum)
 }
 
 /// What one row of `mma.sync`s takes on the tensor core, and beside it, from the architecture's rates.
