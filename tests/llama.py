@@ -231,7 +231,6 @@ def main():
                     device,
                     "--count",
                     str(COUNT),
-                    *(["--warm"] if architecture == "qwen3" else []),
                     PROMPT,
                 ]
                 found = subprocess.run(
