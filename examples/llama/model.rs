@@ -125,7 +125,7 @@ impl Model {
             prompt_positions: device
                 .upload(bytemuck::cast_slice(&Vec::from_iter(0..prompt as u32)))?,
             next_token: device.alloc(4)?,
-            next_position: device.alloc(4)?,
+            next_position: device.upload(&(prompt as u32 - 1).to_le_bytes())?,
             x: device.alloc(4 * rows * weights.sizes["K"])?,
             queries: device.alloc(2 * rows * weights.sizes["Q"])?,
             prompt,
@@ -158,10 +158,8 @@ impl Model {
         Ok(u32::from_le_bytes(bytes))
     }
 
-    /// Takes in the prompt from its start, and gives the token that follows it.
+    /// Takes in the prompt, and gives the token that follows it.
     pub fn read_prompt(&mut self) -> Result<u32> {
-        self.seen = 0;
-        self.memory.next_position.write(0, &(self.memory.prompt as u32 - 1).to_le_bytes())?;
         while self.seen < self.memory.prompt {
             let rows = BATCH.min(self.memory.prompt - self.seen);
             self.seen += rows;

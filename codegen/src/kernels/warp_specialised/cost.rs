@@ -43,6 +43,7 @@ const GATHERED_STAGE: u32 = 80;
 #[derive(Clone, Copy)]
 pub struct Times {
     pub step: u32,
+    /// What a step takes longer when its operands miss L2.
     pub miss: u32,
     /// For each partial tile.
     pub fix_up: u32,
@@ -88,7 +89,7 @@ impl Times {
             let straddles = straddles.fold(Formula::Const(0), |any, it| any | it);
             let mut longer = straddles * longer;
             if shape.swapped && shape.columns < WGMMA_M {
-                // Their weights leave L2 first, so a second tile of columns may miss them.
+                // A narrow tile's weights are evicted first, so a second reader may miss L2.
                 longer = longer + work.readers(0).at_least(2) * (self.step / 5);
             }
             busy = &busy + longer * &work.load / self.step.max(1);
