@@ -148,7 +148,11 @@ impl Placement<'_> {
                 Ok(tensor) => Input::Alignment { tensor, buffer }.into(),
                 Err(_) => 256.into(),
             },
-            Input::Gap { .. } | Input::Processors | Input::Bandwidth | Input::Price(_) => {
+            Input::Gap { .. }
+            | Input::Processors
+            | Input::Bandwidth
+            | Input::Capability
+            | Input::Price(_) => {
                 return None;
             }
         })

@@ -109,7 +109,7 @@ impl Bench {
     pub fn eval(&self, formula: &Formula) -> u64 {
         let input = |input| match input {
             Input::Dim(dim) => self.dims[dim as usize] as i64,
-            Input::Bandwidth | Input::Price(_) => 0,
+            Input::Bandwidth | Input::Capability | Input::Price(_) => 0,
             Input::Processors => 4,
             _ => 0,
         };

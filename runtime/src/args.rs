@@ -136,6 +136,7 @@ impl<'a> Facts<'a> {
             }
             Input::Price(index) => self.prices.get(index as usize).map_or(0, |&it| it.into()),
             Input::Processors => self.device.processors.into(),
+            Input::Capability => self.device.capability.unwrap_or(0).into(),
             Input::Bandwidth => self.device.bandwidth.unwrap_or(0).into(),
         };
         value.min(i64::MAX as u64) as i64

@@ -59,6 +59,8 @@ pub struct DeviceInfo {
     pub processors: u32,
     /// The GB/s at which it reads its memory, where the driver says.
     pub bandwidth: Option<u32>,
+    /// A CUDA device's compute capability, times ten.
+    pub capability: Option<u32>,
 }
 
 /// The most that one launch may ask of a device.

@@ -44,6 +44,7 @@ pub(crate) fn open(options: &[&str]) -> Result<Device> {
         limits,
         processors: PROCESSORS,
         bandwidth: None,
+        capability: None,
     };
 
     let machine = Arc::new(Machine { state: Mutex::default(), subgroup_size });

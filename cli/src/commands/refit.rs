@@ -124,7 +124,12 @@ pub fn fit(measured: &[Measurement], how: &CompileArgs, console: &Console) -> Re
 
         for it in measured.iter().filter(|it| it.kernel == kernel.name && it.wrong.is_none()) {
             let processors = it.processors.unwrap_or(typical.processors);
-            let device = &DeviceInfo { processors, bandwidth: it.bandwidth, ..typical.clone() };
+            let device = &DeviceInfo {
+                processors,
+                bandwidth: it.bandwidth,
+                capability: it.capability,
+                ..typical.clone()
+            };
             let size = |name: &String| it.dims.0.iter().find(|own| own.0 == *name).map(|own| own.1);
             let dims = Vec::from_iter(kernel.dims.iter().filter_map(size));
             if let Some(variant) = build.variants.iter().find(|known| known.name == it.variant) {

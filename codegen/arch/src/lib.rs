@@ -125,6 +125,11 @@ pub struct Capabilities {
 pub struct Tuning {
     /// The cost model's prices, where `gemmc refit` has found others than its own.
     pub prices: &'static [(&'static str, [u32; 4])],
+    /// What a multistage tile's step pays, in halves, for the tensor core, for arithmetic and for
+    /// staging, on the atoms where that was measured to be other than two.
+    pub step_prices: &'static [(AtomKind, [u32; 3])],
+    /// The driver gives all the tiles on an SM no more shared memory than one may have.
+    pub caps_shared_memory: bool,
     /// The shared memory that all the blocks of an SM have together.
     pub sm_shared_bytes: u32,
     /// The least and the most stages of a pipelined loop along K.

@@ -31,6 +31,12 @@ impl Arch {
         archs
     }
 
+    /// The architectures of the cards that can run its code, oldest first.
+    pub fn hosts(&self) -> impl Iterator<Item = &'static Arch> {
+        let all = Arch::ALL.into_iter().filter(|arch| arch.target == Target::Ptx);
+        all.filter(|arch| arch.target == self.target && self.cards.contains(&arch.capability))
+    }
+
     /// Whether a rule that is `on` this name applies.
     pub fn is_covered_by(&self, name: &str) -> bool {
         self.extends == Some(name) || Arch::matching(name).contains(&self)
@@ -102,6 +108,8 @@ pub const SM_75: Arch = Arch {
     rounding: Rounding::Ampere,
     tuning: Tuning {
         prices: &[],
+        step_prices: &[(AtomKind::Mma(MatrixUnit::Nvidia), [3, 3, 3])],
+        caps_shared_memory: false,
         sm_shared_bytes: 96 * 1024,
         stages: [1, 2],
         deep_groups: false,
@@ -277,6 +285,8 @@ pub const VULKAN: Arch = Arch {
     ],
     tuning: Tuning {
         prices: &[("gemv", [1000, 1000, 170, 1490]), ("tiled", [1200, 920, 60, 1490])],
+        step_prices: &[(AtomKind::Cooperative, [1, 4, 4]), (AtomKind::Simt, [2, 2, 5])],
+        caps_shared_memory: true,
         large_fma_bytes: None,
         quantizes_in_teams: true,
         copies_constants: false,

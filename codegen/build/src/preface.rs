@@ -81,6 +81,7 @@ impl Names<'_> {
                 format!("alignment({})", self.buffer(tensor, buffer))
             }
             Input::Bandwidth => "bandwidth".into(),
+            Input::Capability => "capability".into(),
             Input::Price(index) => format!("price({index})"),
             Input::Processors => "cores".into(),
         }

@@ -3,6 +3,7 @@
 use super::general::GeneralPart;
 use super::source::Source;
 use crate::Arch;
+use crate::arch::Rates;
 use gemmc_bundle::{COUNTER_BYTES, Check, Formula, Geometry, Input};
 use gemmc_dsl::model::{DimId, Precision, Product, Storage};
 use gemmc_element::Elem;
@@ -59,6 +60,18 @@ impl<'k> Problem<'k> {
     pub fn bandwidth(&self) -> Formula {
         let own = Formula::from(Input::Bandwidth);
         own.equals(0).select(self.arch.rates.memory_bytes, &own)
+    }
+
+    /// A time at the rates of the device's own architecture, which need not be that of this code.
+    pub fn at_rates(&self, time: impl Fn(&Rates) -> u32) -> Formula {
+        let (capability, own) = (Formula::from(Input::Capability), time(&self.arch.rates));
+        let (mut sum, mut last) = (Formula::from(own), own);
+        for arch in self.arch.hosts() {
+            let next = time(&arch.rates);
+            sum = sum + capability.at_least(arch.capability) * (i64::from(next) - i64::from(last));
+            last = next;
+        }
+        sum
     }
 
     /// The same for a trial of decoding, which other architectures then share.

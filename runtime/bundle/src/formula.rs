@@ -39,6 +39,8 @@ pub enum Input {
     Processors,
     /// Bytes that the device reads from its memory in a nanosecond; 0 where it does not say.
     Bandwidth,
+    /// A CUDA device's compute capability, times ten; 0 for any other.
+    Capability,
     /// One of the cost model's [`crate::Prices`] for the device; 0 where it has none of its own.
     Price(u32),
     /// The bits by which a stride of a format's buffer exceeds the one that it would have if it were

@@ -216,7 +216,9 @@ impl Scope<'_> {
             ),
             Formula::Input(Input::Alignment { tensor, .. }) => self.rank(tensor).map(drop),
             Formula::Const(_)
-            | Formula::Input(Input::Processors | Input::Bandwidth | Input::Price(_)) => Ok(()),
+            | Formula::Input(
+                Input::Processors | Input::Bandwidth | Input::Capability | Input::Price(_),
+            ) => Ok(()),
         }
     }
 

@@ -144,7 +144,8 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
 
     let major = get(sys::COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(sys::COMPUTE_CAPABILITY_MINOR)?;
-    let runs = Arch::for_card(10 * major + minor).into_iter();
+    let capability = 10 * major + minor;
+    let runs = Arch::for_card(capability).into_iter();
     let runs: Vec<_> = runs.map(|arch| arch.name.to_string()).collect();
     let wanted = |arch: &&String| only_arch.is_none_or(|only| only == *arch);
     let archs: Vec<_> = runs.iter().filter(wanted).cloned().collect();
@@ -173,7 +174,17 @@ fn describe(device: i32, only_arch: Option<&str>) -> Result<DeviceInfo> {
     let versions = (81..=newest_ptx as u32).map(Feature::Ptx);
     let features = Some(versions.chain([Feature::Family(major)]).collect());
     let driver = format!("CUDA {}", sys::version_text(number));
-    Ok(DeviceInfo { kind: "cuda", name, driver, archs, features, limits, processors, bandwidth })
+    Ok(DeviceInfo {
+        kind: "cuda",
+        name,
+        driver,
+        archs,
+        features,
+        limits,
+        processors,
+        bandwidth,
+        capability: Some(capability),
+    })
 }
 
 /// Zeroed memory.

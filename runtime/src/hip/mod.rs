@@ -115,6 +115,7 @@ fn describe(api: &Api, ordinal: c_int, driver: &str) -> Result<(DeviceInfo, u8)>
         processors: get(MULTIPROCESSOR_COUNT)?,
         // A build for another chip of the family holds that chip's.
         bandwidth: Some(archs[0].rates.memory_bytes),
+        capability: None,
     };
     Ok((info, machine))
 }

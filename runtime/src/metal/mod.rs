@@ -76,6 +76,7 @@ pub fn adopt(device: Retained<ProtocolObject<dyn MTLDevice>>) -> Result<Device> 
         limits,
         processors: cores::of(device.registryID()).unwrap_or(ESTIMATED_CORES),
         bandwidth: None,
+        capability: None,
     };
     let placeholder = new_buffer(&device, 256)?;
     Ok(Device::from_backend(Metal { info, queue: Arc::new(OwnQueue::new(device, placeholder)?) }))

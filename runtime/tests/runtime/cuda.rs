@@ -204,6 +204,7 @@ fn a_card_that_cannot_serve_says_why() {
     tell("mock_set_oldest_card", 0);
     assert_eq!(open("cuda").info().name, "Mock 1");
     assert_eq!(open("cuda").info().bandwidth, Some(3201));
+    assert_eq!(open("cuda:sm_80").info().capability, Some(90));
     refused(Device::open("cuda:0"), "Mock 0 (capability 7.0)");
     tell("mock_set_oldest_card", 2);
     refused(Device::open("cuda:3"), "there is no card 3: the driver sees 3");

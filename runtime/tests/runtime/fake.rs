@@ -41,6 +41,7 @@ pub fn info(limits: Limits) -> DeviceInfo {
         limits,
         processors: 4,
         bandwidth: None,
+        capability: None,
     }
 }
 

@@ -33,6 +33,7 @@ impl Host {
             limits: Limits { threads, shared_bytes, cluster: 1, ..Limits::NONE },
             processors: PROCESSORS,
             bandwidth: None,
+            capability: None,
         };
         Host { info, archs, queue: Arc::new(Immediate) }
     }

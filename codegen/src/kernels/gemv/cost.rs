@@ -4,6 +4,7 @@ use gemmc_bundle::Formula;
 use gemmc_ir::Half;
 
 use super::kernel::Block;
+use crate::arch::Rates;
 use crate::cost::{Model, Resources};
 use crate::decode::{Matrix, Packing, Unpacking, instructions_per_weight};
 use crate::lower::problem::{dim, sm_count};
@@ -34,7 +35,7 @@ const LEAST_SAVED_STEPS: u32 = 4;
 /// Blocks run in waves, and each step waits for memory and then for its SM's instructions.
 /// That overlaps with the transfer of the weights, but not wholly.
 pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
-    let (problem, shape, rates) = (plan.problem, plan.shape, &plan.problem.arch.rates);
+    let (problem, shape) = (plan.problem, plan.shape);
     let bytes =
         problem.dots.iter().fold(Formula::Const(0), |sum, [_, weights]| match weights.ids {
             Some(_) => sum + weights.bytes() / dim(weights.dims[0]) * problem.batch(),
@@ -47,18 +48,20 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let parts = parts(plan, block);
     let share = (block.grid.tiles() * &parts).ceil_div(sm_count());
     let waves = share.ceil_div(blocks_per_sm(plan, block));
-    let [lanes, matrix] = step_time(plan, block);
+    let [instructions, products] = step_work(plan, block);
+    let lanes = |rates: &Rates| instructions / rates.lane_instructions;
     let tuning = &problem.arch.tuning;
     // The steps of `dot4` are short, and wait for their tokens to be quantized.
     let latency = match tuning.serial_steps && shape.tier != Tier::Dot4 {
-        true => (lanes * SM_LANES / shape.threads() * 3 / 4).max(LEAST_LATENCY),
-        false => STEP_LATENCY,
+        true => problem
+            .at_rates(|it| (lanes(it) * SM_LANES / shape.threads() * 3 / 4).max(LEAST_LATENCY)),
+        false => STEP_LATENCY.into(),
     };
-    let step = &waves * latency + &share * (lanes + matrix);
+    let step =
+        &waves * latency + &share * problem.at_rates(|it| lanes(it) + products / it.matrix_fmas);
     let tables: u32 = problem.dots.iter().map(|[_, w]| Matrix::codebook_bytes(w)).sum();
-    let copying =
-        u32::from(tuning.serial_constants) * tables * TABLE_INSTRUCTIONS / rates.lane_instructions;
-    let ends = waves * WAVE + share * copying;
+    let copying = u32::from(tuning.serial_constants) * tables * TABLE_INSTRUCTIONS;
+    let ends = waves * WAVE + share * problem.at_rates(|it| copying / it.lane_instructions);
     let steps = problem.k().ceil_div(shape.step_depth()).ceil_div(&parts) * step + ends;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
     let late = LATE_FETCH * u32::from(problem.arch.has.dependent_launch);
@@ -79,11 +82,6 @@ pub fn parts(plan: &SimtPlan, block: &Block) -> Formula {
 
 fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
     let (arch, shape) = (plan.problem.arch, plan.shape);
-    let shared = if arch.has.optional_features {
-        arch.tuning.sm_shared_bytes
-    } else {
-        arch.max_shared_bytes
-    };
     // What the registers allow.
     let threads = match (shape.tier, shape.rows) {
         (Tier::Matrix, 1) => 384,
@@ -93,34 +91,32 @@ fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
         _ if shape.direct => 1024,
         _ => 512,
     };
-    (shared / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
+    (arch.tuning.sm_shared_bytes / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
 }
 
-/// Nanoseconds that one step of one block keeps its SM's lanes busy, and its tensor core.
-fn step_time(plan: &SimtPlan, block: &Block) -> [u32; 2] {
-    let (problem, shape, rates) = (plan.problem, plan.shape, &plan.problem.arch.rates);
+/// The instructions of all lanes in one step of one block, and the tensor core's multiply-adds.
+fn step_work(plan: &SimtPlan, block: &Block) -> [u32; 2] {
+    let (problem, shape) = (plan.problem, plan.shape);
     let weights = shape.block_rows() * shape.step_depth();
     let unpacking = problem.dots.iter().map(|[_, w]| unpacking(plan, w)).sum::<f32>();
     let unpacking = (unpacking * weights as f32) as u32;
     let Some(atom) = plan.atom else {
-        return [(unpacking + multiplying(plan)) / rates.lane_instructions, 0];
+        return [unpacking + multiplying(plan), 0];
     };
     let staging = 2 * (block.staged_bytes() + shape.tokens * shape.step_depth());
     let products = weights * shape.tokens.max(atom.tokens()) * problem.dots.len() as u32;
-    [(unpacking + staging) / rates.lane_instructions, products / rates.matrix_fmas]
+    [unpacking + staging, products]
 }
 
 /// The instructions that unpack one weight.
 fn unpacking(plan: &SimtPlan, w: &Source) -> f32 {
-    let (has, count) = (plan.problem.arch.has, |how| instructions_per_weight(plan.problem, w, how));
-    // A table in shared memory was measured only on Vulkan, and beside asynchronous copies.
-    let looks_up =
-        f32::from((has.async_copy || has.optional_features) && Matrix::codebook_bytes(w) > 0);
+    let count = |how| instructions_per_weight(plan.problem, w, how);
+    let looks_up = f32::from(Matrix::codebook_bytes(w) > 0);
     match (plan.atom, plan.shape.tier) {
         (Some(atom), _) => count(Unpacking::Values(atom.half)) + 3.0 * looks_up,
         (_, Tier::Matrix) => 12.0 + 3.0 * looks_up,
         _ if w.dense_elem().is_some_and(|elem| elem.bits() >= 16) => 0.0,
-        (_, Tier::Subgroups) if has.optional_features && w.analysis.has_exact_codes(Half::F16) => {
+        (_, Tier::Subgroups) if w.analysis.has_exact_codes(Half::F16) => {
             3.5 + count(Unpacking::Codes(Packing::Halves(Half::F16))) / 2.0 + looks_up
         }
         (_, tier) => [7.0, 4.0, 2.0, 2.0][tier as usize] + 3.0 * looks_up,

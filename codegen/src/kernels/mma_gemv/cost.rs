@@ -84,11 +84,13 @@ fn multiplying(
     };
     // Without bulk copies, the producer takes issue slots too.
     let overhead = if problem.arch.has.bulk_copy { 40 } else { 170 };
-    let turn = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * 32
-        / problem.arch.rates.lane_instructions;
-    // Where the tensor core is slow, even one tile of tokens keeps it busy.
+    let instructions = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * WARP_SIZE;
     let fmas = TILE_ROWS * TILE_TOKENS * shape.token_tiles() * shape.chunk_depth();
-    let turn = turn.max(turn / 2 + fmas / problem.arch.rates.matrix_fmas);
+    let turn = problem.at_rates(|rates| {
+        let lanes = instructions / rates.lane_instructions;
+        // Where the tensor core is slow, even one tile of tokens keeps it busy.
+        lanes.max(lanes / 2 + fmas / rates.matrix_fmas)
+    });
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
     let chunk = match it.quantized {
         Some(_) => (400 + 200 * shape.tokens) * shape.span / 256,

@@ -5,7 +5,7 @@ use gemmc_element::Elem;
 use gemmc_ir::MatrixUnit;
 
 use super::plan::Plan;
-use crate::arch::AtomKind;
+use crate::arch::{AtomKind, Rates};
 use crate::cost::{Model, Resources};
 use crate::decode::{Matrix, Unpacking, instructions_per_weight};
 use crate::lower::problem::{all_hold, dim, sm_count};
@@ -41,15 +41,16 @@ fn scattered_lookups(plan: &Plan, source: &Source) -> u32 {
 }
 
 /// Nanoseconds that one step keeps an SM busy.
-fn step_time(plan: &Plan) -> u32 {
-    let (rates, atom) = (&plan.problem.arch.rates, &plan.tiling.method.atom);
+fn step_time(plan: &Plan) -> Formula {
+    let atom = &plan.tiling.method.atom;
     let ([m, n, k], dots) = (plan.tile, plan.operands.dots.len() as u32);
     let products = m * n * k * dots;
-    let (matrix, lanes) = match atom.kind {
-        AtomKind::Simt => (0, products / atom.packing() * 5 / 4),
-        _ if atom.elem == Elem::F32 => (products * 4 / rates.matrix_fmas.max(600), 0),
-        _ => (products / 2 * atom.elem.bytes() / rates.matrix_fmas, 0),
+    let matrix = |rates: &Rates| match atom.kind {
+        AtomKind::Simt => 0,
+        _ if atom.elem == Elem::F32 => products * 4 / rates.matrix_fmas.max(600),
+        _ => products / 2 * atom.elem.bytes() / rates.matrix_fmas,
     };
+    let lanes = if atom.kind == AtomKind::Simt { products / atom.packing() * 5 / 4 } else { 0 };
     let scaling = plan.tiling.method.group.map_or(0, |group| 6 * products / group);
     // Where no instruction rounds to `bf16`.
     let rounding = 8 * u32::from(atom.elem == Elem::BF16 && !plan.problem.arch.has.bf16);
@@ -66,25 +67,15 @@ fn step_time(plan: &Plan) -> u32 {
         elements * converting + elements * shared_tile.layout.bytes * (1 + readers) / 3
     });
     let unstaged = if plan.stages == 0 { 8 * products } else { 0 };
-    let staging: u32 = staging.sum();
-    let lanes = (lanes + scaling + staging + unstaged) / rates.lane_instructions;
-    if atom.kind == AtomKind::Cooperative && plan.problem.arch.tuning.checks_bounds {
-        matrix / 2 + 2 * lanes
-    } else if atom.kind == AtomKind::Simt && plan.problem.arch.tuning.checks_bounds {
-        lanes + staging * 3 / 2 / rates.lane_instructions
-    } else if atom.kind == AtomKind::Mma(MatrixUnit::Nvidia)
-        && plan.problem.arch.has_atom(AtomKind::Wgmma)
-    {
-        // There it reaches a smaller share of the rates than the other families count on.
-        (matrix + lanes) * 3 / 2
-    } else {
-        matrix + lanes
-    }
+    let prices = plan.problem.arch.tuning.step_prices.iter().find(|it| it.0 == atom.kind);
+    let prices = prices.map_or([2; 3], |it| it.1);
+    let lanes = prices[1] * (lanes + scaling + unstaged) + prices[2] * staging.sum::<u32>();
+    plan.problem.at_rates(|rates| (prices[0] * matrix(rates) + lanes / rates.lane_instructions) / 2)
 }
 
 /// Nanoseconds for a variant of `launches` launches, all of which run.
 pub fn estimate(plan: &Plan, launches: u32) -> Formula {
-    let (problem, rates) = (plan.problem, &plan.problem.arch.rates);
+    let problem = plan.problem;
     let (parts, mut tiles, mut bytes) = (plan.parts(), plan.grid.tiles(), problem.operand_bytes());
     if let Some((_, routing)) = &plan.grid.routing {
         // Rows are taken to spread evenly, and leave the last tile of each expert half full.
@@ -99,15 +90,16 @@ pub fn estimate(plan: &Plan, launches: u32) -> Formula {
     let all_copied = plan.shared_tiles.iter().all(|shared_tile| shared_tile.is_copied);
     let ahead = if all_copied { plan.stages.max(2) - 1 } else { 1 };
     let (rounds, busy) = (blocks.ceil_div(plan.blocks_per_sm()), step_time(plan));
-    let step = (&blocks * busy).max(&rounds * (LATENCY / ahead + busy / 2));
+    let step = (&blocks * &busy).max(&rounds * (busy / 2 + LATENCY / ahead));
     let penalty = match plan.is_general {
         true => all_hold(&plan.patch_needs()).equals(0) * (LOOSE_PENALTY - 1) + 1,
         false => Formula::Const(1),
     };
     let accumulators = plan.tile[0] * plan.tile[1] * plan.operands.dots.len() as u32;
     let finishing = 9 + epilogue_instructions(problem.kernel);
-    let ends =
-        blocks * (finishing * accumulators / rates.lane_instructions) + rounds * (2 * LATENCY);
+    let ends = blocks
+        * problem.at_rates(|rates| finishing * accumulators / rates.lane_instructions)
+        + rounds * (2 * LATENCY);
     let partials = problem.batch() * problem.m() * problem.n() * &parts * 4 / problem.bandwidth();
     let meeting = parts.at_least(2) * (partials + LAUNCH);
     let (work, waiting) = (steps * step * penalty, ends + meeting + launches * LAUNCH);

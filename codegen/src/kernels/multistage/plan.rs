@@ -233,9 +233,8 @@ impl<'p> Plan<'p> {
     /// Blocks that should fit on an SM, going by their sums and their shared memory.
     pub fn blocks_per_sm(&self) -> u32 {
         let registers = if self.tiling.accumulators() > 32 { 256 } else { 128 };
-        // NVIDIA's Vulkan driver gives a whole SM no more than one block may have.
         let arch = self.problem.arch;
-        let memory = if arch.has.optional_features {
+        let memory = if arch.tuning.caps_shared_memory {
             arch.max_shared_bytes
         } else {
             arch.tuning.sm_shared_bytes

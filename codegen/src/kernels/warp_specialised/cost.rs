@@ -4,13 +4,13 @@ use gemmc_bundle::{Arg, Formula};
 use gemmc_ir::Half;
 
 use super::plan::{Plan, is_between_products};
+use crate::arch::Rates;
 use crate::cost::{Model, Resources};
 use crate::decode::{Packing, Unpacking, instructions_per_weight};
 use crate::lower::problem::{dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::{LOAD_INSTRUCTIONS, epilogue_instructions};
 use crate::tile::feed::Feed;
-use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WGMMA_M};
 use crate::tile::mma::warpgroup::trial::decoding_instructions;
 use crate::tile::operand::packed::COPY_BYTES;
@@ -40,9 +40,8 @@ const HEAD_START: [u32; 2] = [600, 200];
 const ROUTED_TILE: u32 = 600;
 const GATHERED_STAGE: u32 = 80;
 
-#[derive(Clone, Copy)]
 pub struct Times {
-    pub step: u32,
+    pub step: Formula,
     /// What a step takes longer when its operands miss L2.
     pub miss: u32,
     /// For each partial tile.
@@ -64,7 +63,7 @@ impl Times {
         let per_thousand =
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
         Times {
-            step: step(plan, plan.layout.shape.columns, 1.0) as u32,
+            step: step(plan, plan.layout.shape.columns, 1.0),
             // Fetching codes again costs little.
             miss: if plan.layout.decodes() { 0 } else { MISS / plan.layout.shape.cluster },
             fix_up: 125 + accumulators / 52,
@@ -83,14 +82,14 @@ impl Times {
             false => &work.load + &work.waves * self.store,
         };
         if plan.packed_pipeline.is_none() && shape.align == COPY_BYTES {
-            let longer = step(plan, shape.columns, STRADDLING) as u32 - self.step;
+            let longer = step(plan, shape.columns, STRADDLING) - &self.step;
             let straddles =
                 plan.layout.tma_tiles().map(|(tile, ..)| tile.view.straddles_cache_lines());
             let straddles = straddles.fold(Formula::Const(0), |any, it| any | it);
             let mut longer = straddles * longer;
             if shape.swapped && shape.columns < WGMMA_M {
                 // A narrow tile's weights are evicted first, so a second reader may miss L2.
-                longer = longer + work.readers(0).at_least(2) * (self.step / 5);
+                longer = longer + work.readers(0).at_least(2) * (&self.step / 5);
             }
             busy = &busy + longer * &work.load / self.step.max(1);
         }
@@ -103,8 +102,9 @@ impl Times {
                 .ceil_div(sm_count());
             let least = shape.widths()[0];
             let width = (rows / entries + shape.columns / 8).max(least).min(shape.columns);
-            let narrowest = (step(plan, least, 1.0) as u32).min(self.step);
-            let more = (&width - least) * (self.step - narrowest) / (shape.columns - least).max(1);
+            let narrowest = step(plan, least, 1.0).min(&self.step);
+            let more =
+                (&width - least) * (&self.step - &narrowest) / (shape.columns - least).max(1);
             let gathering = plan.layout.depth / plan.layout.stage_k * GATHERED_STAGE;
             let step = (more + narrowest) * 7 / 8 + gathering;
             busy = waves * (&work.steps * step + width * self.store / shape.columns + ROUTED_TILE);
@@ -147,26 +147,27 @@ fn chosen(rows: &Formula, experts: &Formula) -> Formula {
     (rows * experts * experts * 16).ceil_div(&sum * &sum)
 }
 
-/// What one row of `mma.sync`s takes on the tensor core, and beside it, from the architecture's rates.
-fn in_warps(plan: &Plan, columns: u32, promoting: f32) -> (f32, f32) {
-    let StageLayout { problem, shape, operands, .. } = &plan.layout;
-    let rates = &problem.arch.rates;
+/// What one row of `mma.sync`s takes on the tensor core, and beside it.
+fn in_warps(plan: &Plan, rates: &Rates, columns: u32, instructions: f32) -> (f32, f32) {
+    let shape = &plan.layout.shape;
     let cycle = WARPGROUP_SIZE as f32 / rates.lane_instructions as f32;
     // In rounds of one k-step, loads run among the MMAs before.
     let waiting = if plan.layout.fills_registers() { 0.0 } else { 0.15 };
     let loading = (waiting + 0.5 / shape.mma_rows as f32) * cycle;
     let column = 1100.0 / rates.matrix_fmas as f32 + loading;
-    let weights = (operands.depth_of(MMA_K_BYTES) / 2) as f32;
-    let decoding =
-        if plan.layout.decodes() { decoding_instructions(&plan.layout) * weights } else { 0.0 };
     // A warp that is alone on its scheduler has no other to fill its stalls.
     let alone = if shape.groups == 1 { 1.26 } else { 1.0 };
-    (alone * columns as f32 * column, alone * (decoding + promoting) * 1.3 * cycle)
+    (alone * columns as f32 * column, alone * instructions * 1.3 * cycle)
+}
+
+/// Unlike `f32::hypot`, it rounds alike on every host.
+fn hypot(a: f32, b: f32) -> f32 {
+    (a * a + b * b).sqrt()
 }
 
 /// One k-tile of so many `columns`. The tensor core, decoding and fetching hide each other in part.
 /// `fetching` scales the last.
-fn step(plan: &Plan, columns: u32, fetching: f32) -> f32 {
+fn step(plan: &Plan, columns: u32, fetching: f32) -> Formula {
     let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
     let mma_k = operands.depth_of(MMA_K_BYTES);
     let products = operands.dots.len() as u32 * shape.rows() / WGMMA_M * plan.layout.depth / mma_k;
@@ -182,7 +183,7 @@ fn step(plan: &Plan, columns: u32, fetching: f32) -> f32 {
             (_, Feed::Raw(_)) => 0.5,
             (_, Feed::Fp8) => 2.0,
             // Narrow widths leave decoding bare, so it is counted as it will run.
-            _ if shape.routed => decoding_instructions(&plan.layout),
+            _ if shape.routed || !shape.is_async() => decoding_instructions(&plan.layout),
             (source, _) => instructions_per_weight(&plan.layout.problem, source, unpacking) + 0.3,
         });
     let decoding = per_weight.fold(0.0, f32::max) * mma_k as f32 / 2.0;
@@ -192,15 +193,16 @@ fn step(plan: &Plan, columns: u32, fetching: f32) -> f32 {
         operands.promotion.map_or(0, |depth| (1 + factors) * columns / 2 * mma_k / depth);
     // Scales of columns come with loads, and with a wait for every few products.
     let promoting = if factors > 0 { promoting + 16 } else { promoting / 2 };
-    let beside =
-        (decoding + promoting as f32) * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
-    let (unit, beside) = match shape.is_async() {
-        true => (columns as f32 * COLUMN, beside),
-        false => in_warps(plan, columns, promoting as f32),
+    let instructions = decoding + promoting as f32;
+    let product = |rates: &Rates| {
+        if shape.is_async() {
+            let beside = instructions * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
+            return hypot(beside, columns as f32 * COLUMN);
+        }
+        let (unit, beside) = in_warps(plan, rates, columns, instructions);
+        // A warp that starts its own MMAs decodes nothing meanwhile.
+        hypot(unit, beside) + unit.min(beside) / 5.0
     };
-    // A warp that starts its own MMAs decodes nothing meanwhile.
-    let bare = if shape.is_async() { 0.0 } else { unit.min(beside) / 5.0 };
-    let multiplying = products as f32 * ((unit * unit + beside * beside).sqrt() + bare);
 
     let stages = plan.layout.depth / plan.layout.stage_k;
     let scales = plan.layout.factors.iter().flatten().map(|(tile, _)| tile.bytes());
@@ -225,8 +227,11 @@ fn step(plan: &Plan, columns: u32, fetching: f32) -> f32 {
         * if shape.uses_tma(plan.layout.problem.arch) { 1.0 } else { 0.55 }
         * if shape.leaves_l1() { 1.2 } else { 1.0 };
     let shared_rate = if plan.waits_on_latency() { PREFETCHED_SHARED_RATE } else { SHARED_RATE };
-    let [slower, faster] =
-        [f32::max, f32::min].map(|pick| pick(multiplying, fetched as f32 * fetching / fetch_rate));
-    let both = slower + faster * faster * faster / (slower * slower) * 0.25;
-    both.max((written + read) as f32 / shared_rate)
+    plan.layout.problem.at_rates(|rates| {
+        let multiplying = products as f32 * product(rates);
+        let [slower, faster] = [f32::max, f32::min]
+            .map(|pick| pick(multiplying, fetched as f32 * fetching / fetch_rate));
+        let both = slower + faster * faster * faster / (slower * slower) * 0.25;
+        both.max((written + read) as f32 / shared_rate) as u32
+    })
 }

@@ -194,7 +194,7 @@ fn lower(plan: &Plan) -> Variant {
     let (tile, times) = (shape.tile(), Times::of(plan));
     let routing = operands.routing.clone().map(|routing| (1, routing));
     let grid = TileGrid::clustered(problem, tile, shape.cluster, routing);
-    let costs = StreamKCosts { step: times.step, miss: times.miss, fix_up: times.fix_up };
+    let costs = StreamKCosts { step: times.step.clone(), miss: times.miss, fix_up: times.fix_up };
     let habits = [plan.waits_on_latency(), shape.blocks_per_sm > 1];
     let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, costs), habits);
     let mut scratch = operands.scratch.clone();

@@ -56,10 +56,9 @@ pub enum StreamK {
 }
 
 /// Nanoseconds that decide whether sharing pays.
-#[derive(Clone, Copy)]
 pub struct StreamKCosts {
     /// Of one k-tile, and what that takes longer when its operands miss L2.
-    pub step: u32,
+    pub step: Formula,
     pub miss: u32,
     /// What each partial tile adds to a fix-up.
     pub fix_up: u32,
@@ -78,7 +77,7 @@ impl Persistent {
         let usable = if cluster > 2 { sm_count() - sm_count() / 11 } else { sm_count() };
         let (steps, available) = (problem.k().ceil_div(depth), (usable / cluster).max(1));
         let waves = tiles.ceil_div(&available);
-        let whole = &waves * &steps * times.step;
+        let whole = &waves * &steps * &times.step;
         let (limit, fix_up) = match stream_k {
             StreamK::Never => (1, 0),
             StreamK::Pieces(limit) => (limit, 0),
@@ -87,7 +86,7 @@ impl Persistent {
         // Equal partial tiles keep workers in step along K, so they share what they read.
         let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
         let piece = steps.ceil_div(&pieces);
-        let in_pieces = &waves * &piece * times.step + (pieces + FIX_UP_PIECES) * fix_up;
+        let in_pieces = &waves * &piece * &times.step + (pieces + FIX_UP_PIECES) * fix_up;
         // With a full wave beside the leftover tiles, no tile falls into many partial tiles.
         let leftover = tiles.min(&tiles % &available + &available);
         let shared_steps = (&leftover * &steps).ceil_div(&available);
@@ -97,7 +96,7 @@ impl Persistent {
         let misses = (read_again(0) + read_again(1)).at_least(CACHED_BYTES);
 
         let run = (&tiles * &steps).ceil_div(&available);
-        let by_runs = run * times.step
+        let by_runs = run * &times.step
             + misses * &shared_steps * times.miss
             + (&available / &tiles + 2 + FIX_UP_PIECES) * fix_up
             + RUNS_DELAY;

@@ -237,6 +237,7 @@ impl Report {
             limits: launch_limits(&self.core.limits),
             processors: if reported > 0 { reported } else { estimate },
             bandwidth: None,
+            capability: None,
         }
     }
 }

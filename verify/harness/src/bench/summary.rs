@@ -19,6 +19,8 @@ pub struct Measurement {
     pub processors: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bandwidth: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub capability: Option<u32>,
     pub variant: String,
     /// The variant's index in its build.
     #[serde(skip)]
@@ -74,6 +76,7 @@ impl Measurement {
             dims: Sizes::new(&subject.model.dims, dims),
             processors: Some(chooser.device.processors),
             bandwidth: chooser.device.bandwidth,
+            capability: chooser.device.capability,
             device: chooser.device.name.clone(),
             arch: chooser.build.arch.clone(),
             variant: subject.variant(index).name.clone(),

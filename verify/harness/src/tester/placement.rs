@@ -154,7 +154,7 @@ impl Placement {
         let size = |dim| kernel.all_dims.size(dim, &self.dims);
         move |input| match input {
             Input::Dim(dim) => size(dim as usize) as i64,
-            Input::Bandwidth | Input::Price(_) => 0,
+            Input::Bandwidth | Input::Capability | Input::Price(_) => 0,
             Input::Processors => self.processors.unwrap_or(64).into(),
             Input::Stride { tensor, axis } => {
                 let own = match tensor {
