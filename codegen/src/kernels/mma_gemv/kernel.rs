@@ -69,7 +69,7 @@ struct Job {
 pub fn lower(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> (Step, Vec<Check>) {
     let launch = &Launch::new(&it.problem, WARP_SIZE * (shape.warps + u32::from(plan.is_staged())));
     let (b, mma) = (&launch.b, SkinnyMma { launch, operands: it, shape, k_order: &plan.k_order });
-    b.configure(|function| function.blocks_per_sm = shape.blocks_per_sm(it));
+    b.configure(|function| function.blocks_per_sm = shape.register_shares(it));
     launch.release_next();
     let arch = it.problem.arch;
     let (arena, zeros) =

@@ -152,7 +152,7 @@ impl<'p> Planner<'p> {
         // With the warp that copies, eight leave a thread 96 registers and seven leave it 128.
         // Blocks of the two kinds cannot share an SM, so the format has no say in this.
         let is_tight =
-            it.problem.arch.has_room_for_next() && (tokens > 2 || it.quantized.is_some());
+            it.problem.arch.has.dependent_launch && (tokens > 2 || it.quantized.is_some());
         let warps = if is_tight { 7 } else { 8 };
         SkinnyTiling {
             tokens,
@@ -178,7 +178,7 @@ impl<'p> Planner<'p> {
             SkinnyTiling { k_order: 1, ..own },
             SkinnyTiling { span: own.span / 2, ..own },
         ];
-        let more = if self.operands.problem.arch.has_room_for_next() { &[4][..] } else { &[4, 11] };
+        let more = if self.operands.problem.arch.has.dependent_launch { &[4][..] } else { &[4, 11] };
         shapes.extend(more.iter().map(|&warps| SkinnyTiling { warps, ..own }));
         shapes.retain(|shape| {
             (self.operands.shortest_span()..=256).contains(&shape.span)

@@ -39,10 +39,16 @@ impl SkinnyTiling {
         if arch.has_room_for_next() || self.warps <= 4 { 2 } else { 1 }
     }
 
+    /// Those whose registers must. A card may have the shared memory for the next launch's block,
+    /// even where the architecture does not promise it.
+    pub fn register_shares(&self, operands: &SkinnyOperands) -> u32 {
+        if operands.problem.arch.has.dependent_launch { 2 } else { self.blocks_per_sm(operands) }
+    }
+
     /// What a thread may then have. Each quarter of an SM has 512 for each lane.
     pub fn registers(&self, operands: &SkinnyOperands) -> u32 {
         let warps = self.warps + 1;
-        (512 / (self.blocks_per_sm(operands) * warps).div_ceil(4) / 8 * 8).min(255)
+        (512 / (self.register_shares(operands) * warps).div_ceil(4) / 8 * 8).min(255)
     }
 
     /// The depth that all its warps take in one step.
