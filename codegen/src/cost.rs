@@ -21,10 +21,10 @@ pub(crate) enum Model {
 /// work; the shorter of those two, which the longer does not wholly hide; and waiting.
 /// `gemmc refit` fits them. An architecture's record may replace them, and a tuning file those.
 pub const PRICES: [(&str, [u32; 4]); 8] = [
-    ("stream", [1000, 1000, 167, 1000]),
+    ("stream", [1000, 1000, 355, 1000]),
     ("gemv", [1000, 1000, 62, 1000]),
-    ("wgmma", [1067, 1000, 31, 1000]),
-    ("mma", [1067, 1000, 31, 1000]),
+    ("wgmma", [1000, 870, 240, 1000]),
+    ("mma", [1000, 870, 220, 1000]),
     ("arranged", [1000, 1000, 1000, 1000]),
     ("nv2", [950, 890, 1, 1680]),
     ("tiled", [1250, 1000, 1, 1000]),

@@ -108,7 +108,7 @@ pub const SM_75: Arch = Arch {
     rounding: Rounding::Ampere,
     tuning: Tuning {
         prices: &[],
-        step_prices: &[(AtomKind::Mma(MatrixUnit::Nvidia), [3, 3, 3])],
+        step_prices: &[],
         caps_shared_memory: false,
         sm_shared_bytes: 96 * 1024,
         stages: [1, 2],
@@ -129,6 +129,13 @@ pub const SM_75: Arch = Arch {
     rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
 };
 
+/// Since Ampere. The first is only for streams that `cp.async` fills, which hides less than bulk copies do.
+const PRICES: &[(&str, [u32; 4])] = &[
+    ("stream", [1000, 1000, 580, 1000]),
+    ("gemv", [1000, 780, 260, 930]),
+    ("tiled", [1120, 880, 190, 870]),
+];
+
 /// The A100. Later cards run it too, so only what needs more takes over 99 KB of shared memory.
 pub const SM_80: Arch = Arch {
     name: "sm_80",
@@ -137,7 +144,7 @@ pub const SM_80: Arch = Arch {
     max_shared_bytes: 163 * 1024,
     has: Capabilities { async_copy: true, bf16: true, ..SM_75.has },
     atoms: MMA_SYNC.split_at(1).1,
-    tuning: Tuning { sm_shared_bytes: 99 * 1024, stages: [3, 4], ..SM_75.tuning },
+    tuning: Tuning { prices: PRICES, sm_shared_bytes: 99 * 1024, stages: [3, 4], ..SM_75.tuning },
     card: card("A100", 108),
     rates: Rates { memory_bytes: 1500, lane_instructions: 180, matrix_fmas: 1300 },
     ..SM_75
@@ -203,15 +210,7 @@ pub const SM_90A: Arch = Arch {
         MMA_SYNC[5],
     ],
     rounding: Rounding::Hopper,
-    tuning: Tuning {
-        prices: &[
-            ("stream", [920, 970, 420, 920]),
-            ("wgmma", [980, 890, 250, 420]),
-            ("mma", [1400, 800, 140, 870]),
-        ],
-        sm_shared_bytes: 227 * 1024,
-        ..SM_80.tuning
-    },
+    tuning: Tuning { prices: PRICES.split_at(1).1, sm_shared_bytes: 227 * 1024, ..SM_80.tuning },
     card: Card {
         peak_tflops: &[(AtomKind::Wgmma, 790), (AtomKind::Mma(MatrixUnit::Nvidia), 490)],
         ..card("H100", 132)
@@ -229,7 +228,6 @@ pub const SM_100: Arch = Arch {
     cards: 90..=u32::MAX,
     has: Capabilities { clusters: false, register_trading: false, ..SM_90A.has },
     atoms: SM_80.atoms,
-    tuning: Tuning { prices: &[], ..SM_90A.tuning },
     rates: Rates { memory_bytes: 7000, lane_instructions: 240, matrix_fmas: 1900 },
     ..SM_90A
 };
@@ -251,7 +249,7 @@ pub const SM_120: Arch = Arch {
         MMA_SYNC[4],
         MMA_SYNC[5],
     ],
-    tuning: SM_86.tuning,
+    tuning: Tuning { prices: SM_90A.tuning.prices, ..SM_86.tuning },
     rates: Rates { memory_bytes: 1650, lane_instructions: 310, matrix_fmas: 620 },
     ..SM_100
 };

@@ -74,6 +74,10 @@ impl<'k> Problem<'k> {
         sum
     }
 
+    pub fn result_bytes(&self) -> Formula {
+        self.batch() * self.m() * self.n() * self.kernel.result_elem.bytes()
+    }
+
     /// The same for a trial of decoding, which other architectures then share.
     pub fn on_trial(&self) -> Problem<'k> {
         Problem { arch: self.arch.first_to_decode_alike(), ..self.clone() }

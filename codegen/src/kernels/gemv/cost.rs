@@ -14,8 +14,8 @@ use crate::tile::scheduler::split_k::COUNTERS;
 
 const LAUNCH: u32 = 2000;
 const QUANTIZING_LAUNCH: u32 = 2000;
-/// Where launches overlap, other families' estimates count on fetching weights early.
-const LATE_FETCH: u32 = 1800;
+/// What is gained of that where launches overlap.
+const HEAD_START: u32 = 640;
 /// What a wave of blocks waits for in each step, and takes to start and end.
 const STEP_LATENCY: u32 = 400;
 const WAVE: u32 = 500;
@@ -64,8 +64,8 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let ends = waves * WAVE + share * problem.at_rates(|it| copying / it.lane_instructions);
     let steps = problem.k().ceil_div(shape.step_depth()).ceil_div(&parts) * step + ends;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
-    let late = LATE_FETCH * u32::from(problem.arch.has.dependent_launch);
-    let waiting = parts.at_least(2) * MEETING + launches + late;
+    let head_start = HEAD_START * u32::from(problem.arch.has.dependent_launch);
+    let waiting = parts.at_least(2) * MEETING + launches - head_start;
     Resources { bytes, work: steps, waiting }.nanoseconds(problem, Model::Gemv)
 }
 

@@ -12,6 +12,13 @@ use crate::tile::thread::WARP_SIZE;
 
 /// What a general part takes for each element of a thread.
 const GENERAL_TURN: u32 = 900;
+/// From the end of the launch before to the last store, and what waiting for the first weights adds.
+const LAUNCH: u32 = 800;
+const LATE_FETCH: u32 = 1700;
+/// To take in a k-tile's activations, and to start and finish a tile. A group's tiles take longer.
+const CHUNK: u32 = 360;
+const TILE: u32 = 230;
+const GROUPED_TILE: u32 = 550;
 
 /// Reading and multiplying overlap, and a launch adds a fixed wait.
 pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Formula {
@@ -19,13 +26,10 @@ pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Fo
         if it.is_grouped { likely_groups(it, shape) } else { plan.ranges.token_groups.clone() };
     let (bytes, work) = (reading(it, plan, &groups), multiplying(it, shape, plan, &groups));
     let grouping = (it.problem.m() * 3 + 1500) * u32::from(it.is_grouped);
-    // Each further group of tokens reads the weights again.
-    let repeating = (groups.at_least(2) * 300 + (&groups - 1) * 10) * u32::from(!it.is_grouped);
     let waiting = grouping
-        + repeating
-        + if it.can_fetch_early() { 1200 } else { 3000 }
-        + 50 * u32::from(shape.ragged)
-        + 300 * u32::from(shape.span < it.natural_span());
+        + LAUNCH
+        + LATE_FETCH * u32::from(!it.can_fetch_early())
+        + 50 * u32::from(shape.ragged);
     let results = it.problem.n().ceil_div(&plan.ranges.parts) * it.problem.m().min(shape.tokens);
     let turns = results.ceil_div(WARP_SIZE * shape.warps) * u32::from(it.problem.after.is_some());
     let taken_in = (turns + u32::from(it.problem.before.is_some())) * GENERAL_TURN;
@@ -59,6 +63,7 @@ fn multiplying(
     groups: &Formula,
 ) -> Formula {
     let problem = &it.problem;
+    let rows = problem.n().ceil_div(&plan.ranges.parts);
     let (tiles, eighths) = match it.is_grouped {
         // The blocks share all the groups' tiles about evenly.
         true => {
@@ -66,11 +71,11 @@ fn multiplying(
             let blocks = shape.blocks_per_sm(it);
             (all.ceil_div(sm_count() * blocks), Formula::from(7 * blocks + 1))
         }
-        // Two blocks on an SM take half as long again as one.
+        // Two blocks on an SM hide a little of each other's waits.
         false => (
-            problem.n().ceil_div(&plan.ranges.parts).ceil_div(TILE_ROWS),
+            rows.ceil_div(TILE_ROWS),
             ((problem.batch() * groups * &plan.ranges.parts).ceil_div(sm_count())
-                * if shape.blocks_per_sm(it) > 1 { 6 } else { 8 })
+                * if shape.blocks_per_sm(it) > 1 { 7 } else { 8 })
             .max(8),
         ),
     };
@@ -82,9 +87,8 @@ fn multiplying(
         Some(_) => (&tiles * it.weights.len() as u32 * &spans).ceil_div(shape.warps),
         None => (&tiles * (&spans / shape.warps) + in_last) * it.weights.len() as u32,
     };
-    // Without bulk copies, the producer takes issue slots too.
-    let overhead = if problem.arch.has.bulk_copy { 40 } else { 170 };
-    let instructions = (plan.cycles + overhead) * shape.warps.next_multiple_of(4) * WARP_SIZE;
+    // The pipes of logic and of arithmetic overlap more than a trial counts on.
+    let instructions = plan.cycles * 7 / 10 * shape.warps.next_multiple_of(4) * WARP_SIZE;
     let fmas = TILE_ROWS * TILE_TOKENS * shape.token_tiles() * shape.chunk_depth();
     let turn = problem.at_rates(|rates| {
         let lanes = instructions / rates.lane_instructions;
@@ -94,12 +98,16 @@ fn multiplying(
     let chunks = spans.ceil_div(shape.warps) * tiles.ceil_div(&plan.pass_tiles);
     let chunk = match it.quantized {
         Some(_) => (400 + 200 * shape.tokens) * shape.span / 256,
-        None => 150 + 15 * shape.tokens,
+        None => CHUNK + 6 * shape.tokens,
     };
-    // A group's tiles are short, so starting and finishing each counts.
-    let ends = tiles * (350 * u32::from(it.is_grouped) * it.weights.len() as u32);
+    let ends = &tiles * if it.is_grouped { GROUPED_TILE } else { TILE } * it.weights.len() as u32;
+    // A last tile that ends in its upper half is a third shorter.
+    let has_half = ((rows - 1) % TILE_ROWS).at_most(TILE_ROWS / 2 - 1)
+        * u32::from(shape.skips_half_tiles(it) && !it.is_grouped);
+    let thirds = (tiles * 3).max(1);
+    let products = turns * turn * (&thirds - has_half) / thirds;
     // Where each id gets only a block or two, a product takes longer than its turns add up to.
     let has_ids = it.weights[0].ids.is_some() && !it.is_grouped;
     let in_waves = problem.batch().at_least(sm_count() / 2) * u32::from(has_ids);
-    (turns * turn + chunks * chunk + ends) * eighths * (in_waves + 2) / 16
+    (products + chunks * chunk + ends) * eighths * (in_waves + 2) / 16
 }

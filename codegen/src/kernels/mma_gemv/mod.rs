@@ -178,7 +178,8 @@ impl<'p> Planner<'p> {
             SkinnyTiling { k_order: 1, ..own },
             SkinnyTiling { span: own.span / 2, ..own },
         ];
-        let more = if self.operands.problem.arch.has.dependent_launch { &[4][..] } else { &[4, 11] };
+        let more =
+            if self.operands.problem.arch.has.dependent_launch { &[4][..] } else { &[4, 11] };
         shapes.extend(more.iter().map(|&warps| SkinnyTiling { warps, ..own }));
         shapes.retain(|shape| {
             (self.operands.shortest_span()..=256).contains(&shape.span)

@@ -22,7 +22,7 @@ use crate::tile::scheduler::ranges::RowRanges;
 const PIPELINE_BYTES: u32 = 54 * 1024;
 /// With so many weights and rows for each SM, a launch gains more by a second block of its own there
 /// than the next loses by starting late.
-const LONG_WEIGHTS: u32 = 1 << 20;
+const LONG_WEIGHTS: u32 = 1 << 19;
 const LEAST_LONG_ROWS: u32 = 56;
 /// Where nothing is fetched early, so many cycles of an SM's warps are enough.
 const LONG_CYCLES: u32 = 24_000;

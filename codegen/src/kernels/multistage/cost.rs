@@ -103,5 +103,6 @@ pub fn estimate(plan: &Plan, launches: u32) -> Formula {
     let partials = problem.batch() * problem.m() * problem.n() * &parts * 4 / problem.bandwidth();
     let meeting = parts.at_least(2) * (partials + LAUNCH);
     let (work, waiting) = (steps * step * penalty, ends + meeting + launches * LAUNCH);
-    Resources { bytes, work, waiting }.nanoseconds(problem, Model::Tiled)
+    Resources { bytes: bytes + problem.result_bytes(), work, waiting }
+        .nanoseconds(problem, Model::Tiled)
 }

@@ -1,12 +1,10 @@
 //! The resources that a variant takes. Times are nanoseconds on an H100.
 
 use gemmc_bundle::{Arg, Formula};
-use gemmc_ir::Half;
 
 use super::plan::{Plan, is_between_products};
-use crate::arch::Rates;
+use crate::arch::{Arch, Rates};
 use crate::cost::{Model, Resources};
-use crate::decode::{Packing, Unpacking, instructions_per_weight};
 use crate::lower::problem::{dim, sm_count};
 use crate::lower::source::Source;
 use crate::tile::epilogue::evaluate::{LOAD_INSTRUCTIONS, epilogue_instructions};
@@ -15,7 +13,7 @@ use crate::tile::mma::warpgroup::tiling::{WARPGROUP_SIZE, WGMMA_M};
 use crate::tile::mma::warpgroup::trial::decoding_instructions;
 use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::operand::tma::MMA_K_BYTES;
-use crate::tile::scheduler::persistent::Persistent;
+use crate::tile::scheduler::persistent::{Persistent, StreamKCosts};
 
 /// For each column of one product instruction.
 const COLUMN: f32 = 0.32;
@@ -27,25 +25,19 @@ const STRADDLING: f32 = 1.5;
 const FETCH_RATE: f32 = 115.0;
 const SHARED_RATE: f32 = 200.0;
 const PREFETCHED_SHARED_RATE: f32 = 235.0;
+/// The rate at which an SM is held up by what it fetches out of step with the others.
+const ALONE_RATE: u32 = 800;
 /// What a k-tile of dense operands takes longer when they miss L2. A cluster's blocks share it.
-const MISS: u32 = 500;
-/// From the end of the launch before to the first product, and what packed tiles add to that.
-pub const START: u32 = 2700;
-const PACKED_START: u32 = 900;
-/// What is added where weights cannot be asked for until their ids have arrived.
-const IDS_START: u32 = 5000;
-/// What is gained at least by fetching the tiles of A, or the tiles of B, before that end.
-const HEAD_START: [u32; 2] = [600, 200];
+const MISS: u32 = 220;
+/// From the end of the launch before to the first product, and what is added where they do not overlap.
+const START: u32 = 1500;
+const LATE_START: u32 = 1350;
 /// To find a routed tile's rows and matrix, and to hand over one stage of those rows.
 const ROUTED_TILE: u32 = 600;
 const GATHERED_STAGE: u32 = 80;
 
 pub struct Times {
-    pub step: Formula,
-    /// What a step takes longer when its operands miss L2.
-    pub miss: u32,
-    /// For each partial tile.
-    pub fix_up: u32,
+    pub sharing: StreamKCosts,
     /// To finish and store a tile.
     store: u32,
 }
@@ -62,17 +54,23 @@ impl Times {
             .map_or(0, |inputs| inputs.count() * (LOAD_INSTRUCTIONS - 2));
         let per_thousand =
             per_thousand + 5 * (epilogue_instructions(plan.layout.problem.kernel) - spared);
+        let packed = plan.packed_pipeline.map_or(0, |it| it.stage_bytes);
+        let tiles = plan.tile_pipeline.stage_bytes * (plan.layout.depth / plan.layout.stage_k);
         Times {
-            step: step(plan, plan.layout.shape.columns, 1.0),
-            // Fetching codes again costs little.
-            miss: if plan.layout.decodes() { 0 } else { MISS / plan.layout.shape.cluster },
-            fix_up: 125 + accumulators / 52,
+            sharing: StreamKCosts {
+                step: step(plan, plan.layout.shape.columns, 1.0),
+                alone: (packed + tiles) / ALONE_RATE,
+                // Fetching codes again costs little.
+                miss: if plan.layout.decodes() { 0 } else { MISS / plan.layout.shape.cluster },
+                fix_up: 70 + accumulators / 42,
+            },
             store: 200 + elements * per_thousand / 1000,
         }
     }
 
     pub fn total(&self, plan: &Plan, work: &Persistent) -> Formula {
         let (problem, shape) = (&plan.layout.problem, &plan.layout.shape);
+        let whole = &self.sharing.step;
         let mut busy = match shape.ping_pong {
             true => {
                 // One warpgroup has no other to hide its waits behind.
@@ -82,16 +80,16 @@ impl Times {
             false => &work.load + &work.waves * self.store,
         };
         if plan.packed_pipeline.is_none() && shape.align == COPY_BYTES {
-            let longer = step(plan, shape.columns, STRADDLING) - &self.step;
+            let longer = step(plan, shape.columns, STRADDLING) - whole;
             let straddles =
                 plan.layout.tma_tiles().map(|(tile, ..)| tile.view.straddles_cache_lines());
             let straddles = straddles.fold(Formula::Const(0), |any, it| any | it);
             let mut longer = straddles * longer;
             if shape.swapped && shape.columns < WGMMA_M {
                 // A narrow tile's weights are evicted first, so a second reader may miss L2.
-                longer = longer + work.readers(0).at_least(2) * (&self.step / 5);
+                longer = longer + work.readers(0).at_least(2) * (whole / 5);
             }
-            busy = &busy + longer * &work.load / self.step.max(1);
+            busy = &busy + longer * &work.load / whole.max(1);
         }
         if let Some(routing) = &plan.layout.operands.routing {
             // With ids spread evenly, which leaves most experts a tile part empty.
@@ -102,9 +100,8 @@ impl Times {
                 .ceil_div(sm_count());
             let least = shape.widths()[0];
             let width = (rows / entries + shape.columns / 8).max(least).min(shape.columns);
-            let narrowest = step(plan, least, 1.0).min(&self.step);
-            let more =
-                (&width - least) * (&self.step - &narrowest) / (shape.columns - least).max(1);
+            let narrowest = step(plan, least, 1.0).min(whole);
+            let more = (&width - least) * (whole - &narrowest) / (shape.columns - least).max(1);
             let gathering = plan.layout.depth / plan.layout.stage_k * GATHERED_STAGE;
             let step = (more + narrowest) * 7 / 8 + gathering;
             busy = waves * (&work.steps * step + width * self.store / shape.columns + ROUTED_TILE);
@@ -121,22 +118,27 @@ impl Times {
             plan.layout.operands.b_operands.iter().map(|b_operand| b_operand.codes.bytes());
         let b_operands = b_operands.fold(Formula::Const(0), |sum, bytes| sum + bytes);
         let bytes = plan.layout.operands.a_operands.iter().map(read).fold(b_operands, |a, b| a + b);
+        let bytes = bytes + problem.result_bytes();
         let launches_before = plan.layout.operands.scratch.before.len() as u32;
         let b_codes = plan.layout.operands.b_operands.iter().map(|it| &it.codes);
         let all = plan.layout.operands.a_operands.iter().chain(b_codes);
         let made = all.filter(|it| it.buffers[0].arg == Arg::Workspace).map(Source::bytes);
         let made = made.fold(Formula::Const(0), |sum, bytes| sum + bytes);
-        let before = (made * 2 / problem.bandwidth() + START) * launches_before;
-        let waits_for_packed = plan.packed_pipeline.is_some() && shape.blocks_per_sm == 1;
-        let start = START + if waits_for_packed { PACKED_START } else { 0 };
-        let start = start - plan.early_side().map_or(0, |side| HEAD_START[side]);
-        let start = start
-            - u32::from(shape.blocks_per_sm > 1 && is_between_products(problem, shape)) * START / 2;
+        let start = start(problem.arch);
+        let before = made / problem.bandwidth() + start * launches_before;
+        // Weights cannot be asked for until their ids have arrived.
         let has_ids = plan.layout.operands.a_operands.iter().any(|it| it.ids.is_some());
-        let start = start + u32::from(has_ids) * IDS_START;
+        let is_early = shape.blocks_per_sm > 1 && is_between_products(problem, shape);
+        let start = start * (2 + 3 * u32::from(has_ids) - u32::from(is_early)) / 2;
+        // Nothing hides the last store.
+        let waiting = before + start + &work.fix_up + self.store;
         let model = if shape.is_async() { Model::Wgmma } else { Model::Mma };
-        Resources { bytes, work: busy, waiting: before + start }.nanoseconds(problem, model)
+        Resources { bytes, work: (busy - self.store).max(0), waiting }.nanoseconds(problem, model)
     }
+}
+
+pub fn start(arch: &Arch) -> u32 {
+    START + LATE_START * u32::from(!arch.has.dependent_launch)
 }
 
 /// About how many of the `experts` so many `rows` choose, if they are spread evenly.
@@ -156,8 +158,8 @@ fn in_warps(plan: &Plan, rates: &Rates, columns: u32, instructions: f32) -> (f32
     let loading = (waiting + 0.5 / shape.mma_rows as f32) * cycle;
     let column = 1100.0 / rates.matrix_fmas as f32 + loading;
     // A warp that is alone on its scheduler has no other to fill its stalls.
-    let alone = if shape.groups == 1 { 1.26 } else { 1.0 };
-    (alone * columns as f32 * column, alone * instructions * 1.3 * cycle)
+    let alone = if shape.groups == 1 { 1.3 } else { 1.0 };
+    (alone * columns as f32 * column, alone * instructions * 1.5 * cycle)
 }
 
 /// Unlike `f32::hypot`, it rounds alike on every host.
@@ -171,20 +173,12 @@ fn step(plan: &Plan, columns: u32, fetching: f32) -> Formula {
     let (shape, operands) = (&plan.layout.shape, &plan.layout.operands);
     let mma_k = operands.depth_of(MMA_K_BYTES);
     let products = operands.dots.len() as u32 * shape.rows() / WGMMA_M * plan.layout.depth / mma_k;
-    let unpacking = match operands.feed {
-        Feed::Halves(half) => Unpacking::Values(half),
-        Feed::Rounded(_) => Unpacking::Values(Half::F16),
-        Feed::HalfCodes => Unpacking::Codes(Packing::Halves(Half::F16)),
-        _ => Unpacking::Codes(Packing::Bytes),
-    };
     let per_weight =
         plan.layout.packed_operands().map(|packed| match (&packed.source, operands.feed) {
             (source, _) if source.dense_elem().is_some() => 1.0,
             (_, Feed::Raw(_)) => 0.5,
             (_, Feed::Fp8) => 2.0,
-            // Narrow widths leave decoding bare, so it is counted as it will run.
-            _ if shape.routed || !shape.is_async() => decoding_instructions(&plan.layout),
-            (source, _) => instructions_per_weight(&plan.layout.problem, source, unpacking) + 0.3,
+            _ => decoding_instructions(&plan.layout),
         });
     let decoding = per_weight.fold(0.0, f32::max) * mma_k as f32 / 2.0;
     let factors = plan.layout.factors.iter().map(Vec::len).max().unwrap_or(0) as u32;

@@ -103,6 +103,7 @@ fn wgmma(space: Space) -> Vec<Vec<WarpgroupTiling>> {
         vec![swapped(2, 1, 224)],
         vec![plain(1, 1, 128), swapped(1, 1, 128)],
         vec![paired(plain(1, 1, 128))],
+        vec![paired(plain(1, 1, 64))],
         vec![plain(1, 1, 256)],
         vec![WarpgroupTiling { cluster: 4, ..plain(1, 1, 256) }],
         vec![swapped(2, 1, 64)],

@@ -21,7 +21,7 @@ use crate::tile::mma::warpgroup::stages::StageLayout;
 use crate::tile::mma::warpgroup::tiling::{WGMMA_M, WarpgroupTiling};
 use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::prepass::cast::realigned;
-use crate::tile::scheduler::persistent::{Persistent, StreamK, StreamKCosts};
+use crate::tile::scheduler::persistent::{Persistent, StreamK};
 use crate::tile::scheduler::stream_k::FixUp;
 use crate::tile::scheduler::work::TileGrid;
 use cost::Times;
@@ -172,7 +172,8 @@ fn on_copies<'p>(problem: &Problem<'p>) -> Option<Candidate<'p>> {
     Some(Candidate::new(found.name + "-copied", move || {
         let mut variant = (found.lower)()?;
         variant.steps.splice(..0, steps);
-        let copying = problem.operand_bytes() * 3 / problem.bandwidth() + 2 * cost::START;
+        let copying =
+            problem.operand_bytes() * 3 / problem.bandwidth() + 2 * cost::start(problem.arch);
         let is_aligned = |source: &Source| source.clone().promise(0, COPY_BYTES).holds;
         let when =
             problem.dots[0].iter().map(is_aligned).fold(Formula::TRUE, |a, b| a * b).equals(0);
@@ -194,9 +195,8 @@ fn lower(plan: &Plan) -> Variant {
     let (tile, times) = (shape.tile(), Times::of(plan));
     let routing = operands.routing.clone().map(|routing| (1, routing));
     let grid = TileGrid::clustered(problem, tile, shape.cluster, routing);
-    let costs = StreamKCosts { step: times.step.clone(), miss: times.miss, fix_up: times.fix_up };
     let habits = [plan.waits_on_latency(), shape.blocks_per_sm > 1];
-    let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, costs), habits);
+    let scheduler = Persistent::new(problem, (grid, *depth), (stream_k, &times.sharing), habits);
     let mut scratch = operands.scratch.clone();
     let registers = plan.registers.map_or(0, |[_, consumer]| consumer);
     let consumers = [shape.storing_warps(), plan.layout.accumulators(), registers];

@@ -19,10 +19,9 @@ const MAX_PIECES: u32 = 8;
 /// A wave covers this many rows before it moves on along the columns, so that what it reads at
 /// once is roughly square and stays in L2.
 const RASTER_ROWS: u32 = 2048;
-/// Nanoseconds that a worker loses by handing over in the middle of a run.
-const RUNS_DELAY: u32 = 2000;
-/// A fix-up takes as long as so many more partial tiles would.
-const FIX_UP_PIECES: u32 = 9;
+/// Nanoseconds of any fix-up, and what a worker loses by handing over in the middle of a run.
+const FIX_UP: u32 = 600;
+const RUNS_DELAY: u32 = 300;
 
 #[derive(Clone)]
 pub struct Persistent {
@@ -39,8 +38,9 @@ pub struct Persistent {
     /// The length of a worker's run.
     pub quota: Formula,
     pub workers: Formula,
-    /// Nanoseconds of the busiest worker's k-tiles, with what sharing costs it.
+    /// Nanoseconds of the busiest worker's k-tiles, and of the fix-up after them.
     pub load: Formula,
+    pub fix_up: Formula,
     /// Tiles of the busiest worker.
     pub waves: Formula,
 }
@@ -57,8 +57,10 @@ pub enum StreamK {
 
 /// Nanoseconds that decide whether sharing pays.
 pub struct StreamKCosts {
-    /// Of one k-tile, and what that takes longer when its operands miss L2.
+    /// Of one k-tile, while all SMs are busy.
     pub step: Formula,
+    /// What that takes longer when no other worker fetches the same, and when it misses L2 too.
+    pub alone: u32,
     pub miss: u32,
     /// What each partial tile adds to a fix-up.
     pub fix_up: u32,
@@ -69,7 +71,7 @@ impl Persistent {
     pub fn new(
         problem: &Problem,
         (mut grid, depth): (TileGrid, u32),
-        (stream_k, times): (StreamK, StreamKCosts),
+        (stream_k, times): (StreamK, &StreamKCosts),
         [flat, fills_device]: [bool; 2],
     ) -> Persistent {
         let (counts, tiles, cluster) = (grid.counts.clone(), grid.tiles(), grid.cluster);
@@ -77,16 +79,16 @@ impl Persistent {
         let usable = if cluster > 2 { sm_count() - sm_count() / 11 } else { sm_count() };
         let (steps, available) = (problem.k().ceil_div(depth), (usable / cluster).max(1));
         let waves = tiles.ceil_div(&available);
-        let whole = &waves * &steps * &times.step;
-        let (limit, fix_up) = match stream_k {
-            StreamK::Never => (1, 0),
-            StreamK::Pieces(limit) => (limit, 0),
-            StreamK::Weighed => (MAX_PIECES, times.fix_up),
+        let weighed = matches!(stream_k, StreamK::Weighed);
+        let limit = match stream_k {
+            StreamK::Never => 1,
+            StreamK::Pieces(limit) => limit,
+            StreamK::Weighed => MAX_PIECES,
         };
+        let fix_up = |pieces: Formula| ((pieces + 2) * times.fix_up + FIX_UP) * u32::from(weighed);
         // Equal partial tiles keep workers in step along K, so they share what they read.
         let pieces = (&available / &tiles).min(limit).min(&steps).max(1);
         let piece = steps.ceil_div(&pieces);
-        let in_pieces = &waves * &piece * &times.step + (pieces + FIX_UP_PIECES) * fix_up;
         // With a full wave beside the leftover tiles, no tile falls into many partial tiles.
         let leftover = tiles.min(&tiles % &available + &available);
         let shared_steps = (&leftover * &steps).ceil_div(&available);
@@ -96,22 +98,26 @@ impl Persistent {
         let misses = (read_again(0) + read_again(1)).at_least(CACHED_BYTES);
 
         let run = (&tiles * &steps).ceil_div(&available);
-        let by_runs = run * &times.step
-            + misses * &shared_steps * times.miss
-            + (&available / &tiles + 2 + FIX_UP_PIECES) * fix_up
-            + RUNS_DELAY;
-        let weighed = matches!(stream_k, StreamK::Weighed);
+        let out_of_step = &shared_steps * (misses * times.miss + times.alone);
+        let after = [fix_up(pieces), fix_up(&available / &tiles + 2) + RUNS_DELAY];
+        // Sharing keeps more SMs busy, which slows each, so the k-tiles that it spares count for less.
+        let worth = &times.step * 2 / 3;
+        let whole = &waves * &steps * &worth;
+        let in_pieces = &waves * &piece * &worth + &after[0];
+        let by_runs = &run * worth + &out_of_step + &after[1];
         let runs = (&tiles * MAX_PIECES).at_least(&available)
             & bytes(0).min(bytes(1)).at_most(CACHED_BYTES)
             & (&by_runs + 1).at_most(whole.min(&in_pieces))
             & (&steps * &available).at_most(1 << 30)
             & u32::from(weighed);
         let cut = (&in_pieces + 1).at_most(&whole);
-        let split_tiles = runs.select(&leftover, cut * &tiles);
+        let split_tiles = runs.select(&leftover, &cut * &tiles);
         let quota = runs.select(shared_steps, &piece);
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
-        let load = whole.min(in_pieces).min(runs.select(by_runs, &whole));
+        let most = runs.select(&run, &waves * cut.select(&piece, &steps));
+        let load = (most * 3 + run) * &times.step / 4 + &runs * out_of_step;
+        let fix_up = runs.select(&after[1], cut * &after[0]);
         let height = (RASTER_ROWS / (grid.tile[0] * cluster)).max(1);
         // One wave reads everything at once, so the tiles that share the wider operand go together.
         grid.group =
@@ -127,6 +133,7 @@ impl Persistent {
             quota,
             workers,
             load,
+            fix_up,
             waves,
         }
     }
@@ -178,7 +185,11 @@ impl Persistent {
         let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
         let is_idle = b.and(b.le(stop, start), b.le(launch.word(&self.tiles), whole));
         b.when(is_idle, || {
-            issue(b, HopperOp::Sleep, &[launch.word((&self.load / 2).min(PLACING_NANOSECONDS))])
+            issue(
+                b,
+                HopperOp::Sleep,
+                &[launch.word(((&self.load + &self.fix_up) / 2).min(PLACING_NANOSECONDS))],
+            )
         });
     }
 

@@ -277,7 +277,7 @@ impl<'a> ActivationSlab<'a> {
 
     fn read(&self, tile: u32) -> Fragments {
         let (b, k_order) = (&self.launch.b, self.share.mma.k_order);
-        let first = k_order.lane_start(b).value(b);
+        let first = k_order.lane_start(b, quad_and_lane(b).1).value(b);
         let (token, takes_part) = k_order.column_token(b, tile);
         let token = b.min(token, b.sub(self.share.range.tokens, 1));
         let row = b.select(takes_part, self.row_of(token), self.zeros);

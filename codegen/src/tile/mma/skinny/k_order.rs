@@ -116,9 +116,9 @@ impl KOrder {
         Some(KOrder { lane_bits, scaling, segments, gain: 1.0 })
     }
 
-    /// Lane t's first element within a span.
-    pub fn lane_start(&self, b: &Builder) -> Index {
-        let (lane, [low, high]) = (quad_and_lane(b).1, self.lane_bits);
+    /// The first element within a span of a `lane` of the quad.
+    pub fn lane_start(&self, b: &Builder, lane: Value) -> Index {
+        let [low, high] = self.lane_bits;
         if high == low + 1 {
             return Index::below(lane, 4) * (1 << low);
         }

@@ -71,7 +71,10 @@ impl Share<'_> {
             1 => Index::of(b.add(self.first_row(tile), within[row])),
             _ => line.clone() * TILE_ROWS + Index::below(quad, 8) + 8 * row as u32,
         });
-        let start = Index::of(span) * self.mma.shape.span + self.mma.k_order.lane_start(b);
+        // Blocks of few tokens have too few registers to hold each field's offset across the main loop.
+        let lane = quad_and_lane(b).1;
+        let lane = if self.mma.shape.tokens <= 2 { b.no_hoist(lane) } else { lane };
+        let start = Index::of(span) * self.mma.shape.span + self.mma.k_order.lane_start(b, lane);
         Site {
             rows: rows.map(|row| self.range.row_point(&row)),
             start,

@@ -81,7 +81,7 @@ fn lower_on_trial(
     let rows = rows.map(|row| launch.unflatten(&it.problem.columns, &row));
     let site = Site {
         rows,
-        start: span * shape.span + k_order.lane_start(b),
+        start: span * shape.span + k_order.lane_start(b, quad_and_lane(b).1),
         end: None,
         has_second_row: true,
     };
