@@ -15,18 +15,23 @@ kernel ruled(x: f32[M, K], w: f32[N, K]) -> f32[M, N] { dot(x, w) }
 schedule ruled { ampere on sm_80 { unit = fma; } }
 ";
 
-/// The variant that a card with this bandwidth takes at each (M, K, N), and its cost.
+/// The variant that a card with this bandwidth and capability takes at each (M, K, N), and its cost.
 fn choices(
     spec: &str,
     arch: &str,
-    bandwidth: Option<u32>,
+    [bandwidth, capability]: [Option<u32>; 2],
     cases: &[[u64; 3]],
 ) -> Vec<(String, u64)> {
     let program = Program::from_text(SOURCE).unwrap();
     let (kernel, arch) = (&program.instance(spec).unwrap(), Arch::named(arch).unwrap());
     let build = &Compiler::default().plan(&program, &[(kernel, arch)]).unwrap()[0];
     let simulator = Device::open(&format!("sim:{}", arch.name)).unwrap();
-    let device = &DeviceInfo { processors: arch.card.sms, bandwidth, ..simulator.info().clone() };
+    let device = &DeviceInfo {
+        processors: arch.card.sms,
+        bandwidth,
+        capability,
+        ..simulator.info().clone()
+    };
     let chooser = Chooser { signature: &gemmc_codegen::signature(kernel), build, device };
     let choose = |dims: &[u64; 3]| {
         let index = chooser.choose(&dims[..]).unwrap();
@@ -37,7 +42,7 @@ fn choices(
 
 #[track_caller]
 fn require_warp_specialised(spec: &str, arch: &str, cases: &[[u64; 3]]) {
-    let chosen = choices(spec, arch, None, cases);
+    let chosen = choices(spec, arch, [None; 2], cases);
     assert!(chosen.iter().all(|(name, _)| name.contains("mma-")), "{chosen:?}");
 }
 
@@ -64,25 +69,35 @@ fn a_batch_of_tens_and_an_invariant_kernel_keep_the_fast_family() {
 fn reading_weights_is_priced_by_the_devices_own_bandwidth() {
     let bytes = 2 * 8192 * 8192;
     for (bandwidth, rate) in [(Some(250), 250), (Some(500), 500), (None, 950)] {
-        let (name, cost) = &choices("linear<f16>", "sm_89", bandwidth, &[[1, 8192, 8192]])[0];
+        let (name, cost) =
+            &choices("linear<f16>", "sm_89", [bandwidth, None], &[[1, 8192, 8192]])[0];
         assert!((bytes / rate..bytes * 6 / 5 / rate).contains(cost), "{name}: {cost} at {rate}");
     }
 }
 
 #[test]
+fn work_is_priced_at_the_rates_of_the_cards_own_architecture() {
+    let cost = |capability| choices("linear<q6_k>", "sm_80", [None, capability], &[[4096; 3]])[0].1;
+    let [unknown, a100, orin, rtx_3090, h100] =
+        [None, Some(80), Some(87), Some(86), Some(90)].map(cost);
+    assert_eq!([unknown, orin], [a100, rtx_3090]);
+    assert!(h100 * 4 < a100 * 3 && a100 * 3 < rtx_3090 * 2, "{h100} {a100} {rtx_3090}");
+}
+
+#[test]
 fn a_rule_for_sm_80_covers_the_architectures_that_extend_it() {
-    let is_ruled = |arch| choices("ruled", arch, None, &[[64; 3]])[0].0 == "ampere";
+    let is_ruled = |arch| choices("ruled", arch, [None; 2], &[[64; 3]])[0].0 == "ampere";
     assert_eq!(["sm_75", "sm_86", "sm_90a", "sm_120"].map(is_ruled), [false, true, false, true]);
 }
 
 #[test]
 fn one_row_streams_where_k_ends_inside_the_usual_span() {
-    let chosen = choices("linear<fp8_block>", "sm_90a", None, &[[1, 896, 4864]]);
+    let chosen = choices("linear<fp8_block>", "sm_90a", [None; 2], &[[1, 896, 4864]]);
     assert!(chosen[0].0.starts_with("stream-"), "{chosen:?}");
 }
 
 #[test]
 fn one_row_by_a_repacked_table_keeps_the_tensor_core() {
-    let chosen = choices("packed", "sm_90a", None, &[[1, 4096, 14336], [1, 14336, 4096]]);
+    let chosen = choices("packed", "sm_90a", [None; 2], &[[1, 4096, 14336], [1, 14336, 4096]]);
     assert!(chosen.iter().all(|(name, _)| name.starts_with("stream-")), "{chosen:?}");
 }

@@ -316,6 +316,7 @@ pub const METAL: Arch = Arch {
     ],
     rounding: Rounding::Nearest,
     tuning: Tuning {
+        sm_shared_bytes: 32 * 1024,
         large_tiles: false,
         large_fma_bytes: None,
         stages_records: false,

@@ -7,7 +7,7 @@ use crate::cost::{Model, Resources};
 use crate::lower::problem::{dim, sm_count};
 use crate::tile::mma::skinny::operands::{SkinnyOperands, TILE_ROWS};
 use crate::tile::mma::skinny::shape::{SkinnyTiling, TILE_TOKENS};
-use crate::tile::scheduler::routing::experts;
+use crate::tile::scheduler::routing::{chosen, experts};
 use crate::tile::thread::WARP_SIZE;
 
 /// What a general part takes for each element of a thread.
@@ -39,8 +39,7 @@ pub fn nanoseconds(it: &SkinnyOperands, shape: &SkinnyTiling, plan: &Plan) -> Fo
 /// With ids spread evenly: one for each matrix that is chosen, or more where the rows crowd them.
 fn likely_groups(it: &SkinnyOperands, shape: &SkinnyTiling) -> Formula {
     let (rows, matrices) = (it.problem.m(), dim(experts(&it.problem)));
-    let chosen = ((&rows * 3 + &matrices * 2) / 8).min(&matrices * 7 / 8);
-    (&rows / shape.tokens + matrices * 3 / 8).max(chosen).min(rows)
+    (&rows / shape.tokens + &matrices * 3 / 8).max(chosen(&rows, &matrices)).min(rows)
 }
 
 fn reading(it: &SkinnyOperands, plan: &Plan, groups: &Formula) -> Formula {

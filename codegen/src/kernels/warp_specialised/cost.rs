@@ -14,6 +14,7 @@ use crate::tile::mma::warpgroup::trial::decoding_instructions;
 use crate::tile::operand::packed::COPY_BYTES;
 use crate::tile::operand::tma::MMA_K_BYTES;
 use crate::tile::scheduler::persistent::{Persistent, StreamKCosts};
+use crate::tile::scheduler::routing::chosen;
 
 /// For each column of one product instruction.
 const COLUMN: f32 = 0.32;
@@ -30,7 +31,7 @@ const ALONE_RATE: u32 = 800;
 /// What a k-tile of dense operands takes longer when they miss L2. A cluster's blocks share it.
 const MISS: u32 = 220;
 /// From the end of the launch before to the first product, and what is added where they do not overlap.
-const START: u32 = 1500;
+const START: u32 = 1400;
 const LATE_START: u32 = 1350;
 /// To find a routed tile's rows and matrix, and to hand over one stage of those rows.
 const ROUTED_TILE: u32 = 600;
@@ -141,21 +142,11 @@ pub fn start(arch: &Arch) -> u32 {
     START + LATE_START * u32::from(!arch.has.dependent_launch)
 }
 
-/// About how many of the `experts` so many `rows` choose, if they are spread evenly.
-fn chosen(rows: &Formula, experts: &Formula) -> Formula {
-    // With x rows an expert, 16x / (4 + x)^2 is close to 1 - exp(-x), and reaches 1 at x = 4.
-    let rows = rows.min(experts * 4);
-    let sum = (&rows + experts * 4).max(1);
-    (rows * experts * experts * 16).ceil_div(&sum * &sum)
-}
-
 /// What one row of `mma.sync`s takes on the tensor core, and beside it.
 fn in_warps(plan: &Plan, rates: &Rates, columns: u32, instructions: f32) -> (f32, f32) {
     let shape = &plan.layout.shape;
     let cycle = WARPGROUP_SIZE as f32 / rates.lane_instructions as f32;
-    // In rounds of one k-step, loads run among the MMAs before.
-    let waiting = if plan.layout.fills_registers() { 0.0 } else { 0.15 };
-    let loading = (waiting + 0.5 / shape.mma_rows as f32) * cycle;
+    let loading = (0.15 + 0.5 / shape.mma_rows as f32) * cycle;
     let column = 1100.0 / rates.matrix_fmas as f32 + loading;
     // A warp that is alone on its scheduler has no other to fill its stalls.
     let alone = if shape.groups == 1 { 1.3 } else { 1.0 };
@@ -190,8 +181,7 @@ fn step(plan: &Plan, columns: u32, fetching: f32) -> Formula {
     let instructions = decoding + promoting as f32;
     let product = |rates: &Rates| {
         if shape.is_async() {
-            let beside = instructions * INSTRUCTION * if shape.groups > 2 { 0.92 } else { 1.0 };
-            return hypot(beside, columns as f32 * COLUMN);
+            return hypot(instructions * INSTRUCTION, columns as f32 * COLUMN);
         }
         let (unit, beside) = in_warps(plan, rates, columns, instructions);
         // A warp that starts its own MMAs decodes nothing meanwhile.

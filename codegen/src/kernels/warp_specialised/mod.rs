@@ -187,7 +187,7 @@ fn lower(plan: &Plan) -> Variant {
         _ if shape.ping_pong || shape.routed || problem.kernel.schedule.batch_invariant => {
             StreamK::Never
         }
-        _ if plan.layout.fills_registers() => StreamK::Never,
+        _ if !plan.has_registers_for_stream_k() => StreamK::Never,
         Some(1) => StreamK::Never,
         Some(pieces) => StreamK::Pieces(pieces),
         None => StreamK::Weighed,

@@ -22,6 +22,8 @@ const MAX_STAGES: u32 = 8;
 const L1_BYTES: u32 = 64 << 10;
 /// Lane runs load B less cheaply.
 const LEAST_RUN_SAVING: f32 = 0.05;
+/// With more instructions for a weight, `ptxas` spills stream-K's state in the widest tile.
+const HEAVY_DECODING: f32 = 3.85;
 /// With fewer stages of packed tiles than these, a block loses more than it gains by leaving room.
 const SHARED_PROCESSOR_STAGES: u32 = 4;
 
@@ -141,6 +143,15 @@ impl<'p> Plan<'p> {
         })
     }
 
+    /// A tile that fills the registers has those for stream-K's state only in a plain product.
+    pub fn has_registers_for_stream_k(&self) -> bool {
+        let layout = &self.layout;
+        !layout.fills_registers()
+            || layout.operands.dots.len() == 1
+                && !layout.has_mn_major_tma_tiles()
+                && (!layout.decodes() || decoding_instructions(layout) <= HEAVY_DECODING)
+    }
+
     /// The side whose TMA tiles have a producer of their own, which need not wait for the launch
     /// before.
     pub fn early_side(&self) -> Option<usize> {
@@ -238,7 +249,7 @@ impl Registers {
     fn would_spill(layout: &StageLayout) -> bool {
         let StageLayout { shape, operands, .. } = layout;
         let columns = operands.dots.len() as u32 * shape.mma_rows * shape.columns;
-        let is_transposed = layout.tma_tiles().any(|(it, ..)| !it.is_k_major());
+        let is_transposed = layout.has_mn_major_tma_tiles();
         let is_unaligned = shape.align < COPY_BYTES;
         if shape.routed && layout.decodes() {
             let decoders = shape.mma_rows * operands.a_operands.len() as u32;

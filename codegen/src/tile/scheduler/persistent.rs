@@ -21,7 +21,7 @@ const MAX_PIECES: u32 = 8;
 const RASTER_ROWS: u32 = 2048;
 /// Nanoseconds of any fix-up, and what a worker loses by handing over in the middle of a run.
 const FIX_UP: u32 = 600;
-const RUNS_DELAY: u32 = 300;
+const RUNS_DELAY: u32 = 500;
 
 #[derive(Clone)]
 pub struct Persistent {
@@ -167,8 +167,8 @@ impl Persistent {
     }
 
     /// Where a worker's run starts and stops among the shared k-tiles, and its first whole tile.
-    fn share(&self, launch: &Launch) -> [Value; 3] {
-        let (b, worker) = (&launch.b, self.worker(launch));
+    fn share(&self, launch: &Launch, worker: Value) -> [Value; 3] {
+        let b = &launch.b;
         let [shared, span, quota] =
             [&self.split_tiles, &self.span, &self.quota].map(|f| launch.word(f));
         let start = b.mul(worker, quota);
@@ -182,7 +182,7 @@ impl Persistent {
         if !self.fills_device {
             return;
         }
-        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let (b, [start, stop, whole]) = (&launch.b, self.share(launch, self.worker(launch)));
         let is_idle = b.and(b.le(stop, start), b.le(launch.word(&self.tiles), whole));
         b.when(is_idle, || {
             issue(
@@ -198,29 +198,35 @@ impl Persistent {
         if let Some((_, routing)) = &self.grid.routing {
             return self.for_each_routed(launch, routing, body);
         }
-        let (b, [start, stop, whole]) = (&launch.b, self.share(launch));
+        let b = &launch.b;
         let [tiles, steps, span] = [&self.tiles, &self.steps, &self.span].map(|f| launch.word(f));
-        let (position, next_whole) = (b.var(start), b.var(whole));
-        let header = || {
-            let (at, whole) = (b.get(position), b.get(next_whole));
-            (b.or(b.lt(at, stop), b.lt(whole, tiles)), (at, whole))
+        // One word holds the place: a shared k-tile, or past all of those, a whole tile.
+        let shared = launch.word(&self.split_tiles * &self.span);
+        let or_whole = |at: Value, [_, stop, whole]: [Value; 3]| {
+            b.select(b.lt(at, stop), at, b.add(shared, whole))
         };
-        b.repeat_while(header, |(at, whole)| {
-            let [tile, first, end] = [whole, b.word(0), steps].map(|value| b.var(value));
+        let (share, last) = (self.share(launch, self.worker(launch)), b.add(shared, tiles));
+        let place = b.var(or_whole(share[0], share));
+        let header = || {
+            let at = b.get(place);
+            (b.lt(at, last), at)
+        };
+        b.repeat_while(header, |at| {
+            let [tile, first, end] = [b.sub(at, shared), b.word(0), steps].map(|it| b.var(it));
             let take_shared = || {
-                let at = b.no_hoist(at);
+                let (at, share) =
+                    (b.no_hoist(at), self.share(launch, b.no_hoist(self.worker(launch))));
                 let index = b.div(at, span);
                 let origin = b.mul(index, span);
                 b.set(tile, index);
                 b.set(first, b.sub(at, origin));
-                b.set(end, b.min(b.sub(stop, origin), steps));
-                b.set(position, b.add(origin, span));
+                b.set(end, b.min(b.sub(share[1], origin), steps));
+                b.set(place, or_whole(b.add(origin, span), share));
             };
-            let take_whole =
-                || b.set(next_whole, b.add(whole, b.div(launch.blocks(), self.grid.cluster)));
-            b.branch(b.lt(at, stop), take_shared, take_whole);
-            let has_next = b.or(b.lt(b.get(position), stop), b.lt(b.get(next_whole), tiles));
+            let take_whole = || b.set(place, b.add(at, b.div(launch.blocks(), self.grid.cluster)));
+            b.branch(b.lt(at, shared), take_shared, take_whole);
             let (tile, first, end) = (b.get(tile), b.get(first), b.get(end));
+            let has_next = b.lt(b.get(place), last);
             body(&TileSegment { tile: self.grid.locate(launch, tile, None), first, end, has_next });
         });
     }

@@ -220,6 +220,14 @@ pub fn experts(problem: &Problem) -> DimId {
     problem.dots[0][1].dims[0]
 }
 
+/// About how many of the `experts` so many `rows` choose, if they are spread evenly.
+pub fn chosen(rows: &Formula, experts: &Formula) -> Formula {
+    // With x rows an expert, 16x / (4 + x)^2 is close to 1 - exp(-x), and reaches 1 at x = 4.
+    let rows = rows.min(experts * 4);
+    let sum = (&rows + experts * 4).max(1);
+    (rows * experts * experts * 16).ceil_div(&sum * &sum)
+}
+
 /// The matrix that a row chooses, or the number of matrices if its id is out of range.
 pub fn choice(launch: &Launch, row: Value) -> Value {
     let (problem, beyond) = (launch.problem, launch.dim(experts(launch.problem)));

@@ -55,6 +55,11 @@ impl<'a> FixUp<'a> {
         }
     }
 
+    /// Whether each worker starts the sums of other warps, so that all SMs share in adding up.
+    fn is_spread(&self) -> Formula {
+        self.work.in_runs.equals(0) * u32::from(self.accumulators >= SPREAD_ACCUMULATORS)
+    }
+
     /// Whether this warp now holds its part of the finished tile.
     pub fn join(&self, launch: &Launch, segment: &TileSegment, accumulators: &[Var]) -> Value {
         let b = &launch.b;
@@ -65,8 +70,8 @@ impl<'a> FixUp<'a> {
             let piece =
                 PartialTile::new(self, launch, b.no_hoist(segment.tile.index), accumulators);
             // A long run's first partial tile comes last, and can often skip the round trip.
-            let is_long = launch.word((&self.work.quota * 2).at_least(&self.work.steps + 2));
-            let looks = b.select(piece.is_spread, b.word(MOST_LOOKS), is_long);
+            let is_long = (&self.work.quota * 2).at_least(&self.work.steps + 2);
+            let looks = launch.word((self.is_spread() * MOST_LOOKS).max(is_long));
             let looks = b.var(b.select(b.eq(piece.turn, 0), looks, 0));
             let goes_on = || (b.and(b.ne(b.get(looks), 0), b.not(b.get(finished))), ());
             b.repeat_while(goes_on, |()| {
@@ -94,8 +99,6 @@ struct PartialTile<'a> {
     /// The first worker that has a partial tile, and how many have.
     first: Value,
     pieces: Value,
-    /// Whether each worker starts the sums of other warps, so that all SMs share in adding up.
-    is_spread: Value,
     /// The partial tile that the sum starts with, and this one's turn in it.
     start: Value,
     turn: Value,
@@ -118,10 +121,10 @@ impl<'a> PartialTile<'a> {
         let lane = b.widen(b.mul(b.special(Special::LaneIndex), 16));
         let origin = b.add(b.mul(b.widen(warp), fix_up.accumulators * 128), lane);
         let ([first, last], worker) = (work.sharers(launch, tile), work.worker(launch));
-        let is_spread = launch
-            .holds(work.in_runs.equals(0) * u32::from(fix_up.accumulators >= SPREAD_ACCUMULATORS));
         let pieces = b.add(b.sub(last, first), 1);
-        let start = b.select(is_spread, b.rem(b.special(Special::SubgroupIndex), pieces), 0);
+        // A product takes no predicate, which would be held across the main loop.
+        let own = b.no_hoist(b.special(Special::SubgroupIndex));
+        let start = b.rem(b.mul(own, launch.word(fix_up.is_spread())), pieces);
         let turn = b.sub(b.sub(worker, first), start);
         PartialTile {
             launch,
@@ -132,7 +135,6 @@ impl<'a> PartialTile<'a> {
             worker,
             first,
             pieces,
-            is_spread,
             start,
             turn: b.min(turn, b.add(turn, pieces)),
             counter: b.widen(b.add(b.mul(warp, 4), launch.problem.counters.start)),
@@ -175,6 +177,7 @@ impl<'a> PartialTile<'a> {
     fn gather(&self) {
         let b = &self.launch.b;
         b.effect(Op::SubgroupBarrier, &[]);
+        elect(b, || b.store(self.access(4, 0), self.counter, &[b.word(0)]));
         // The first addition commutes, so either of its partial tiles can stay in registers.
         let stays = b.lt(self.turn, 2);
         for &sum in self.accumulators {
@@ -205,6 +208,5 @@ impl<'a> PartialTile<'a> {
                 }
             }
         });
-        elect(b, || b.store(self.access(4, 0), self.counter, &[b.word(0)]));
     }
 }

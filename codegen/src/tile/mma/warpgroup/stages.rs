@@ -195,6 +195,10 @@ impl<'p> StageLayout<'p> {
         self.shape.fills_registers(self.operands.dots.len())
     }
 
+    pub fn has_mn_major_tma_tiles(&self) -> bool {
+        self.tma_tiles().any(|(it, ..)| !it.is_k_major())
+    }
+
     pub fn has_scale_tiles(&self) -> bool {
         self.factors.iter().any(|factors| !factors.is_empty())
     }

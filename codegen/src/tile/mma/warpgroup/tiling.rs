@@ -101,7 +101,7 @@ impl WarpgroupTiling {
     }
 
     /// Whether so many `dots` on `mma.sync` take half of the most registers that a thread can have.
-    /// The rest hold one k-step of A and B, and no state of stream-K.
+    /// The rest hold one k-step of A and B.
     pub fn fills_registers(&self, dots: usize) -> bool {
         !self.is_async() && dots as u32 * self.mma_rows * self.columns >= 256
     }
