@@ -130,6 +130,8 @@ pub struct Tuning {
     pub step_prices: &'static [(AtomKind, [u32; 3])],
     /// The driver gives all the tiles on an SM no more shared memory than one may have.
     pub caps_shared_memory: bool,
+    /// What a GEMV's blocks on an SM have together, where that was measured to be more than one may have.
+    pub gemv_shared_bytes: Option<u32>,
     /// The shared memory that all the blocks of an SM have together.
     pub sm_shared_bytes: u32,
     /// The least and the most stages of a pipelined loop along K.

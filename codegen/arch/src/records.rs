@@ -110,6 +110,7 @@ pub const SM_75: Arch = Arch {
         prices: &[],
         step_prices: &[],
         caps_shared_memory: false,
+        gemv_shared_bytes: None,
         sm_shared_bytes: 96 * 1024,
         stages: [1, 2],
         deep_groups: false,
@@ -285,6 +286,7 @@ pub const VULKAN: Arch = Arch {
         prices: &[("gemv", [1000, 1000, 170, 1490]), ("tiled", [1200, 920, 60, 1490])],
         step_prices: &[(AtomKind::Cooperative, [1, 4, 4]), (AtomKind::Simt, [2, 2, 5])],
         caps_shared_memory: true,
+        gemv_shared_bytes: Some(96 * 1024),
         large_fma_bytes: None,
         quantizes_in_teams: true,
         copies_constants: false,
@@ -316,7 +318,6 @@ pub const METAL: Arch = Arch {
     ],
     rounding: Rounding::Nearest,
     tuning: Tuning {
-        sm_shared_bytes: 32 * 1024,
         large_tiles: false,
         large_fma_bytes: None,
         stages_records: false,

@@ -82,6 +82,7 @@ pub fn parts(plan: &SimtPlan, block: &Block) -> Formula {
 
 fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
     let (arch, shape) = (plan.problem.arch, plan.shape);
+    let shared = arch.tuning.gemv_shared_bytes.unwrap_or(arch.max_shared_bytes);
     // What the registers allow.
     let threads = match (shape.tier, shape.rows) {
         (Tier::Matrix, 1) => 384,
@@ -91,7 +92,7 @@ fn blocks_per_sm(plan: &SimtPlan, block: &Block) -> u32 {
         _ if shape.direct => 1024,
         _ => 512,
     };
-    (arch.tuning.sm_shared_bytes / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
+    (shared / block.arena_bytes.max(1)).min(threads / shape.threads()).max(1)
 }
 
 /// The instructions of all lanes in one step of one block, and the tensor core's multiply-adds.
