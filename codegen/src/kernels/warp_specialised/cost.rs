@@ -126,7 +126,8 @@ impl Times {
         let made = all.filter(|it| it.buffers[0].arg == Arg::Workspace).map(Source::bytes);
         let made = made.fold(Formula::Const(0), |sum, bytes| sum + bytes);
         let start = start(problem.arch);
-        let before = made / problem.bandwidth() + start * launches_before;
+        // A conversion reads about twice the bytes that the product then does.
+        let before = made * 2 / problem.bandwidth() + start * launches_before;
         // Weights cannot be asked for until their ids have arrived.
         let has_ids = plan.layout.operands.a_operands.iter().any(|it| it.ids.is_some());
         let is_early = shape.blocks_per_sm > 1 && is_between_products(problem, shape);
