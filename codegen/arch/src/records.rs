@@ -130,7 +130,7 @@ pub const SM_75: Arch = Arch {
     rates: Rates { memory_bytes: 300, lane_instructions: 100, matrix_fmas: 600 },
 };
 
-/// Since Ampere. The first is only for streams that `cp.async` fills, which hides less than bulk copies do.
+/// NVIDIA's since Ampere. The first is only for streams that `cp.async` fills, which hides less than bulk copies do.
 const PRICES: &[(&str, [u32; 4])] = &[
     ("stream", [1000, 1000, 580, 1000]),
     ("gemv", [1000, 780, 260, 930]),

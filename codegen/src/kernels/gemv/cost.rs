@@ -14,7 +14,7 @@ use crate::tile::scheduler::split_k::COUNTERS;
 
 const LAUNCH: u32 = 2000;
 const QUANTIZING_LAUNCH: u32 = 2000;
-/// What is gained of that where launches overlap.
+/// What a launch gains where it starts before the one before has ended.
 const HEAD_START: u32 = 640;
 /// What a wave of blocks waits for in each step, and takes to start and end.
 const STEP_LATENCY: u32 = 400;
@@ -65,7 +65,9 @@ pub fn estimate(plan: &SimtPlan, block: &Block) -> Formula {
     let steps = problem.k().ceil_div(shape.step_depth()).ceil_div(&parts) * step + ends;
     let launches = LAUNCH + if shape.prepared { QUANTIZING_LAUNCH } else { 0 };
     let head_start = HEAD_START * u32::from(problem.arch.has.dependent_launch);
-    let waiting = parts.at_least(2) * MEETING + launches - head_start;
+    // Weights cannot be asked for until their ids have arrived.
+    let ids = STEP_LATENCY * u32::from(problem.dots.iter().any(|[_, it]| it.ids.is_some()));
+    let waiting = parts.at_least(2) * MEETING + launches + ids - head_start;
     Resources { bytes, work: steps, waiting }.nanoseconds(problem, Model::Gemv)
 }
 

@@ -39,8 +39,8 @@ impl SkinnyTiling {
         if arch.has_room_for_next() || self.warps <= 4 { 2 } else { 1 }
     }
 
-    /// Those whose registers must. A card may have the shared memory for the next launch's block,
-    /// even where the architecture does not promise it.
+    /// Blocks among which an SM's registers are divided. A card may have the shared memory for the
+    /// next launch's block, even where the architecture does not promise it.
     pub fn register_shares(&self, operands: &SkinnyOperands) -> u32 {
         if operands.problem.arch.has.dependent_launch { 2 } else { self.blocks_per_sm(operands) }
     }
