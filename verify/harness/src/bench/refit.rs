@@ -129,7 +129,7 @@ fn the_prices_that_made_some_times_are_found_again() {
     let case = |size: u32| {
         vec![sample([size * 900, 2000], 0, [1.5, 1.0]), sample([size * 1000, 5000], 4, [1.0, 0.6])]
     };
-    let fit = Fit::of(Arch::SIMULATED, (1..40).map(case).collect());
+    let fit = Fit::of(&gemmc_codegen::arch::SM_75, (1..40).map(case).collect());
     let found = [("stream", 1), ("stream", 3), ("gemv", 1), ("gemv", 3)]
         .map(|(model, term)| fit.prices[model][term]);
     assert!(
