@@ -32,7 +32,7 @@ impl Arch {
     }
 
     /// The architectures of the cards that can run its code, oldest first.
-    pub fn hosts(&self) -> impl Iterator<Item = &'static Arch> {
+    pub fn runs_on(&self) -> impl Iterator<Item = &'static Arch> {
         let all = Arch::ALL.into_iter().filter(|arch| arch.target == Target::Ptx);
         all.filter(|arch| arch.target == self.target && self.cards.contains(&arch.capability))
     }

@@ -66,7 +66,7 @@ impl<'k> Problem<'k> {
     pub fn at_rates(&self, time: impl Fn(&Rates) -> u32) -> Formula {
         let (capability, own) = (Formula::from(Input::Capability), time(&self.arch.rates));
         let (mut sum, mut last) = (Formula::from(own), own);
-        for arch in self.arch.hosts() {
+        for arch in self.arch.runs_on() {
             let next = time(&arch.rates);
             sum = sum + capability.at_least(arch.capability) * (i64::from(next) - i64::from(last));
             last = next;

@@ -116,6 +116,7 @@ impl Persistent {
         let span = runs.select(&steps, steps.ceil_div(&piece) * &piece);
         let workers = runs.select(&available, available.min(&tiles * steps.ceil_div(&piece)));
         let most = runs.select(&run, &waves * cut.select(&piece, &steps));
+        // Idle SMs speed up the others, so the mean worker counts for a quarter beside the busiest.
         let load = (most * 3 + run) * &times.step / 4 + &runs * out_of_step;
         let fix_up = runs.select(&after[1], cut * &after[0]);
         let height = (RASTER_ROWS / (grid.tile[0] * cluster)).max(1);

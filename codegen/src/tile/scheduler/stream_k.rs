@@ -122,7 +122,7 @@ impl<'a> PartialTile<'a> {
         let origin = b.add(b.mul(b.widen(warp), fix_up.accumulators * 128), lane);
         let ([first, last], worker) = (work.sharers(launch, tile), work.worker(launch));
         let pieces = b.add(b.sub(last, first), 1);
-        // A product takes no predicate, which would be held across the main loop.
+        // Unlike a select, multiplying by 0 or 1 holds no predicate across the main loop.
         let own = b.no_hoist(b.special(Special::SubgroupIndex));
         let start = b.rem(b.mul(own, launch.word(fix_up.is_spread())), pieces);
         let turn = b.sub(b.sub(worker, first), start);
